@@ -1,0 +1,3 @@
+from profsync.cli.main import main
+
+main()

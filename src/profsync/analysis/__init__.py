@@ -1,0 +1,1 @@
+"""What a trace says about requests, steps and ops."""

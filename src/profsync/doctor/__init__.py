@@ -1,0 +1,1 @@
+"""Checks of a worker, a spool and a logdir."""

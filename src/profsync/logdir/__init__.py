@@ -1,0 +1,1 @@
+"""Where TensorBoard reads: layout, stores, publishing, receipts and pruning."""

@@ -1,0 +1,90 @@
+"""What the commands, the HTTP API and the Python functions return. Field names are the JSON keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from profsync.errors import Problem
+
+State = Literal["running", "spooled", "succeeded", "partial", "failed", "cancelled"]
+
+
+@dataclass(frozen=True)
+class HuntResult:
+    """How the wait for a slow request went. The request's own figures are null if none came."""
+
+    windows: int
+    traced_share: float
+    worst_ms: float | None
+    offset_ms: float | None = None
+    verdict: str | None = None
+
+
+@dataclass(frozen=True)
+class HostResult:
+    """One worker's part in a capture."""
+
+    host: str
+    via: Literal["reply", "spool", "sidecar"] | None = None
+    logdir: str | None = None
+    events: int | None = None
+    files: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    error: Problem | None = None
+    hunt: HuntResult | None = None
+
+
+@dataclass(frozen=True)
+class CaptureResult:
+    id: str
+    state: State
+    run: str
+    error: Problem | None = None
+    hosts: tuple[HostResult, ...] = ()
+
+
+@dataclass(frozen=True)
+class ShippedHost:
+    """A host that is in the logdir. `files` and `bytes` count only what this call wrote."""
+
+    run: str
+    host: str
+    files: tuple[str, ...]
+    bytes: int
+    events: int | None
+
+
+@dataclass(frozen=True)
+class FailedFile:
+    path: str
+    error: Problem
+
+
+@dataclass(frozen=True)
+class SyncResult:
+    """The result of `sync` and of `import`. `unchanged` counts hosts that the logdir already had."""
+
+    logdir: str
+    shipped: tuple[ShippedHost, ...] = ()
+    unchanged: int = 0
+    removed: tuple[str, ...] = ()
+    failed: tuple[FailedFile, ...] = ()
+    warnings: tuple[str, ...] = ()
+    dry_run: bool = False
+    error: Problem | None = None
+
+
+@dataclass(frozen=True)
+class ConvertResult:
+    """`dropped` counts, by kind, what the input held and the output does not."""
+
+    input: str
+    output: str
+    input_format: str
+    output_format: str
+    events: int
+    bytes: int
+    dropped: dict[str, int] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    error: Problem | None = None

@@ -1,0 +1,1 @@
+"""Moving profile files from a source into a logdir: scan, watch, check, derive."""

@@ -1,0 +1,1 @@
+"""The trace model, and a reader or writer for each format."""

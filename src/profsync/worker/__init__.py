@@ -1,0 +1,1 @@
+"""Talking to a worker: its profiler, its metrics page, and finding it."""
