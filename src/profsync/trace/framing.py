@@ -1,0 +1,284 @@
+"""Whether a file is whole, told from its framing alone.
+
+The sidecar runs this in its own process, so it needs no numpy or protobuf and reads in flat memory.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from profsync import limits
+from profsync.errors import Code, TraceError
+from profsync.units import format_size
+
+VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
+
+# Field numbers, and the wire type that each must have.
+PLANES, ERRORS, WARNINGS, HOSTNAMES = 1, 2, 3, 4
+ID, NAME, LINES, EVENT_METADATA, STAT_METADATA, PLANE_STATS = 1, 2, 3, 4, 5, 6
+TIMESTAMP_NS, EVENTS, DISPLAY_ID, DISPLAY_NAME = 3, 4, 10, 11
+XSPACE = dict.fromkeys((PLANES, ERRORS, WARNINGS, HOSTNAMES), SIZED)
+XPLANE = {ID: VARINT} | dict.fromkeys((NAME, LINES, EVENT_METADATA, STAT_METADATA, PLANE_STATS), SIZED)
+XLINE = dict.fromkeys((ID, TIMESTAMP_NS, DISPLAY_ID), VARINT) | dict.fromkeys((NAME, EVENTS, DISPLAY_NAME), SIZED)
+
+EVENT_TAG = EVENTS << 3 | SIZED
+RUN_BYTES = 512 * limits.KIB
+_HEADER_BYTES = 20  # A tag and a varint.
+_TEXT_BYTES = 4096
+_MOST_LISTED = 4096
+_COPY_AS_BINARY = "copy the original again as binary: `kubectl cp`, not `kubectl exec -t`, an editor or PowerShell's >"
+
+
+class Malformed(ValueError):
+    """Bytes that are not the protobuf message that they should be."""
+
+
+class Field(NamedTuple):
+    """`value` is a varint's value; any other field's content lies from `value` to `end`."""
+
+    number: int
+    value: int
+    end: int
+
+
+class EventRun(NamedTuple):
+    """Consecutive events of a line, with their tags and lengths."""
+
+    start: int
+    end: int
+    events: int
+
+
+@dataclass(frozen=True)
+class XPlaneSummary:
+    events: int | None
+    has_events: bool
+    planes: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def varint(data: bytes, at: int) -> tuple[int, int]:
+    """Return the varint at a position, and the position after it. Raises IndexError if the data ends first."""
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value & (2**64 - 1), at
+    raise Malformed("a number is too long")
+
+
+def _field_at(file: BinaryIO, at: int, schema: Mapping[int, int]) -> Field:
+    file.seek(at)
+    header = file.read(_HEADER_BYTES)
+    tag, used = varint(header, 0)
+    number, wire = tag >> 3, tag & 7
+    if not 0 < number < 64 or schema.get(number, wire) != wire or wire not in (VARINT, FIXED64, SIZED, FIXED32):
+        raise Malformed(f"no field starts at byte {at:,}")
+    if wire in (FIXED64, FIXED32):
+        return Field(number, at + used, at + used + (8 if wire == FIXED64 else 4))
+    value, used = varint(header, used)
+    return Field(number, value, at + used) if wire == VARINT else Field(number, at + used, at + used + value)
+
+
+def _inner_field(file: BinaryIO, at: int, end: int, schema: Mapping[int, int]) -> Field:
+    field = _field_at(file, at, schema)
+    if field.end > end:
+        raise Malformed(f"the field at byte {at:,} overruns its message")
+    return field
+
+
+def fields(file: BinaryIO, message: Field, schema: Mapping[int, int]) -> Iterator[Field]:
+    """Walk a message's fields without reading their content."""
+    at = message.value
+    while at < message.end:
+        field = _inner_field(file, at, message.end, schema)
+        yield field
+        at = field.end
+
+
+def event_ends(data: bytes) -> list[int]:
+    """Return where each of the whole events at the start of `data` ends. This is the one loop over every event."""
+    ends: list[int] = []
+    append, at, last = ends.append, 0, len(data) - 1
+    try:
+        while at < last and data[at] == EVENT_TAG:
+            size = data[at + 1]
+            if size < 0x80:
+                at += size + 2
+            else:
+                size, at = varint(data, at + 1)
+                at += size
+            append(at)
+    except IndexError:
+        pass  # The block ends inside a length.
+    if at > len(data):
+        ends.pop()
+    return ends
+
+
+def line_parts(file: BinaryIO, line: Field) -> Iterator[Field | EventRun]:
+    """Walk a line, giving its events in runs of about RUN_BYTES."""
+    at = line.value
+    while at < line.end:
+        field = _inner_field(file, at, line.end, XLINE)
+        if field.number != EVENTS:
+            yield field
+            at = field.end
+            continue
+        file.seek(at)
+        if file.read(1)[0] != EVENT_TAG:
+            raise Malformed(f"the tag at byte {at:,} is padded")
+        file.seek(at)
+        ends = event_ends(file.read(min(RUN_BYTES, line.end - at))) or [field.end - at]
+        yield EventRun(at, at + ends[-1], len(ends))
+        at += ends[-1]
+
+
+def content(file: BinaryIO, field: Field) -> bytes:
+    file.seek(field.value)
+    return file.read(field.end - field.value)
+
+
+def text(file: BinaryIO, field: Field) -> str:
+    file.seek(field.value)
+    return file.read(min(field.end - field.value, _TEXT_BYTES)).decode(errors="replace")
+
+
+def damaged(path: Path, detail: object) -> TraceError:
+    return TraceError(Code.DAMAGED, f"{path} is not a valid XPlane: {detail}", _COPY_AS_BINARY)
+
+
+def truncated(path: Path, detail: str) -> TraceError:
+    return TraceError(
+        Code.TRUNCATED,
+        f"{path} is truncated: {detail}",
+        "if it is still being written, wait; otherwise check for a full disk, and copy or record it again",
+    )
+
+
+def text_conversion(head: bytes) -> str | None:
+    """Say how a file that begins like this was mangled, if it began as an XPlane or as gzip."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "it was saved as UTF-16 text"
+    if b"\xef\xbf\xbd" in head[:8] or head.startswith(b"\xef\xbb\xbf"):
+        return "it was saved as UTF-8 text"
+    return "its line feeds were turned into CRLF, as a terminal does" if head.startswith(b"\r\n") else None
+
+
+def space_fields(file: BinaryIO, path: Path) -> Iterator[Field]:
+    """Walk an XSpace's own fields, telling a file that is cut short from one that never was an XPlane."""
+    size = os.fstat(file.fileno()).st_size
+    if size == 0:
+        raise truncated(path, "it has 0 bytes")
+    if size > limits.XPLANE_BYTES:
+        raise TraceError(
+            Code.LIMIT_EXCEEDED,
+            f"{path} is {format_size(size)}, over the limit of 2 GiB for an XPlane, past which no viewer reads one",
+            "record a shorter trace, or lower the tracer levels",
+        )
+    file.seek(0)
+    head = file.read(8)
+    if how := text_conversion(head):
+        raise TraceError(Code.DAMAGED, f"{path} was damaged by text conversion: {how}", _COPY_AS_BINARY)
+    if head[0] >> 3 not in XSPACE:
+        raise Malformed("it does not start like one")
+    at = 0
+    while at < size:
+        try:
+            field = _field_at(file, at, XSPACE)
+        except IndexError:
+            raise truncated(path, f"it ends inside a field, after {size:,} bytes") from None
+        if field.end > size:
+            _check_cut_field(file, field, size)
+            raise truncated(path, f"it has {size:,} of at least {field.end:,} bytes")
+        yield field
+        at = field.end
+
+
+def _check_cut_field(file: BinaryIO, field: Field, size: int) -> None:
+    """Raise Malformed unless what there is of the last field could be the start of a real one."""
+    if field.number not in XSPACE or field.end > 8 * limits.XPLANE_BYTES:
+        raise Malformed("its last field overruns the file")
+    if field.number == PLANES:
+        try:
+            for part in fields(file, field, XPLANE):
+                if part.number not in XPLANE:
+                    raise Malformed("its last plane overruns the file")
+                if part.end >= size:
+                    return
+        except IndexError:
+            return
+
+
+def check_xplane(path: Path, *, count: bool) -> XPlaneSummary:
+    """Check an XPlane's framing down to its lines, and with `count` down to each event."""
+    events, has_events = 0, False
+    planes: list[str] = []
+    notes: list[str] = []
+    with open(path, "rb") as file:
+        try:
+            for field in space_fields(file, path):
+                if field.number in (ERRORS, WARNINGS) and len(notes) < _MOST_LISTED:
+                    notes.append(text(file, field))
+                if field.number != PLANES:
+                    continue
+                name = ""
+                for part in fields(file, field, XPLANE):
+                    if part.number == NAME:
+                        name = text(file, part)
+                    elif part.number == LINES and count:
+                        events += sum(run.events for run in line_parts(file, part) if isinstance(run, EventRun))
+                    elif part.number == LINES:
+                        has_events |= any(inner.number == EVENTS for inner in fields(file, part, XLINE))
+                if len(planes) < _MOST_LISTED:
+                    planes.append(name)
+        except Malformed as error:
+            raise damaged(path, error) from None
+        except IndexError:
+            raise damaged(path, "it ends inside a number") from None
+    return XPlaneSummary(events if count else None, has_events or events > 0, tuple(planes), tuple(notes))
+
+
+def too_much_json(path: Path, max_bytes: int) -> TraceError:
+    return TraceError(
+        Code.LIMIT_EXCEEDED,
+        f"{path} unpacks to more than the limit of {format_size(max_bytes)}",
+        "if the trace is really that large, raise --max-json-size",
+    )
+
+
+def gunzip(file: BinaryIO, path: Path, max_bytes: int) -> Iterator[bytes]:
+    """Unpack every member of a gzip file, in blocks."""
+    from isal import igzip, isal_zlib
+
+    total = 0
+    try:
+        with igzip.open(file, "rb") as unpacked:  # type: ignore[no-untyped-call]
+            while block := unpacked.read(RUN_BYTES):
+                total += len(block)
+                if total > max_bytes:
+                    raise too_much_json(path, max_bytes)
+                yield block
+    except EOFError:
+        raise truncated(path, "its gzip stream has no end") from None
+    except (igzip.BadGzipFile, isal_zlib.error) as error:
+        raise TraceError(Code.DAMAGED, f"{path} is not valid gzip: {error}", _COPY_AS_BINARY) from None
+
+
+def check_gzip(path: Path, *, max_bytes: int) -> None:
+    """Check that a gzip file is whole, by unpacking it to nowhere."""
+    with open(path, "rb") as file:
+        head = file.read(8)
+        if head in (b"", b"\x1f"):
+            raise truncated(path, f"it has {len(head)} bytes")
+        if how := text_conversion(head):
+            raise TraceError(Code.DAMAGED, f"{path} was damaged by text conversion: {how}", _COPY_AS_BINARY)
+        file.seek(0)
+        for _ in gunzip(file, path, max_bytes):
+            pass

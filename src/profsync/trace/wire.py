@@ -1,0 +1,136 @@
+"""Protobuf's wire format for thousands of small messages at once: numpy steps through all of them in lock step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from profsync.trace.framing import FIXED32, FIXED64, SIZED, VARINT, Malformed, varint
+from profsync.trace.model import Column
+
+_U = np.uint64
+_PADDING = bytes(32)
+_VARINT_STEPS = np.array([1 << bits for bits in range(7, 64, 7)], _U)
+# With fewer messages left than this, numpy's cost per call outweighs Python's cost per field.
+_FEWEST = 24
+
+
+class Fields(NamedTuple):
+    """Fields of many messages. Sized content lies from `end - value` to `end`."""
+
+    message: Column
+    tag: Column
+    value: Column
+    end: Column
+
+
+class Buffer:
+    """Bytes from which a varint can be read at many positions at once."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data + _PADDING
+        self._bytes = np.frombuffer(self.data, np.uint8)
+        self._words: Column = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
+
+    def varints(self, at: Column) -> tuple[Column, Column]:
+        """Return the varint at each position, as int64, and the position after it."""
+        first = self._bytes.take(at)
+        values, after = first.astype(np.int64), at + 1
+        long = np.flatnonzero(first >= 0x80)
+        if len(long) == len(at):
+            return self._long_varints(at)
+        if len(long):
+            values[long], after[long] = self._long_varints(at[long])
+        return values, after
+
+    def _long_varints(self, at: Column) -> tuple[Column, Column]:
+        word = self._words[at]
+        stops = ~word & _U(0x8080808080808080)
+        mask = stops ^ (stops - _U(1))  # Every bit up to the first byte that ends a varint.
+        after = at + (((mask & _U(0x0101010101010101)) * _U(0x0101010101010101)) >> _U(56)).view(np.int64)
+        # Squeeze out the continuation bits: 7-bit groups join into 14, then 28, then 56.
+        word &= mask
+        word = (word & _U(0x007F007F007F007F)) | ((word & _U(0x7F007F007F007F00)) >> _U(1))
+        word = (word & _U(0x00003FFF00003FFF)) | ((word & _U(0x3FFF00003FFF0000)) >> _U(2))
+        word = (word & _U(0x000000000FFFFFFF)) | ((word & _U(0x0FFFFFFF00000000)) >> _U(4))
+        longer = np.flatnonzero(stops == 0)
+        if len(longer):
+            ninth, tenth = self._bytes[at[longer] + 8].astype(_U), self._bytes[at[longer] + 9].astype(_U)
+            more = ninth >> _U(7)
+            word[longer] |= (ninth & _U(0x7F)) << _U(56) | (tenth & more) << _U(63)
+            after[longer] += 1 + more.view(np.int64)
+        return word.view(np.int64), after
+
+    def fields(self, at: Column, end: Column) -> Iterator[Fields]:
+        """Give the first field of every message, then the second of those that have one, and so on."""
+        message = np.flatnonzero(at < end)
+        at, end = at[message], end[message]
+        while len(message) >= _FEWEST:
+            tag, at = self.varints(at)
+            wire = tag & 7
+            value, after = self.varints(at)
+            sized = wire == SIZED
+            after += value * sized
+            if (fixed := np.flatnonzero(wire & ~SIZED)).size:
+                if not ((wire[fixed] == FIXED64) | (wire[fixed] == FIXED32)).all():
+                    raise Malformed("an event has a field of no known type")
+                value[fixed] = self._words[at[fixed]].view(np.int64)
+                after[fixed] = at[fixed] + np.where(wire[fixed] == FIXED64, 8, 4)
+            if (after > end).any() or (after <= at).any() or (sized & (value < 0)).any():
+                raise Malformed("a field overruns its event")
+            yield Fields(message, tag, value, after)
+            at = after
+            if not (more := at < end).all():
+                message, at, end = message[more], at[more], end[more]
+        if len(message):
+            rest = zip(message.tolist(), at.tolist(), end.tolist(), strict=True)
+            table = np.fromiter((number for one in rest for number in self._remaining_fields(*one)), _U)
+            yield Fields(*table.view(np.int64).reshape(-1, 4).T)
+
+    def _remaining_fields(self, message: int, at: int, end: int) -> Iterator[int]:
+        while at < end:
+            tag, at = varint(self.data, at)
+            if tag & 7 in (VARINT, SIZED):
+                value, at = varint(self.data, at)
+                at += value if tag & 7 == SIZED else 0
+            elif tag & 7 in (FIXED64, FIXED32):
+                value, at = int(self._words[at]), at + (8 if tag & 7 == FIXED64 else 4)
+            else:
+                raise Malformed("an event has a field of no known type")
+            if at > end:
+                raise Malformed("a field overruns its event")
+            yield from (message, tag, value, at)
+
+
+def varint_sizes(values: Column) -> Column:
+    unsigned = values.astype(np.int64, copy=False).view(_U)
+    sizes = np.ones(len(values), np.int64)
+    for step in _VARINT_STEPS[: np.searchsorted(_VARINT_STEPS, unsigned.max(initial=0), "right")]:
+        sizes += unsigned >= step
+    return sizes
+
+
+def put_fields(out: Column, at: Column, tag: int | Column, values: Column) -> None:
+    """Write a one-byte tag and a varint at each position."""
+    out[at] = tag
+    rest = values.astype(np.int64, copy=False).view(_U)
+    while len(at):
+        at = at + 1
+        more = rest > _U(0x7F)
+        out[at] = rest.astype(np.uint8) | (more.view(np.uint8) << 7)
+        if not more.all():
+            at, rest = at[more], rest[more]
+        rest = rest >> _U(7)
+
+
+def copy_ranges(out: Column, at: Column, source: Column, start: Column, size: Column) -> None:
+    """Copy `source[start : start + size]` to each position."""
+    large = size > 1024  # Indexing costs 24 bytes of memory per byte copied.
+    for to, begin, length in zip(at[large].tolist(), start[large].tolist(), size[large].tolist(), strict=True):
+        out[to : to + length] = source[begin : begin + length]
+    size = np.where(large, 0, size)
+    before = np.cumsum(size) - size
+    steps = np.arange(size.sum())
+    out[np.repeat(at - before, size) + steps] = source[np.repeat(start - before, size) + steps]

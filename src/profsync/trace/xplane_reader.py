@@ -1,0 +1,274 @@
+"""Reads an XPlane: one walk over its framing for the tables, then its events straight from the file on each pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from profsync import limits
+from profsync.errors import Code, TraceError
+from profsync.trace import framing
+from profsync.trace.framing import FIXED64, SIZED, VARINT, EventRun, Field, Malformed
+from profsync.trace.model import LONGEST_NS, PS_PER_NS, Args, ArgType, Batch, Column, Name, Plane, Trace, Track, Value
+from profsync.trace.plane_names import device_of
+from profsync.trace.timebase import FAR_EVENTS, choose_origin
+from profsync.trace.wire import Buffer
+from profsync.trace.xplane_schema import CATEGORY_STAT, START_TIME_STAT, TASK_PLANE, messages
+
+_ID_TAG, _OFFSET_TAG, _DURATION_TAG, _OCCURRENCES_TAG = (number << 3 | VARINT for number in (1, 2, 3, 5))
+_STAT_TAG = 4 << 3 | SIZED
+_VALUE_TYPES = np.zeros(256, np.uint8)  # By tag.
+for _type, _wire in zip(range(ArgType.FLOAT, ArgType.REF + 1), (FIXED64, VARINT, VARINT, SIZED, SIZED, VARINT)):  # noqa: B905
+    _VALUE_TYPES[_type << 3 | _wire] = _type
+
+
+class _Lookup:
+    """Maps a plane's own metadata ids to indexes into the trace's tables."""
+
+    def __init__(self, indexes: Mapping[int, int], missing: int) -> None:
+        self._dense = all(0 <= id_ < 2 * len(indexes) + 1024 for id_ in indexes)
+        ids = range(max(indexes, default=0) + 1) if self._dense else sorted(indexes)
+        self._ids = np.array(ids, np.int64)
+        self._indexes = np.array([*(indexes.get(id_, missing) for id_ in ids), missing], np.int32)
+
+    def __call__(self, ids: Column) -> Column:
+        if self._dense:
+            return self._indexes.take(np.where(ids < 0, len(self._ids), ids), mode="clip")
+        at = np.searchsorted(self._ids, ids)
+        return self._indexes.take(np.where(self._ids.take(at, mode="clip") == ids, at, len(self._ids)))
+
+
+@dataclass(frozen=True)
+class _Line:
+    track: int
+    timestamp_ns: int
+    runs: list[EventRun]
+
+
+@dataclass(frozen=True)
+class _PlaneEvents:
+    lines: list[_Line]
+    names: _Lookup
+    keys: _Lookup
+
+
+@contextmanager
+def _as_trace_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Malformed, DecodeError) as error:
+        raise framing.damaged(path, error) from None
+    except IndexError:
+        raise framing.damaged(path, "it ends inside a number") from None
+
+
+def _signed(value: int) -> int:
+    return value - 2**64 if value >= 2**63 else value
+
+
+def _stat_values(stats: Iterable[Any], keys: Mapping[int, str]) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    for stat in stats:
+        for field, value in stat.ListFields():
+            if field.name == "text":
+                value = value.decode(errors="replace")
+            if field.name != "key":
+                values[keys.get(stat.key, "")] = keys.get(value, "") if field.name == "ref" else value
+    return values
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self.file, self.path = file, path
+        self.planes: list[Plane] = []
+        self.tracks: list[Track] = []
+        self.names: list[Name] = []
+        self.keys: dict[str, int] = {"": 0}
+        self.events: list[_PlaneEvents] = []
+        self.dropped: Counter[str] = Counter()
+
+    def read(self) -> Trace:
+        texts: dict[int, list[str]] = {framing.ERRORS: [], framing.WARNINGS: [], framing.HOSTNAMES: []}
+        for field in framing.space_fields(self.file, self.path):
+            if field.number == framing.PLANES:
+                self._read_plane(field)
+            elif field.number in texts:
+                texts[field.number].append(framing.text(self.file, field))
+        lines = [line for plane in self.events for line in plane.lines]
+        counts = [sum(run.events for run in line.runs) for line in lines]
+        zero = choose_origin([line.timestamp_ns for line in lines], counts)
+        began = next((plane.stats.get(START_TIME_STAT) for plane in self.planes if plane.name == TASK_PLANE), 0)
+        return Trace(
+            self.planes,
+            self.tracks,
+            self.names,
+            list(self.keys),
+            partial(self._batches, zero),
+            rows=sum(counts),
+            origin_ns=zero or (began if isinstance(began, int) else 0),
+            hostnames=tuple(texts[framing.HOSTNAMES]),
+            errors=tuple(texts[framing.ERRORS]),
+            warnings=tuple(texts[framing.WARNINGS]),
+            dropped=self.dropped,
+        )
+
+    def _read_plane(self, plane: Field) -> None:
+        name, id_ = "", 0
+        lines: list[_Line] = []
+        stats = []
+        keys: dict[int, str] = {}
+        for field in framing.fields(self.file, plane, framing.XPLANE):
+            if field.number == framing.ID:
+                id_ = _signed(field.value)
+            elif field.number == framing.NAME:
+                name = framing.text(self.file, field)
+            elif field.number == framing.LINES:
+                lines += self._read_line(field)
+            elif field.number == framing.STAT_METADATA:
+                entry = self._parse("Entry", field)
+                keys[entry.id] = entry.value.name.decode(errors="replace")
+            elif field.number == framing.PLANE_STATS:
+                stats.append(self._parse("Stat", field))
+        verbatim = None if lines else partial(self._blocks, plane)
+        self.planes.append(Plane(name, id_, device_of(name), _stat_values(stats, keys), verbatim))
+        if lines:
+            indexes = {id_: self.keys.setdefault(key, len(self.keys)) for id_, key in keys.items()}
+            self.events.append(_PlaneEvents(lines, self._read_names(plane, keys), _Lookup(indexes, missing=0)))
+
+    def _read_line(self, line: Field) -> list[_Line]:
+        """Add the line's track and return the line, unless it has no events."""
+        runs: list[EventRun] = []
+        numbers: dict[int, int] = {}
+        texts: dict[int, str] = {}
+        for part in framing.line_parts(self.file, line):
+            if isinstance(part, EventRun):
+                runs.append(part)
+            elif part.number in (framing.NAME, framing.DISPLAY_NAME):
+                texts[part.number] = framing.text(self.file, part)
+            else:
+                numbers[part.number] = _signed(part.value)
+        if not runs:
+            return []
+        if any(run.end - run.start > limits.JSON_EVENT_BYTES for run in runs):
+            message = f"{self.path} has an event over the limit of 64 MiB"
+            raise TraceError(Code.LIMIT_EXCEEDED, message, "record it again with smaller args")
+        id_ = numbers.get(framing.DISPLAY_ID) or numbers.get(framing.ID, 0)
+        self.tracks.append(Track(len(self.planes), id_, texts.get(framing.DISPLAY_NAME) or texts.get(framing.NAME, "")))
+        return [_Line(len(self.tracks) - 1, numbers.get(framing.TIMESTAMP_NS, 0), runs)]
+
+    def _read_names(self, plane: Field, keys: Mapping[int, str]) -> _Lookup:
+        indexes = {}
+        for field in framing.fields(self.file, plane, framing.XPLANE):
+            if field.number == framing.EVENT_METADATA:
+                entry = self._parse("Entry", field)
+                metadata = entry.value
+                stats = _stat_values(metadata.stats, keys)
+                category = str(stats.pop(CATEGORY_STAT)) if isinstance(stats.get(CATEGORY_STAT), str) else ""
+                name, display = metadata.name.decode(errors="replace"), metadata.display.decode(errors="replace")
+                indexes[entry.id] = len(self.names)
+                self.names.append(Name(name, display, category, stats, metadata.payload))
+                if metadata.children:
+                    self.dropped["links between event names"] += len(metadata.children)
+        self.names.append(Name(""))
+        return _Lookup(indexes, missing=len(self.names) - 1)
+
+    def _parse(self, message: str, field: Field) -> Any:
+        return messages()[message].FromString(framing.content(self.file, field))
+
+    def _blocks(self, field: Field) -> Iterator[bytes]:
+        for at in range(field.value, field.end, limits.MIB):
+            yield framing.content(self.file, Field(0, at, min(at + limits.MIB, field.end)))
+
+    def _batches(self, zero_ns: int) -> Iterator[Batch]:
+        dropped: Counter[str] = Counter()
+        for plane in self.events:
+            group: list[tuple[_Line, EventRun]] = []
+            size = 0
+            for line in plane.lines:
+                if abs(line.timestamp_ns - zero_ns) > LONGEST_NS:
+                    dropped[FAR_EVENTS] += sum(run.events for run in line.runs)
+                    continue
+                for run in line.runs:
+                    group.append((line, run))
+                    size += run.end - run.start
+                    if size >= framing.RUN_BYTES // 2:
+                        yield self._decode(plane, group, zero_ns, dropped)
+                        group, size = [], 0
+            if group:
+                yield self._decode(plane, group, zero_ns, dropped)
+        self.dropped |= dropped
+
+    def _decode(
+        self, plane: _PlaneEvents, group: list[tuple[_Line, EventRun]], zero_ns: int, dropped: Counter[str]
+    ) -> Batch:
+        data = b"".join(framing.content(self.file, Field(0, run.start, run.end)) for _, run in group)
+        counts = [run.events for _, run in group]
+        with _as_trace_error(self.path):
+            ends = np.array(framing.event_ends(data), np.int64)
+            if len(ends) != sum(counts):
+                raise Malformed("it changed while it was being read")
+            buffer = Buffer(data)
+            _, starts = buffer.varints(np.concatenate(([0], ends[:-1])) + 1)
+            columns = {tag: np.zeros(len(ends), np.int64) for tag in (_ID_TAG, _OFFSET_TAG, _DURATION_TAG)}
+            timed = np.ones(len(ends), bool)
+            stats = [(ends[:0], ends[:0], ends[:0])]
+            for event, tag, value, end in buffer.fields(starts, ends):
+                for wanted, column in columns.items():
+                    rows = tag == wanted
+                    column[event[rows]] = value[rows]
+                timed[event[tag == _OCCURRENCES_TAG]] = False
+                rows = tag == _STAT_TAG
+                stats.append((event[rows], value[rows], end[rows]))
+        if not timed.all():
+            dropped["totals that have no start time"] += int((~timed).sum())
+        track = np.repeat(np.array([line.track for line, _ in group], np.int32), counts)
+        base = np.repeat(np.array([(line.timestamp_ns - zero_ns) * PS_PER_NS for line, _ in group], np.int64), counts)
+        return Batch(
+            track,
+            np.zeros(len(ends), np.uint8),
+            plane.names(columns[_ID_TAG]),
+            base + columns[_OFFSET_TAG],
+            np.maximum(columns[_DURATION_TAG], 0),
+            partial(self._decode_args, buffer, len(ends), stats, plane.keys),
+        ).where(timed)
+
+    def _decode_args(
+        self, buffer: Buffer, events: int, stats: list[tuple[Column, Column, Column]], keys: _Lookup
+    ) -> Args:
+        event, length, stop = (np.concatenate(column) for column in zip(*stats, strict=True))
+        key, value, end = (np.zeros(len(event), np.int64) for _ in range(3))
+        type_ = np.zeros(len(event), np.uint8)
+        with _as_trace_error(self.path):
+            for found in buffer.fields(stop - length, stop):
+                rows = found.tag == _ID_TAG
+                key[found.message[rows]] = found.value[rows]
+                types = _VALUE_TYPES.take(found.tag, mode="clip")
+                rows = types != 0
+                stat = found.message[rows]
+                type_[stat], value[stat], end[stat] = types[rows], found.value[rows], found.end[rows]
+        refs = np.flatnonzero(type_ == ArgType.REF)
+        value[refs] = keys(value[refs])
+        size = np.zeros(len(event), np.int32)
+        sized = np.flatnonzero((type_ == ArgType.TEXT) | (type_ == ArgType.BYTES))
+        size[sized] = value[sized]
+        value[sized] = end[sized] - value[sized]
+        order = np.argsort(stop, kind="stable")
+        order = order[type_[order] != 0]
+        columns = (keys(key[order]), type_[order], value[order], size[order])
+        return Args(events, event[order].astype(np.int32), *columns, buffer.data)
+
+
+@contextmanager
+def open_xplane(path: Path) -> Iterator[Trace]:
+    with open(path, "rb") as file:
+        with _as_trace_error(path):
+            trace = _Reader(file, path).read()
+        yield trace
