@@ -1,0 +1,83 @@
+"""Build the Python environments that the tests, the demo and the benchmarks run real workers and viewers in.
+
+    .venv/bin/python scripts/environments.py [NAME...]
+
+Each goes in .envs/NAME and is built once. One that cannot be built here leaves the reason in .envs/NAME.missing,
+and the tests that need it skip with that reason.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from uv import find_uv_bin
+
+ENVS = Path(__file__).resolve().parents[1] / ".envs"
+
+_OLD = "protobuf<3.21 numpy<1.19 werkzeug<2 setuptools"
+ENVIRONMENTS = {
+    "tf-newest": ("3.11", "tensorflow-cpu tensorboard tensorboard-plugin-profile"),
+    "tf-2.15": ("3.11", "tensorflow-cpu==2.15.1 tensorboard_plugin_profile==2.15.1 setuptools==70.0.0"),
+    "tf-2.3": ("3.8", f"tensorflow-cpu==2.3.1 tensorboard==2.3.0 tensorboard_plugin_profile==2.3.0 {_OLD}"),
+    "tf-2.2": ("3.8", f"tensorflow-cpu==2.2.0 tensorboard==2.2.2 tensorboard_plugin_profile==2.2.0 {_OLD}"),
+    "jax": ("3.11", "jax"),
+    "python-3.10": ("3.10", "pip"),
+}
+
+
+class CannotBuild(Exception):
+    pass
+
+
+def uv(*args):
+    done = subprocess.run([find_uv_bin(), "--no-config", "--quiet", *map(str, args)], capture_output=True, text=True)
+    if done.returncode:
+        raise CannotBuild(" ".join(done.stderr.split()))
+
+
+def find_python(version):
+    """An interpreter on PATH or in pyenv, else the bare version, which uv finds or downloads."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for candidate in [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")]:
+        # A pyenv shim is on PATH even when its version is not selected, and then fails.
+        if candidate and subprocess.run([candidate, "-c", "import ssl"], capture_output=True).returncode == 0:
+            return candidate
+    return version
+
+
+def build(name):
+    version, packages = ENVIRONMENTS[name]
+    if sys.platform == "darwin" or os.uname().machine != "x86_64":
+        packages = packages.replace("tensorflow-cpu", "tensorflow")  # The CPU build has that name there.
+    folder = ENVS / name
+    stamp, wanted = folder / "built", f"{version} {packages}\n"
+    if stamp.exists() and stamp.read_text() == wanted and (folder / "bin/python").exists():
+        return
+    print(f"building .envs/{name} (Python {version})", file=sys.stderr, flush=True)
+    uv("venv", "--clear", "--python", find_python(version), folder)
+    # Without bytecode, every import of TensorFlow takes twice as long.
+    uv("pip", "install", "--compile-bytecode", "--python", folder, *packages.split())
+    stamp.write_text(wanted)
+
+
+def main(names):
+    if unknown := set(names) - set(ENVIRONMENTS):
+        sys.exit(f"unknown environment {', '.join(sorted(unknown))}: choose from {', '.join(ENVIRONMENTS)}")
+    ENVS.mkdir(exist_ok=True)
+    for name in names or ENVIRONMENTS:
+        missing = ENVS / f"{name}.missing"
+        try:
+            build(name)
+            missing.unlink(missing_ok=True)
+        except CannotBuild as error:
+            reason = f".envs/{name} cannot be built with Python {ENVIRONMENTS[name][0]}: {error}"
+            missing.write_text(reason)
+            if names:
+                sys.exit(reason)
+            print(f"{reason}\nThe tests that need it will skip.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,91 @@
+"""Fixtures that give tests the real thing. The classes behind them are in tests/support."""
+
+import contextlib
+
+import pytest
+
+from tests.support import environments
+from tests.support.processes import Process, Sidecar
+from tests.support.viewers import Viewer
+from tests.support.workers import Worker
+
+environments.isolate()
+
+
+@pytest.fixture
+def _starter():
+    """Turns a kind of process into a function that starts one until the end of the test."""
+    with contextlib.ExitStack() as stack:
+
+        def starter(kind):
+            def start(*args, **options):
+                process = kind(*args, **options)
+                stack.callback(lambda: print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}"))
+                stack.callback(process.kill)
+                return process
+
+            return start
+
+        yield starter
+
+
+@pytest.fixture
+def start_process(_starter):
+    """`start_process([*PROFSYNC, "sync", source, logdir, "--watch"])` gives a `Process`."""
+    return _starter(Process)
+
+
+@pytest.fixture
+def start_sidecar(_starter):
+    """`start_sidecar(spool, logdir, *flags, host=worker.address)` gives a `Sidecar` that is ready."""
+    return _starter(Sidecar)
+
+
+@pytest.fixture
+def start_viewer(_starter):
+    """`start_viewer(logdir, "tf-2.15")` gives a `Viewer` that is ready. The default is the newest."""
+    return _starter(Viewer)
+
+
+@pytest.fixture
+def start_worker(_starter):
+    """`start_worker("tf-2.15").serve()` gives a `Worker` of the test's own, to kill or to have several alike."""
+    return _starter(Worker)
+
+
+@pytest.fixture(scope="session")
+def _shared_workers():
+    workers = {}
+    yield workers
+    for shared in workers.values():
+        shared.kill()
+
+
+@pytest.fixture
+def worker(_shared_workers):
+    """`worker("tf-2.2", slow_every=50)` gives the session's `Worker` of that generation, serving with those settings.
+
+    The default is the newest TensorFlow. It takes seconds to start once, and is paused between tests.
+    """
+    used = set()
+
+    def serve(generation="tf-newest", **settings):
+        if generation not in _shared_workers or not _shared_workers[generation].running:
+            _shared_workers[generation] = Worker(generation)
+        used.add(_shared_workers[generation])
+        return _shared_workers[generation].serve(**settings)
+
+    yield serve
+    for shared in used:
+        if shared.running:
+            shared.pause().latencies_ms()
+
+
+@pytest.fixture
+def page():
+    """A Playwright page in headless Chromium."""
+    from tests.support.browser import chromium
+
+    # Not kept for the session: while Playwright is open, its event loop stops other tests from running one.
+    with chromium() as browser:
+        yield browser.new_page(viewport={"width": 1400, "height": 900})
