@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.support import environments
+from tests.support import environments, services
 from tests.support.processes import Process, Sidecar
 from tests.support.viewers import Viewer
 from tests.support.workers import Worker
@@ -89,3 +89,40 @@ def page():
     # Not kept for the session: while Playwright is open, its event loop stops other tests from running one.
     with chromium() as browser:
         yield browser.new_page(viewport={"width": 1400, "height": 900})
+
+
+@pytest.fixture(scope="session")
+def _seaweedfs(tmp_path_factory):
+    with services.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def _azurite(tmp_path_factory):
+    with services.azurite(tmp_path_factory.mktemp("azurite")) as bucket:
+        yield bucket
+
+
+def _empty_prefix(bucket, monkeypatch):
+    for name, value in bucket.env.items():
+        monkeypatch.setenv(name, value)
+    return bucket.new_prefix()
+
+
+@pytest.fixture
+def s3(_seaweedfs, monkeypatch):
+    """An empty `Bucket` on a real S3 server. Its credentials are in the environment for the test."""
+    return _empty_prefix(_seaweedfs, monkeypatch)
+
+
+@pytest.fixture
+def azure(_azurite, monkeypatch):
+    """The same on Azurite."""
+    return _empty_prefix(_azurite, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A `Cluster`. Work in a `cluster.new_namespace()`."""
+    with services.kubernetes(tmp_path_factory.mktemp("kubernetes")) as started:
+        yield started

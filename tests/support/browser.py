@@ -22,7 +22,8 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=path, args=_FLAGS)) as browser:
+        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        with contextlib.closing(browser):
             yield browser
 
 

@@ -61,7 +61,7 @@ def answers(client, path):
 
 
 class Process:
-    """A program in its own process group. `log` is its stdout and stderr so far. Leaving a `with` stops it."""
+    """A program in its own process group. `log` is its stdout and stderr so far. Leaving a `with` kills it."""
 
     def __init__(self, command, *, env=None, cwd=None):
         self.command = [str(part) for part in command]
@@ -133,7 +133,7 @@ class Process:
         return self
 
     def __exit__(self, *error):
-        self.stop()
+        self.kill()
 
 
 @dataclass(frozen=True)

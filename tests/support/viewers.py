@@ -77,9 +77,6 @@ class Viewer(Process):
         form = {"is_tpu_name": "false", "worker_list": "", "num_retry": 3, "delay": 0}
         return self._get("capture_profile", service_addr=address, duration=duration_ms, **form, **levels)
 
-    def stop(self, timeout=0):
-        return super().stop(timeout)  # It has nothing to save.
-
     def kill(self):
         self.http.close()
         return super().kill()
