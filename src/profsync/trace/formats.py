@@ -3,22 +3,53 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
+from profsync.trace.json_text import GZIP_MAGIC, encoding_of
 from profsync.trace.plane_names import viewers_show
 
 if TYPE_CHECKING:
     from profsync.trace.model import Progress, Trace
 
 __all__ = ["Format", "detect_format", "open_trace", "viewers_show"]
+
+_HEAD_BYTES = 64 * limits.KIB
+_SQLITE_MAGIC = b"SQLite format 3\0"
+# An XPlane starts with a line feed, and its length can look like a bracket, but its next field is never a quote.
+_JSON_START = re.compile(r'\s*(?:\{\s*(?:["}]|\Z)|\[\s*(?:[\]\[{"\d-]|\Z)|\Z)')
+_PLANE_NAME = re.compile(r"/host:|/device:|Task Environment")
+_SUPPORTED = "give an XPlane (.xplane.pb), Chrome trace JSON, or an Nsight Systems or nvprof SQLite database"
+_UNPACK = "unpack it, and give the trace that is inside"
+
+# Files that are taken for traces: how each starts, what it is, and what to do.
+_LOOKALIKES = (
+    (
+        rb"NVIDIA Tegra Profiler Report",
+        "an Nsight Systems report, whose format only NVIDIA's tools read",
+        "run `nsys export --type sqlite` on it, and give the .sqlite file",
+    ),
+    (
+        rb"\s*<(?!!|html)(?s:.*)(?i:nvvp|session|nvidia)",
+        "a Visual Profiler session in XML, which holds settings and no trace",
+        "give the database that the session refers to, or record one with `nvprof -o FILE`",
+    ),
+    (rb"\s*<", "XML or HTML", "if it is a page that a download gave instead of the trace, download the trace again"),
+    (rb"version https://git-lfs", "a Git LFS pointer", "run `git lfs pull` to fetch the trace itself"),
+    (rb"PK\x03\x04|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.{257})ustar", "an archive", _UNPACK),
+    (
+        rb"(?s:.{12,40})brain\.Event",
+        "a TensorBoard event file",
+        "give a file from the plugins/profile folder beside it",
+    ),
+)
 
 
 class Format(str, Enum):
@@ -29,16 +60,89 @@ class Format(str, Enum):
 
 
 def detect_format(path: Path) -> Format:
+    """Raises TraceError, saying what the file is instead. A file of a known format can still be damaged further on."""
+    _check_is_file(path)
     with open(path, "rb") as file:
-        head = file.read(1)
-    return Format.xplane if head == b"\n" else Format.chrome
+        head = file.read(_HEAD_BYTES)
+        if head in (b"", GZIP_MAGIC[:1]):
+            raise framing.truncated(path, f"it has {len(head)} bytes")
+        packed = head.startswith(GZIP_MAGIC)
+        if packed:
+            file.seek(0)
+            head = next(framing.gunzip(file, path, limits.JSON_BYTES), b"")[:_HEAD_BYTES]
+        text = head.decode(encoding_of(head), "replace")
+        if _JSON_START.match(text) and not _is_whole_xplane(file, path):
+            return Format.chrome
+        _refuse_lookalike(path, head)
+        if packed:
+            if head.startswith((GZIP_MAGIC, _SQLITE_MAGIC)) or _PLANE_NAME.search(text[:64]):
+                raise TraceError(Code.NOT_A_TRACE, f"{path} is gzip, and what is inside is not JSON", _UNPACK)
+        elif head.startswith(_SQLITE_MAGIC):
+            from profsync.trace.database import producer_of
+
+            return Format(producer_of(path))
+        elif _PLANE_NAME.search(text[:64]) or text.lstrip("\r\n")[:1] == "\x1f" or _is_whole_xplane(file, path):
+            framing.refuse_text_conversion(path, head)
+            return Format.xplane
+        elif head.startswith(b"\n") and not text[1:9].isprintable() and b"\n" not in head[1:3]:
+            return Format.xplane
+    start = text.lstrip()[:40].partition("\n")[0].strip()
+    raise TraceError(
+        Code.NOT_A_TRACE,
+        f"{path} is not a trace in any format that profsync reads"
+        + (f": it starts with `{start}`" if start.isprintable() and start.isascii() else ""),
+        _SUPPORTED,
+    )
 
 
-@contextmanager
+def _check_is_file(path: Path) -> None:
+    try:
+        mode = os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        raise TraceError(Code.NOT_FOUND, f"there is no file {path}", "check the path") from None
+    if stat.S_ISDIR(mode):
+        raise TraceError(Code.NOT_A_TRACE, f"{path} is a folder", _SUPPORTED)
+    if not stat.S_ISREG(mode):
+        message = f"{path} is a pipe or a device, and a trace has to be read more than once"
+        raise TraceError(Code.NOT_A_TRACE, message, "save it to a file first")
+
+
+def _is_whole_xplane(file: BinaryIO, path: Path) -> bool:
+    """Whether the file is whole XSpace fields from end to end, and its first plane is whole too."""
+    try:
+        planes = [field for field in framing.space_fields(file, path) if field.number == framing.PLANES]
+        return bool(planes) and all(
+            part.number in framing.XPLANE for part in framing.fields(file, planes[0], framing.XPLANE)
+        )
+    except (TraceError, framing.Malformed, IndexError):
+        return False
+
+
+def _refuse_lookalike(path: Path, head: bytes) -> None:
+    for pattern, what, fix in _LOOKALIKES:
+        if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")) and not _PLANE_NAME.search(
+            head[:24].decode("latin-1")
+        ):
+            raise TraceError(Code.NOT_A_TRACE, f"{path} is {what}", fix)
+
+
 def open_trace(
     path: Path, *, max_json_bytes: int = limits.JSON_BYTES, progress: Progress | None = None
-) -> Iterator[Trace]:
-    from profsync.trace.xplane_reader import open_xplane
+) -> AbstractContextManager[Trace]:
+    """Open a trace of any format. All but an XPlane are read whole on entry, and `progress` gets the share read."""
+    format_, report = detect_format(path), progress or (lambda share: None)
+    if format_ is Format.xplane:
+        from profsync.trace.xplane_reader import open_xplane
 
-    with open_xplane(path) as trace:
-        yield trace
+        return open_xplane(path)
+    if format_ is Format.chrome:
+        from profsync.trace.chrome_reader import open_chrome
+
+        return open_chrome(path, max_json_bytes, report)
+    if format_ is Format.nsys:
+        from profsync.trace.nsys_reader import open_nsys
+
+        return open_nsys(path, report)
+    from profsync.trace.nvprof_reader import open_nvprof
+
+    return open_nvprof(path, report)

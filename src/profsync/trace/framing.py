@@ -162,13 +162,17 @@ def truncated(path: Path, detail: str) -> TraceError:
     )
 
 
-def text_conversion(head: bytes) -> str | None:
-    """Say how a file that begins like this was mangled, if it began as an XPlane or as gzip."""
+def refuse_text_conversion(path: Path, head: bytes) -> None:
+    """Raise if a file that should be an XPlane or gzip begins as one does once it has been taken for text."""
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "it was saved as UTF-16 text"
-    if b"\xef\xbf\xbd" in head[:8] or head.startswith(b"\xef\xbb\xbf"):
-        return "it was saved as UTF-8 text"
-    return "its line feeds were turned into CRLF, as a terminal does" if head.startswith(b"\r\n") else None
+        how = "it was saved as UTF-16 text"
+    elif b"\xef\xbf\xbd" in head[:8] or head.startswith((b"\xef\xbb\xbf", b"\x1f\xc2\x8b")):
+        how = "it was saved as UTF-8 text"
+    elif head.startswith(b"\r\n"):
+        how = "its line feeds were turned into CRLF, as a terminal does"
+    else:
+        return
+    raise TraceError(Code.DAMAGED, f"{path} was damaged by text conversion: {how}", _COPY_AS_BINARY)
 
 
 def space_fields(file: BinaryIO, path: Path) -> Iterator[Field]:
@@ -184,8 +188,7 @@ def space_fields(file: BinaryIO, path: Path) -> Iterator[Field]:
         )
     file.seek(0)
     head = file.read(8)
-    if how := text_conversion(head):
-        raise TraceError(Code.DAMAGED, f"{path} was damaged by text conversion: {how}", _COPY_AS_BINARY)
+    refuse_text_conversion(path, head)
     if head[0] >> 3 not in XSPACE:
         raise Malformed("it does not start like one")
     at = 0
@@ -277,8 +280,7 @@ def check_gzip(path: Path, *, max_bytes: int) -> None:
         head = file.read(8)
         if head in (b"", b"\x1f"):
             raise truncated(path, f"it has {len(head)} bytes")
-        if how := text_conversion(head):
-            raise TraceError(Code.DAMAGED, f"{path} was damaged by text conversion: {how}", _COPY_AS_BINARY)
+        refuse_text_conversion(path, head)
         file.seek(0)
         for _ in gunzip(file, path, max_bytes):
             pass

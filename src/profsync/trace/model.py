@@ -25,13 +25,16 @@ Column = NDArray[Any]
 Value = int | float | str | bytes
 Progress = Callable[[float], None]
 
+NVTX = "NVTX"  # The category of NVTX ranges and marks.
+FULL_NAME_ARG = "long_name"  # Where Chrome JSON has an event's full name, if it shows another.
+
 PS_PER_NS = 1000
 # Times are int64 picoseconds, which end after 106 days. Readers drop, and count, events beyond this.
 LONGEST_NS = 100 * 86400 * 10**9
 
 
 class Kind(IntEnum):
-    """What a row is. Only spans have a duration, and an XPlane holds nothing but spans."""
+    """What a row is. Only spans have a duration. In an XPlane, an instant is a span of no length."""
 
     SPAN = 0
     INSTANT = 1
@@ -102,9 +105,6 @@ class Name:
     def nvtx(self) -> bool:
         """Whether its events are NVTX ranges or marks. This survives conversion to either format."""
         return self.category == NVTX
-
-
-NVTX = "NVTX"
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,28 @@ from google.protobuf.message import DecodeError
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace.framing import FIXED64, SIZED, VARINT, EventRun, Field, Malformed
-from profsync.trace.model import LONGEST_NS, PS_PER_NS, Args, ArgType, Batch, Column, Name, Plane, Trace, Track, Value
+from profsync.trace import xplane_schema as schema
+from profsync.trace.framing import EventRun, Field, Malformed
+from profsync.trace.model import (
+    LONGEST_NS,
+    PS_PER_NS,
+    Args,
+    ArgType,
+    Batch,
+    Column,
+    Kind,
+    Name,
+    Plane,
+    Trace,
+    Track,
+    Value,
+)
 from profsync.trace.plane_names import device_of
 from profsync.trace.timebase import FAR_EVENTS, choose_origin
 from profsync.trace.wire import Buffer
-from profsync.trace.xplane_schema import CATEGORY_STAT, START_TIME_STAT, TASK_PLANE, messages
 
-_ID_TAG, _OFFSET_TAG, _DURATION_TAG, _OCCURRENCES_TAG = (number << 3 | VARINT for number in (1, 2, 3, 5))
-_STAT_TAG = 4 << 3 | SIZED
 _VALUE_TYPES = np.zeros(256, np.uint8)  # By tag.
-for _type, _wire in zip(range(ArgType.FLOAT, ArgType.REF + 1), (FIXED64, VARINT, VARINT, SIZED, SIZED, VARINT)):  # noqa: B905
-    _VALUE_TYPES[_type << 3 | _wire] = _type
+_VALUE_TYPES[list(schema.VALUE_TAGS.values())] = list(schema.VALUE_TAGS)
 
 
 class _Lookup:
@@ -80,6 +90,8 @@ def _stat_values(stats: Iterable[Any], keys: Mapping[int, str]) -> dict[str, Val
         for field, value in stat.ListFields():
             if field.name == "text":
                 value = value.decode(errors="replace")
+            elif field.name == "unsigned":
+                value = schema.Unsigned(value)
             if field.name != "key":
                 values[keys.get(stat.key, "")] = keys.get(value, "") if field.name == "ref" else value
     return values
@@ -105,7 +117,9 @@ class _Reader:
         lines = [line for plane in self.events for line in plane.lines]
         counts = [sum(run.events for run in line.runs) for line in lines]
         zero = choose_origin([line.timestamp_ns for line in lines], counts)
-        began = next((plane.stats.get(START_TIME_STAT) for plane in self.planes if plane.name == TASK_PLANE), 0)
+        began = next(
+            (plane.stats.get(schema.START_TIME_STAT) for plane in self.planes if plane.name == schema.TASK_PLANE), 0
+        )
         return Trace(
             self.planes,
             self.tracks,
@@ -171,7 +185,9 @@ class _Reader:
                 entry = self._parse("Entry", field)
                 metadata = entry.value
                 stats = _stat_values(metadata.stats, keys)
-                category = str(stats.pop(CATEGORY_STAT)) if isinstance(stats.get(CATEGORY_STAT), str) else ""
+                category = (
+                    str(stats.pop(schema.CATEGORY_STAT)) if isinstance(stats.get(schema.CATEGORY_STAT), str) else ""
+                )
                 name, display = metadata.name.decode(errors="replace"), metadata.display.decode(errors="replace")
                 indexes[entry.id] = len(self.names)
                 self.names.append(Name(name, display, category, stats, metadata.payload))
@@ -181,7 +197,7 @@ class _Reader:
         return _Lookup(indexes, missing=len(self.names) - 1)
 
     def _parse(self, message: str, field: Field) -> Any:
-        return messages()[message].FromString(framing.content(self.file, field))
+        return schema.messages()[message].FromString(framing.content(self.file, field))
 
     def _blocks(self, field: Field) -> Iterator[bytes]:
         for at in range(field.value, field.end, limits.MIB):
@@ -217,26 +233,31 @@ class _Reader:
                 raise Malformed("it changed while it was being read")
             buffer = Buffer(data)
             _, starts = buffer.varints(np.concatenate(([0], ends[:-1])) + 1)
-            columns = {tag: np.zeros(len(ends), np.int64) for tag in (_ID_TAG, _OFFSET_TAG, _DURATION_TAG)}
+            columns = {
+                tag: np.zeros(len(ends), np.int64) for tag in (schema.ID_TAG, schema.OFFSET_TAG, schema.DURATION_TAG)
+            }
             timed = np.ones(len(ends), bool)
             stats = [(ends[:0], ends[:0], ends[:0])]
             for event, tag, value, end in buffer.fields(starts, ends):
                 for wanted, column in columns.items():
                     rows = tag == wanted
                     column[event[rows]] = value[rows]
-                timed[event[tag == _OCCURRENCES_TAG]] = False
-                rows = tag == _STAT_TAG
+                timed[event[tag == schema.OCCURRENCES_TAG]] = False
+                rows = tag == schema.STAT_TAG
                 stats.append((event[rows], value[rows], end[rows]))
         if not timed.all():
             dropped["totals that have no start time"] += int((~timed).sum())
         track = np.repeat(np.array([line.track for line, _ in group], np.int32), counts)
         base = np.repeat(np.array([(line.timestamp_ns - zero_ns) * PS_PER_NS for line, _ in group], np.int64), counts)
+        kinds = [
+            Kind.COUNTER if self.tracks[line.track].name == schema.COUNTER_LINE else Kind.SPAN for line, _ in group
+        ]
         return Batch(
             track,
-            np.zeros(len(ends), np.uint8),
-            plane.names(columns[_ID_TAG]),
-            base + columns[_OFFSET_TAG],
-            np.maximum(columns[_DURATION_TAG], 0),
+            np.repeat(np.array(kinds, np.uint8), counts),
+            plane.names(columns[schema.ID_TAG]),
+            base + columns[schema.OFFSET_TAG],
+            np.maximum(columns[schema.DURATION_TAG], 0),
             partial(self._decode_args, buffer, len(ends), stats, plane.keys),
         ).where(timed)
 
@@ -248,7 +269,7 @@ class _Reader:
         type_ = np.zeros(len(event), np.uint8)
         with _as_trace_error(self.path):
             for found in buffer.fields(stop - length, stop):
-                rows = found.tag == _ID_TAG
+                rows = found.tag == schema.ID_TAG
                 key[found.message[rows]] = found.value[rows]
                 types = _VALUE_TYPES.take(found.tag, mode="clip")
                 rows = types != 0

@@ -1,4 +1,4 @@
-"""The parts of an XPlane that are few enough to leave to protobuf."""
+"""What the XPlane reader and writer share: events' tags, and the messages that are few enough to leave to protobuf."""
 
 from __future__ import annotations
 
@@ -6,10 +6,32 @@ from functools import cache
 from typing import Any
 
 from profsync.messages import declare
+from profsync.trace.framing import FIXED64, SIZED, VARINT
+from profsync.trace.model import ArgType
+
+# An XEvent's fields. An XStat has ID_TAG too, and one of VALUE_TAGS.
+ID_TAG, OFFSET_TAG, DURATION_TAG, OCCURRENCES_TAG = (number << 3 | VARINT for number in (1, 2, 3, 5))
+STAT_TAG = 4 << 3 | SIZED
+VALUE_TAGS = {
+    type_: type_ << 3 | wire
+    for type_, wire in (
+        (ArgType.FLOAT, FIXED64),
+        (ArgType.UINT, VARINT),
+        (ArgType.INT, VARINT),
+        (ArgType.TEXT, SIZED),
+        (ArgType.BYTES, SIZED),
+        (ArgType.REF, VARINT),
+    )
+}
 
 CATEGORY_STAT = "cat"
 TASK_PLANE = "Task Environment"
-START_TIME_STAT = "profile_start_time"
+START_TIME_STAT, STOP_TIME_STAT = "profile_start_time", "profile_stop_time"
+COUNTER_LINE = "_counters_"  # The viewer draws this line's events as graphs.
+
+
+class Unsigned(int):
+    """A stat that was a uint64, and must be written as one again: the viewer's tools read each stat as one type."""
 
 
 @cache

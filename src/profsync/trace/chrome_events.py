@@ -1,0 +1,103 @@
+"""Parses lists of Chrome events, leniently, and their times to the nanosecond."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from profsync.trace.json_text import REPAIRS, invalid_json
+from profsync.trace.model import LONGEST_NS, Column
+from profsync.trace.recorder import LATEST_NS
+
+Label = int | float | str | None
+
+NO_START = -(2**63)
+# Below this many microseconds, a float64 still tells nanoseconds apart.
+_EXACT_US = 2.0**43
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str | None = None
+    name: Label = None
+    cat: Label = None
+    pid: Label = 0
+    tid: Label = 0
+    ts: float | None = None
+    dur: float | None = None
+    args: Any = None
+    id: Any = None
+    id2: Any = None
+    scope: Any = None
+    s: Any = None
+    bp: Any = None
+    bind_id: Any = None
+
+
+class _ExactTime(msgspec.Struct, gc=False):
+    ts: Decimal | None = None
+
+
+# Not strict, so that numbers may come as strings.
+_ONE = msgspec.json.Decoder(Event, strict=False)
+_MANY = msgspec.json.Decoder(list[Event], strict=False)
+_UNPARSED = msgspec.json.Decoder(list[msgspec.Raw])
+_EXACT_TIMES = msgspec.json.Decoder(list[_ExactTime], strict=False)
+
+
+def parse_events(
+    text: bytes, path: Path, mended: set[str], dropped: Counter[str]
+) -> tuple[list[Event], Column, Column]:
+    """Return the events, with each one's start (or NO_START) and duration in nanoseconds."""
+    try:
+        events = _MANY.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        text, events = _parse_with_repairs(text, path, mended, dropped)
+
+    micros = np.array([event.ts for event in events], np.float64)
+    lengths = np.nan_to_num(np.array([event.dur for event in events], np.float64)).clip(0, LONGEST_NS / 1000)
+    valid = np.abs(micros) < LATEST_NS / 1000 - 1
+    micros[~valid] = 0
+    whole = np.floor(micros)
+    fraction = micros - whole
+    if np.abs(micros).max(initial=0) >= _EXACT_US:
+        exact = (time.ts for time in _EXACT_TIMES.decode(text))
+        parts = zip(exact, whole.astype(np.int64).tolist(), valid.tolist(), strict=True)
+        fraction = np.array([float(ts - base) if ts is not None and ok else 0.0 for ts, base, ok in parts])
+    # Rounding both ends, rather than the start and the length, keeps children inside their parents.
+    first, last = (np.rint(part * 1000).astype(np.int64) for part in (fraction, fraction + lengths))
+    return events, np.where(valid, whole.astype(np.int64) * 1000 + first, NO_START), last - first
+
+
+def _parse_with_repairs(text: bytes, path: Path, mended: set[str], dropped: Counter[str]) -> tuple[bytes, list[Event]]:
+    for repair in REPAIRS:
+        text = repair(text, mended)
+        try:
+            return text, _MANY.decode(text)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
+    try:
+        items = _UNPARSED.decode(text)
+    except msgspec.DecodeError as error:
+        raise invalid_json(path, _describe(error, text)) from None
+    events, readable = [], []
+    for item in items:
+        try:
+            events.append(_ONE.decode(item))
+            readable.append(item)
+        except msgspec.DecodeError:
+            dropped["events with a field of the wrong type"] += 1
+    return b"[" + b",".join(readable) + b"]", events
+
+
+def _describe(error: Exception, text: bytes) -> str:
+    match = re.search(r"(?:malformed: )?([^:]*) \(byte (\d+)\)", str(error))
+    if not match:
+        return str(error)
+    at = int(match[2])
+    return f"{match[1].strip()} in `{text[max(at - 40, 1) : at + 20].decode(errors='replace')}`"

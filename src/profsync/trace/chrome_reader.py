@@ -1,0 +1,238 @@
+"""Reads Chrome trace JSON, as TensorFlow, PyTorch and everything else write it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from profsync.trace.chrome_events import NO_START, Event, Label, parse_events
+from profsync.trace.json_split import EventSplitter, not_a_trace
+from profsync.trace.json_text import utf8_blocks
+from profsync.trace.model import FULL_NAME_ARG, Column, Kind, Plane, Progress, Trace, Track
+from profsync.trace.recorder import NO_TIME, Index, Recorder, Verbatim
+from profsync.trace.scratch import open_scratch
+from profsync.units import format_count
+
+_TENSORFLOW_CAP = 1_000_000
+_DEVICE = re.compile(r"/device:(CUSTOM:.+)|(?:/|/device:|\(|^)(GPU|TPU)[: ](\d{1,9})\b", re.IGNORECASE)
+_VERBATIM_KINDS = dict.fromkeys("stf", Kind.FLOW) | dict.fromkeys("NOD", Kind.OBJECT)
+_MOST_CANDIDATES = 64  # How far back an async end looks for a begin of its own name.
+_NO_ARGS: dict[str, Any] = {}
+
+
+class _Half(NamedTuple):
+    """A begin or an end that waits for its other half."""
+
+    event: Event
+    time: int
+
+
+def _text(label: Label) -> str:
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    return "" if label is None else str(label)
+
+
+def _number(label: str) -> int:
+    """Return a pid or tid as a number, or -1 if it is a word."""
+    return int(label) if re.fullmatch(r"-?[0-9]{1,18}", label) else -1
+
+
+def _args(event: Event) -> dict[str, Any]:
+    args = event.args
+    return args if type(args) is dict else {"args": args} if args else _NO_ARGS
+
+
+def _device(process: str) -> str | None:
+    match = _DEVICE.search(process)
+    return match and (match[1] or f"{match[2].upper()}:{int(match[3])}")
+
+
+class _Reader:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.objects = 0
+        self.phases = 0
+        self.complete_events = 0
+        # By pid, tid or category, and whether that is the category of async events.
+        self.tracks: Index[tuple[str, str, bool]] = Index()
+        self.threads: Index[tuple[Label, Label]] = Index(lambda ids: self.tracks[_text(ids[0]), _text(ids[1]), False])
+        self.names: Index[tuple[Label, Label, str]] = Index(self._number_name)
+        self.process_names: dict[str, str] = {}
+        self.process_labels: dict[str, str] = {}
+        self.thread_names: dict[tuple[str, str], str] = {}
+        self.stacks: defaultdict[int, list[_Half]] = defaultdict(list)
+        self.async_begins: dict[str, list[_Half]] = {}
+        self.async_ends: dict[str, list[_Half]] = {}
+
+    def _number_name(self, key: tuple[Label, Label, str]) -> int:
+        shown, category, full = _text(key[0]), _text(key[1]), key[2]
+        return self.recorder.names[(full, shown, category) if full else (shown, "", category)]
+
+    def _name(self, event: Event, args: dict[str, Any]) -> int:
+        full = args.pop(FULL_NAME_ARG) if type(args.get(FULL_NAME_ARG)) is str else ""
+        return self.names[event.name, event.cat, full]
+
+    def add(self, events: list[Event], start: Column, duration: Column) -> None:
+        self.objects += len(events)
+        complete = np.array([event.ph == "X" for event in events], bool) & (start != NO_START)
+        for row in np.flatnonzero(~complete).tolist():
+            self._add_other(events[row], int(start[row]))
+        if not complete.any():
+            return
+        spans = list(compress(events, complete.tolist()))
+        self.complete_events += len(spans)
+        if flows := sum(1 for event in spans if event.bind_id is not None):
+            self.recorder.dropped["flows bound to spans by bind_id"] += flows
+        threads, names = self.threads, self.names
+        args = [event.args if type(event.args) is dict else _args(event) for event in spans]
+        self.recorder.add_columns(
+            [threads[event.pid, event.tid] for event in spans],
+            np.zeros(len(spans), np.uint8),
+            [
+                self._name(event, own) if FULL_NAME_ARG in own else names[event.name, event.cat, ""]
+                for event, own in zip(spans, args, strict=True)
+            ],
+            start[complete],
+            duration[complete],
+            args,
+        )
+
+    def _add_other(self, event: Event, time: int) -> None:
+        phase = event.ph
+        if not phase:
+            if event.name is not None or time != NO_START:  # TensorFlow ends its list with an empty object.
+                self.recorder.dropped['events with no "ph"'] += 1
+            return
+        self.phases += 1
+        if phase == "M":
+            self._add_metadata(event)
+        elif time == NO_START:
+            self.recorder.dropped[NO_TIME] += 1
+        elif phase == "B":
+            self.stacks[self.threads[event.pid, event.tid]].append(_Half(event, time))
+        elif phase == "E":
+            track = self.threads[event.pid, event.tid]
+            if self.stacks[track]:
+                self._add_span(track, self.stacks[track].pop(), _args(event), time)
+            else:
+                self.recorder.dropped["ends with no begin"] += 1
+        elif phase in ("b", "S", "e", "F"):
+            self._add_async_half(_Half(event, time), begins=phase in ("b", "S"))
+        elif phase in ("n", "T", "p"):
+            self._add_point(self._async_track(event), Kind.INSTANT, event, time, _args(event))
+        elif phase in ("i", "I", "R"):
+            self._add_point(self.threads[event.pid, event.tid], Kind.INSTANT, event, time, _args(event))
+        elif phase == "C":
+            if event.id is not None:
+                event.name = f"{_text(event.name)} {event.id}"
+            self._add_point(self.threads[event.pid, event.tid], Kind.COUNTER, event, time, _args(event))
+        else:
+            members = {key: getattr(event, key) for key in ("ph", "id", "id2", "scope", "s", "bp", "args")}
+            rest = msgspec.json.encode({key: value for key, value in members.items() if value is not None})
+            kind = _VERBATIM_KINDS.get(phase, Kind.OTHER)
+            self._add_point(self.threads[event.pid, event.tid], kind, event, time, {"": Verbatim(rest[1:-1])})
+
+    def _add_point(self, track: int, kind: Kind, event: Event, time: int, args: dict[str, Any]) -> None:
+        self.recorder.add(track, kind, self._name(event, args), time, 0, args)
+
+    def _add_span(self, track: int, begin: _Half, more_args: dict[str, Any], end: int) -> None:
+        args = _args(begin.event) | more_args
+        self.recorder.add(track, Kind.SPAN, self._name(begin.event, args), begin.time, end - begin.time, args)
+
+    def _add_metadata(self, event: Event) -> None:
+        pid, args = _text(event.pid), _args(event)
+        if event.name == "process_name" and "name" in args:
+            self.process_names[pid] = str(args["name"])
+        elif event.name == "process_labels" and "labels" in args:
+            self.process_labels[pid] = str(args["labels"])
+        elif event.name == "thread_name" and "name" in args:
+            self.thread_names[pid, _text(event.tid)] = str(args["name"])
+
+    def _async_track(self, event: Event) -> int:
+        return self.tracks[_text(event.pid), _text(event.cat), True]
+
+    def _add_async_half(self, half: _Half, *, begins: bool) -> None:
+        """Pair by category and id. An end can come first in the file, since another thread may have written it."""
+        event = half.event
+        local = _text(event.pid) if isinstance(event.id2, dict) and "local" in event.id2 else ""
+        key = f"{_text(event.cat)}\0{event.scope}\0{event.id}\0{event.id2}\0{local}"
+        own, others = (self.async_begins, self.async_ends) if begins else (self.async_ends, self.async_begins)
+        waiting = others.get(key, [])
+        candidates = [
+            (other.event.pid == event.pid, -abs(other.time - half.time), index)
+            for index, other in enumerate(waiting[-_MOST_CANDIDATES:], max(len(waiting) - _MOST_CANDIDATES, 0))
+            if (half.time <= other.time if begins else other.time <= half.time)
+            and (other.event.name == event.name or not (other.event.name and event.name))
+        ]
+        if not candidates:
+            own.setdefault(key, []).append(half)
+            return
+        other = waiting.pop(max(candidates)[2])
+        if not waiting:
+            del others[key]
+        begin, end = (half, other) if begins else (other, half)
+        self._add_span(self._async_track(begin.event), begin, _args(end.event), end.time)
+
+    def _close_open_spans(self) -> list[str]:
+        if ends := sum(map(len, self.async_ends.values())):
+            self.recorder.dropped["ends with no begin"] += ends
+        still_open = [(track, begin) for track, stack in self.stacks.items() for begin in stack]
+        still_open += [(self._async_track(half.event), half) for group in self.async_begins.values() for half in group]
+        if not still_open:
+            return []
+        last = max(self.recorder.last_ns(), *(begin.time for _, begin in still_open))
+        for track, begin in still_open:
+            self._add_span(track, begin, {"unfinished": 1}, last)
+        return [f"{format_count(len(still_open), 'span')} had no end, and now last until the trace ends"]
+
+    def _plane(self, pid: str) -> Plane:
+        name = self.process_names.get(pid) or (f"process {pid}" if _number(pid) >= 0 or not pid else pid)
+        if label := self.process_labels.get(pid):
+            name = f"{name} ({label})"
+        return Plane(name.strip(), _number(pid), _device(name))
+
+    def _track(self, plane: int, pid: str, tid: str, is_async: bool) -> Track:
+        if is_async:
+            return Track(plane, -1, f"{tid} (async)".strip(), concurrent=True)
+        name = self.thread_names.get((pid, tid)) or (f"thread {tid}" if _number(tid) >= 0 or not tid else tid)
+        return Track(plane, _number(tid), name.strip())
+
+    def finish(self, epoch_ns: int, remarks: list[str]) -> Trace:
+        remarks += self._close_open_spans()
+        if self.complete_events == _TENSORFLOW_CAP:
+            remarks.append(
+                "it has exactly 1,000,000 events, which is where TensorFlow and JAX stop writing JSON: "
+                "later events are probably missing, so use the run's .xplane.pb or record for a shorter time"
+            )
+        pids: Index[str] = Index()
+        tracks = [self._track(pids[key[0]], *key) for key in self.tracks]
+        planes = [self._plane(pid) for pid in pids | dict.fromkeys(self.process_names)]
+        self.names.clear()
+        return self.recorder.finish(planes, tracks, epoch_ns=epoch_ns, remarks=remarks)
+
+
+@contextmanager
+def open_chrome(path: Path, max_bytes: int, progress: Progress) -> Iterator[Trace]:
+    with open_scratch() as scratch:
+        reader, splitter = _Reader(Recorder(scratch)), EventSplitter(path)
+        dropped = reader.recorder.dropped
+        mended: set[str] = set()
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for text in splitter.split(utf8_blocks(file, path, max_bytes, mended)):
+                reader.add(*parse_events(text, path, mended, dropped))
+                progress(min(file.tell() / size, 1.0))
+        if not reader.phases + reader.complete_events and (dropped or reader.objects > 1):
+            raise not_a_trace(path, 'nothing in its list is an event with a "ph" and a time')
+        dropped.update(f'"{key}" sections' for key in sorted(splitter.other_data))
+        yield reader.finish(splitter.base_time_ns, sorted(mended))

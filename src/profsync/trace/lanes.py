@@ -1,0 +1,91 @@
+"""Moves spans that partly overlap on one track to tracks beside it, since viewers drop or overdraw such spans."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from profsync.trace.model import Batch, Column, Kind, Trace
+from profsync.trace.scratch import Shelves, open_scratch
+
+_SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("row", "i8"), ("track", "i4")])
+_SORTED_AT_ONCE = 200_000
+_SAMPLE_EVERY = 500
+_MOST_LANES = 2**16 - 1
+
+
+def untangle(trace: Trace, tracks: Column) -> Trace:
+    """Return a trace in which the spans nest on each of the tracks in a mask."""
+    if not tracks.any():
+        return trace
+    lanes = np.zeros(trace.rows, np.uint16)  # Its pages cost no memory until a span moves.
+    widths = _assign_lanes(trace, tracks, lanes)
+    if not widths:
+        return trace
+    all_tracks = list(trace.tracks)
+    before_first = np.zeros(len(all_tracks), np.int32)
+    for index, width in sorted(widths.items()):
+        track = trace.tracks[index]
+        before_first[index] = len(all_tracks) - 1
+        all_tracks += [replace(track, name=f"{track.name} (overlap {lane})") for lane in range(1, width + 1)]
+
+    def batches() -> Iterator[Batch]:
+        row = 0
+        for batch in trace.batches():
+            lane = lanes[row : row + len(batch)]
+            row += len(batch)
+            yield replace(batch, track=np.where(lane, before_first[batch.track] + lane, batch.track))
+
+    return replace(trace, tracks=all_tracks, batches=batches)
+
+
+def _assign_lanes(trace: Trace, tracks: Column, lanes: Column) -> dict[int, int]:
+    """Fill in each row's lane, and return how many extra lanes each track needs."""
+    open_ends: list[list[int]] = [[] for _ in trace.tracks]
+    extra: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # Heaps of lanes, by when each is free.
+    for spans in _by_start(trace, tracks):
+        for start, end, row, track in zip(*(spans[name].tolist() for name in _SPAN.names or ()), strict=True):
+            ends = open_ends[track]
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or end <= ends[-1]:
+                ends.append(end)
+                continue
+            heap = extra[track]
+            reuse = heap and (heap[0][0] <= start or len(heap) == _MOST_LANES)
+            lanes[row] = lane = heapq.heappop(heap)[1] if reuse else len(heap) + 1
+            heapq.heappush(heap, (end, lane))
+    return {track: len(heap) for track, heap in extra.items()}
+
+
+def _by_start(trace: Trace, tracks: Column) -> Iterator[Column]:
+    """Give the spans by start, and the longest first: a sample sort, with the disk holding all but one bucket."""
+    unsorted = -1
+    with open_scratch() as scratch:
+        shelves = Shelves(scratch)
+        samples = [np.zeros(0, np.int64)]
+        row = 0
+        for batch in trace.batches():
+            rows = np.flatnonzero(tracks[batch.track] & (batch.kind == Kind.SPAN) & (batch.duration > 0))
+            spans = np.empty(len(rows), _SPAN)
+            spans["start"], spans["row"], spans["track"] = batch.start[rows], rows + row, batch.track[rows]
+            spans["end"] = spans["start"] + batch.duration[rows]
+            shelves.add(unsorted, spans.tobytes())
+            samples.append(spans["start"][::_SAMPLE_EVERY].copy())
+            row += len(batch)
+        step = _SORTED_AT_ONCE // _SAMPLE_EVERY
+        bounds = np.unique(np.sort(np.concatenate(samples))[step::step])
+        for block in shelves.read(unsorted):
+            spans = np.frombuffer(block, _SPAN)
+            spans = spans[np.argsort(spans["start"], kind="stable")]
+            for bucket, part in enumerate(np.split(spans, np.searchsorted(spans["start"], bounds))):
+                shelves.add(bucket, part.tobytes())
+        for bucket in range(len(bounds) + 1):
+            spans = np.frombuffer(b"".join(shelves.read(bucket)), _SPAN)
+            order = np.lexsort((-spans["end"], spans["start"]))
+            for at in range(0, len(order), 16384):
+                yield spans[order[at : at + 16384]]

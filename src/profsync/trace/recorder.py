@@ -1,0 +1,179 @@
+"""Builds a trace from events that arrive as Python values, in any order, spilling their columns to scratch space."""
+
+from __future__ import annotations
+
+import marshal
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+from isal import isal_zlib
+
+from profsync.trace.model import LONGEST_NS, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Plane, Trace, Track
+from profsync.trace.scratch import Scratch
+from profsync.trace.timebase import FAR_EVENTS, choose_origin
+
+K = TypeVar("K", bound=Hashable)
+
+# Starts and durations stay below this, so that no sum or difference of two overflows.
+LATEST_NS = 2**62 - 1
+
+NO_TIME = "events with no valid time"
+
+_BATCH_EVENTS = 8192
+_SHARED_TEXTS, _SHARED_TEXT_LENGTH = 20_000, 256  # Texts mostly repeat, so the first short ones are stored once.
+_DIGITS = re.compile(r"0|-?[1-9][0-9]{0,18}").fullmatch
+
+
+class Verbatim(bytes):
+    """An arg's value that is stored as ArgType.VERBATIM."""
+
+
+class Index(dict[K, int], Generic[K]):
+    """Numbers each new key, by default in turn. Looking up a known key runs no Python code."""
+
+    def __init__(self, number: Callable[[K], int] | None = None) -> None:
+        self._number = number
+
+    def __missing__(self, key: K) -> int:
+        self[key] = number = self._number(key) if self._number else len(self)
+        return number
+
+
+_TYPES = {int: ArgType.INT, float: ArgType.FLOAT, str: ArgType.TEXT, Verbatim: ArgType.VERBATIM}
+_TYPE_CODES: Index[type] = Index(lambda python_type: int(_TYPES.get(python_type, ArgType.JSON)))
+
+
+class Recorder:
+    """Times are nanoseconds on the source's clock. The reader keeps the tables of planes and tracks."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.names: Index[tuple[str, str, str]] = Index()  # By name, display name and category.
+        self.dropped: Counter[str] = Counter()
+        self._keys: Index[str] = Index()
+        self._scratch = scratch
+        self._places: list[tuple[tuple[int, int], tuple[int, int]]] = []
+        self._waiting: list[tuple[int, int, int, int, int, dict[str, Any]]] = []
+        self._firsts: list[int] = []
+        self._counts: list[int] = []
+        self._last_ns = -LATEST_NS
+
+    def add(self, track: int, kind: Kind, name: int, start: int, duration: int, args: dict[str, Any]) -> None:
+        if abs(start) > LATEST_NS:
+            self.dropped[NO_TIME] += 1
+            return
+        self._waiting.append((track, kind, name, start, min(max(duration, 0), LONGEST_NS), args))
+        if len(self._waiting) >= _BATCH_EVENTS:
+            self._flush()
+
+    def add_columns(
+        self, track: Any, kind: Any, name: Any, start: Any, duration: Any, args: Sequence[dict[str, Any]]
+    ) -> None:
+        start, duration = np.asarray(start, np.int64), np.asarray(duration, np.int64)
+        near = np.abs(start - np.partition(start, len(start) // 2)[len(start) // 2]) <= LONGEST_NS // 2
+        self._firsts.append(int(start[near].min()))
+        self._counts.append(len(start))
+        self._last_ns = max(self._last_ns, int((start + duration)[near].max()))
+        events = (np.asarray(track, np.int32), np.asarray(kind, np.uint8), np.asarray(name, np.int32), start, duration)
+        self._places.append((self._store(events), self._store(self._arg_columns(args))))
+
+    def last_ns(self) -> int:
+        """Return when the last event so far ends."""
+        self._flush()
+        return self._last_ns
+
+    def finish(
+        self, planes: Sequence[Plane], tracks: Sequence[Track], *, epoch_ns: int = 0, remarks: Sequence[str] = ()
+    ) -> Trace:
+        """`epoch_ns` is the time since the epoch at which the source's clock reads 0."""
+        self._flush()
+        zero = choose_origin(self._firsts, self._counts)
+        names = [Name(*parts) for parts in self.names]
+        self.names.clear()
+        return Trace(
+            planes,
+            tracks,
+            names,
+            list(self._keys),
+            partial(self._batches, zero),
+            rows=sum(self._counts),
+            origin_ns=epoch_ns + zero,
+            remarks=tuple(remarks),
+            dropped=self.dropped,
+        )
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self.add_columns(*zip(*self._waiting, strict=True))
+            self._waiting = []
+
+    def _arg_columns(self, args: Sequence[dict[str, Any]]) -> tuple[Column, ...]:
+        counts = np.fromiter(map(len, args), np.int32, len(args))
+        total = int(counts.sum())
+        key = np.fromiter(map(self._keys.__getitem__, chain.from_iterable(args)), np.int32, total)
+        objects = list(chain.from_iterable(map(dict.values, args)))
+        type_ = np.frombuffer(bytearray(map(_TYPE_CODES.__getitem__, map(type, objects))), np.uint8)
+        values = np.fromiter(objects, object, total)
+        value, size, data = np.zeros(total, np.int64), np.zeros(total, np.int32), bytearray()
+
+        def describe(item: Any) -> tuple[int, int, int]:
+            """Return the type, value and size of what no numpy cast can convert."""
+            if type(item) is str:
+                if _DIGITS(item) and -(2**63) <= (number := int(item)) < 2**63:
+                    return ArgType.DIGITS, number, 0
+                if item in self._keys or (len(self._keys) < _SHARED_TEXTS and len(item) <= _SHARED_TEXT_LENGTH):
+                    return ArgType.REF, self._keys[item], 0
+                code, raw = ArgType.TEXT, item.encode()
+            elif type(item) is int and -(2**63) <= item < 2**64:
+                return (ArgType.INT, item, 0) if item < 2**63 else (ArgType.UINT, item - 2**64, 0)
+            elif type(item) is Verbatim:
+                code, raw = ArgType.VERBATIM, item
+            else:
+                code, raw = ArgType.JSON, msgspec.json.encode(item)
+            data.extend(raw)
+            return code, len(data) - len(raw), len(raw)
+
+        floats, integers, texts = (type_ == code for code in (ArgType.FLOAT, ArgType.INT, ArgType.TEXT))
+        value[floats] = values[floats].astype(np.float64).view(np.int64)
+        try:
+            value[integers] = values[integers].astype(np.int64)
+        except OverflowError:
+            integers[:] = False
+        rest = ~(floats | integers | texts)
+        distinct: Index[str] = Index()
+        which = np.fromiter(map(distinct.__getitem__, values[texts].tolist()), np.int64)
+        for rows, items, pick in ((texts, distinct, which), (rest, values[rest].tolist(), slice(None))):
+            described = np.fromiter(chain.from_iterable(map(describe, items)), np.int64).reshape(-1, 3)
+            type_[rows], value[rows], size[rows] = described[pick].T
+        return counts, key, type_, value, size, np.frombuffer(data, np.uint8)
+
+    def _store(self, columns: Sequence[Column]) -> tuple[int, int]:
+        packed = marshal.dumps([(column.dtype.str, column.tobytes()) for column in columns])
+        return self._scratch.put(isal_zlib.compress(packed, 1))
+
+    def _load(self, place: tuple[int, int]) -> list[Column]:
+        packed = isal_zlib.decompress(self._scratch.get(*place))
+        return [np.frombuffer(raw, dtype) for dtype, raw in marshal.loads(packed)]
+
+    def _load_args(self, place: tuple[int, int]) -> Args:
+        counts, key, type_, value, size, data = self._load(place)
+        event = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        return Args(len(counts), event, key, type_, value, size, data.tobytes())
+
+    def _batches(self, zero_ns: int) -> Iterator[Batch]:
+        far = 0
+        for events, args in self._places:
+            track, kind, name, start, duration = self._load(events)
+            start = start - zero_ns
+            near = np.abs(start) <= LONGEST_NS
+            far += len(near) - int(near.sum())
+            duration = np.minimum(duration, LONGEST_NS - np.maximum(start, 0))
+            load_args = partial(self._load_args, args)
+            yield Batch(track, kind, name, start * PS_PER_NS, duration * PS_PER_NS, load_args).where(near)
+        if far:
+            self.dropped[FAR_EVENTS] = far

@@ -1,0 +1,56 @@
+"""Cuts a window of time out of a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+
+from profsync.errors import Code, TraceError, UsageError
+from profsync.trace.model import Batch, Trace
+from profsync.units import format_time, parse_time
+
+_PS_PER_SECOND = 10**12
+_FOREVER = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """Picoseconds after the first event. It includes its start and not its end."""
+
+    start: int
+    end: int
+
+
+def parse_window(start: str | timedelta | None, end: str | timedelta | None) -> Window | None:
+    if start is None and end is None:
+        return None
+    window = Window(
+        0 if start is None else round(parse_time(start, "--start") * 1e9) * 1000,
+        _FOREVER if end is None else round(parse_time(end, "--end") * 1e9) * 1000,
+    )
+    if end is not None and window.end <= window.start:
+        raise UsageError("--end is not after --start", "both count from the first event, as in --start 1s --end 1.5s")
+    return window
+
+
+def cut(trace: Trace, window: Window, source: Path) -> Trace:
+    """Keep the events that touch the window. They stay whole, so that every duration is still true."""
+    extents = [
+        (int(batch.start.min()), int((batch.start + batch.duration).max())) for batch in trace.batches() if len(batch)
+    ]
+    if not extents:
+        return trace
+    first, last = min(start for start, _ in extents), max(end for _, end in extents)
+    if first + window.start > last:
+        length = format_time((last - first) / _PS_PER_SECOND)
+        message = f"{source} has no events after --start: it is {length} long"
+        raise TraceError(Code.NO_EVENTS, message, "give an earlier --start, which counts from the first event")
+    start, end = first + window.start, min(first + window.end, _FOREVER)
+
+    def batches() -> Iterator[Batch]:
+        for batch in trace.batches():
+            yield batch.where((batch.start < end) & ((batch.start >= start) | (batch.start + batch.duration > start)))
+
+    return replace(trace, batches=batches)
