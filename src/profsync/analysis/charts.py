@@ -1,0 +1,199 @@
+"""The geometry of the page's charts. Every position is a percentage of its chart's width or height."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from profsync.analysis import roles, wording
+from profsync.analysis.attribution import Attribution
+from profsync.analysis.causes import Breakdown, Causes, Key, break_down
+from profsync.analysis.columns import NS_PER_MS, Cover, ms
+from profsync.analysis.results import IDLE, OTHER_WORK, Cause, Part
+from profsync.trace.model import Column
+
+_BINS = 40
+_DOT_GRID = (240, 60)  # Dots that fall in one cell are drawn once, which bounds the page's size.
+_BAR_GRID = 400
+_TIMELINE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Tick:
+    at: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A bar, or a dot if it has no width."""
+
+    x: float
+    y: float = 0
+    width: float = 0
+    title: str = ""
+    slow: bool = False
+
+
+@dataclass(frozen=True)
+class Plot:
+    marks: list[Mark]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One op or wait, in the slowest round and in the median one."""
+
+    name: str
+    kind: str
+    is_cause: bool
+    bars: tuple[list[Mark], list[Mark]]
+    ms: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Timelines:
+    """The slowest round and the median one, on one scale."""
+
+    lanes: list[Lane]
+    ticks: list[Tick]
+    widths: tuple[float, float]
+    latency_ms: tuple[float, float]
+    offset_ms: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Charts:
+    histogram: Plot
+    over_time: Plot
+    timelines: Timelines
+
+
+@dataclass(frozen=True)
+class _Scale:
+    low: float
+    high: float
+    log: bool = False
+
+    def place(self, values: Column) -> Column:
+        squeeze = (lambda x: np.log(np.maximum(x, self.low))) if self.log else np.asarray
+        low, high = squeeze(self.low), squeeze(self.high)
+        places: Column = np.round(100 * (squeeze(values) - low) / (high - low), 2)
+        return places
+
+    def ticks(self) -> list[Tick]:
+        if self.log:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
+            values = [digit * 10.0**power for power in powers for digit in ((1, 3) if len(powers) < 5 else (1,))]
+        else:
+            rough = (self.high - self.low) / 5
+            decade = 10.0 ** math.floor(math.log10(rough))
+            step = next(digit * decade for digit in (1, 2, 5, 10) if digit * decade >= rough)
+            values = [index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+        values = [value for value in values if self.low <= value <= self.high]
+        return [
+            Tick(float(at), wording.time(ms(value)))
+            for at, value in zip(self.place(np.array(values)), values, strict=True)
+        ]
+
+
+def draw_charts(attribution: Attribution, causes: Causes, cause: Cause) -> Charts:
+    latency = attribution.latency
+    low, high = max(float(latency.min()), 1), max(float(latency.max()), 1)
+    scale = _Scale(low / 1.2, high * 1.2, log=True) if high > 10 * low else _Scale(0, high * 1.05)
+    slow = np.zeros(attribution.count, bool)
+    slow[causes.slow_rounds()] = True
+    rounds = (int(causes.slowest_first[0]), causes.median_round)
+    return Charts(
+        _histogram(latency, slow, scale, attribution.rounds.unit or ""),
+        _over_time(attribution.start[: attribution.count], latency, slow, scale),
+        _timelines(attribution, rounds, cause),
+    )
+
+
+def _histogram(latency: Column, slow: Column, scale: _Scale, unit: str) -> Plot:
+    bins = np.minimum(scale.place(latency) * _BINS // 100, _BINS - 1).astype(int)
+    counts = np.bincount(bins)
+    bars = []
+    for index in np.flatnonzero(counts).tolist():
+        inside = bins == index
+        low, high = (wording.time(ms(edge)) for edge in (latency[inside].min(), latency[inside].max()))
+        title = f"{counts[index]:,} from {low} to {high}"
+        height = round(100 * math.sqrt(counts[index] / counts.max()), 2)  # Or the few slow ones would not show.
+        bars.append(Mark(100 * index / _BINS, max(height, 2), 90 / _BINS, title, bool(slow[inside].any())))
+    levels = sorted({int(counts.max()), max(int(counts.max()) // 4, 1)})
+    return Plot(bars, scale.ticks(), [Tick(100 * math.sqrt(level / counts.max()), f"{level:,}") for level in levels])
+
+
+def _over_time(start: Column, latency: Column, slow: Column, scale: _Scale) -> Plot:
+    clock = _Scale(float(start.min()), max(float(start.max()), float(start.min()) + NS_PER_MS))
+    x, y = clock.place(start), scale.place(latency)
+    cells = np.round(x * _DOT_GRID[0] / 100) * (_DOT_GRID[1] + 1) + np.round(y * _DOT_GRID[1] / 100)
+    dots = []
+    for index in np.unique(cells * 2 + slow, return_index=True)[1].tolist():
+        title = f"{wording.time(ms(latency[index]))} at {wording.offset(ms(start[index]))}" if slow[index] else ""
+        dots.append(Mark(float(x[index]), float(y[index]), title=title, slow=bool(slow[index])))
+    return Plot(dots, clock.ticks(), scale.ticks())
+
+
+def _stretches(attribution: Attribution, round_: int, breakdown: Breakdown, keys: list[Key]) -> list[Cover]:
+    """Return when a round was in each of these parts, and then when it was in any other op."""
+    events = attribution.events
+    rows = attribution.work[attribution.work_of(round_)]
+    labels, inverse = np.unique(events.label[rows], return_inverse=True)
+    lanes = {key: lane for lane, key in enumerate(keys)}
+    lane = np.array([lanes.get(("op", roles.split_op(events.labels[label])[0]), len(keys)) for label in labels], int)[
+        inverse
+    ]
+    covers = [
+        Cover.of(events.start[rows[lane == index]], events.end[rows[lane == index]]) for index in range(len(keys) + 1)
+    ]
+    for index, (kind, name) in enumerate(keys):
+        if kind == "wait" and name in breakdown.waits:
+            covers[index] = breakdown.waits[name]
+    return covers
+
+
+def _bars(cover: Cover, begin: int, length: int, scale: _Scale) -> list[Mark]:
+    start, end = (scale.place(np.clip(edge - begin, 0, length)) for edge in (cover.start, cover.end))
+    seen = cover.start < begin + length
+    merged = Cover.of(start[seen], np.maximum(end, start + 100 / _BAR_GRID)[seen])
+    return [
+        Mark(round(a, 2), width=round(b - a, 2))
+        for a, b in zip(merged.start.tolist(), merged.end.tolist(), strict=True)
+    ]
+
+
+def _timelines(attribution: Attribution, rounds: tuple[int, int], cause: Cause) -> Timelines:
+    breakdowns = [break_down(attribution, round_) for round_ in rounds]
+    sizes: list[dict[Key, float]] = [dict(breakdown.parts) for breakdown in breakdowns]
+    for size in sizes:  # The two interleave too finely to be drawn apart.
+        size["wait", IDLE] += size.pop(("wait", OTHER_WORK))
+    largest = {key: max(size.get(key, 0) for size in sizes) for size in sizes for key in size}
+    keys = [key for key in sorted(largest, key=lambda key: -largest[key])[:_TIMELINE_ROWS] if largest[key]]
+    blamed = (cause.kind, IDLE if (cause.kind, cause.name) == ("wait", OTHER_WORK) else cause.name)
+    covers = [_stretches(attribution, *pair, keys) for pair in zip(rounds, breakdowns, strict=True)]
+    begins, lengths = attribution.start[list(rounds)].tolist(), attribution.latency[list(rounds)].tolist()
+    scale = _Scale(0, max(lengths[0], 1))
+
+    lanes = []
+    for index, key in enumerate([*keys, None]):
+        slowest, median = (_bars(covers[side][index], begins[side], lengths[side], scale) for side in (0, 1))
+        if key:
+            name = "waiting" if key == ("wait", IDLE) else wording.phrase(Part(*key, 0)).removeprefix("op ")
+            times = [size.get(key, 0) for size in sizes]
+        else:
+            name, times = (
+                "other ops",
+                [sum(t for part, t in size.items() if part[0] == "op" and part not in keys) for size in sizes],
+            )
+        if any(times):
+            lanes.append(
+                Lane(name, key[0] if key else "op", key == blamed, (slowest, median), (ms(times[0]), ms(times[1])))
+            )
+    widths = (100.0, max(float(scale.place(np.array(lengths[1]))), 100 / _BAR_GRID))
+    return Timelines(lanes, scale.ticks(), widths, (ms(lengths[0]), ms(lengths[1])), (ms(begins[0]), ms(begins[1])))

@@ -1,0 +1,123 @@
+"""Arithmetic on whole columns of events: forests of row numbers, joins, and sets of intervals. -1 is no row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from profsync.trace.model import Column
+
+NS_PER_MS = 1e6
+
+
+def ms(nanoseconds: float) -> float:
+    return round(float(nanoseconds) / NS_PER_MS, 6)
+
+
+def at(column: Column, rows: Column, missing: int = -1) -> Column:
+    """Return `column[rows]`, with `missing` where a row is -1."""
+    return np.append(column, np.array(missing, column.dtype))[rows]
+
+
+def mask_of(rows: Column, size: int) -> Column:
+    mask = np.zeros(size, bool)
+    mask[rows] = True
+    return mask
+
+
+def firsts(column: Column) -> Column:
+    """Return a mask of the rows that differ from the row before."""
+    mask = np.ones(len(column), bool)
+    mask[1:] = column[1:] != column[:-1]
+    return mask
+
+
+def enclosing(lane: Column, end: Column) -> Column:
+    """Return each row's innermost enclosing row in its lane. Rows are sorted by lane, start, and then longest first."""
+    parent = np.arange(-1, len(lane) - 1, dtype=np.int32)
+    parent[firsts(lane)] = -1
+    open_rows = np.flatnonzero(parent >= 0).astype(np.int32)
+    while len(open_rows):
+        # What lies between a row and its guess ends sooner than the row does, so each guess can skip to its own.
+        open_rows = open_rows[end[parent[open_rows]] < end[open_rows]]
+        parent[open_rows] = parent[parent[open_rows]]
+        open_rows = open_rows[parent[open_rows] >= 0]
+    return parent
+
+
+def nearest(up: Column, wanted: Column) -> Column:
+    """Return, for each row, the first wanted row on the way up from it, starting with itself."""
+    found = np.append(np.where(wanted, np.arange(len(up), dtype=np.int32), up), np.int32(-1))
+    for _ in range(len(up).bit_length()):  # Bounded, since a damaged trace's links can form a ring.
+        further = found[found]
+        if np.array_equal(further, found):
+            break
+        found = further
+    found[~np.append(wanted, False)[found]] = -1
+    return found[:-1]
+
+
+def latest_match(keys: Column, times: Column, among_keys: Column, among_times: Column) -> Column:
+    """Return, for each key, the position of the latest equal one in `among_keys` that is no later than it."""
+    if not len(among_keys):
+        return np.full(len(keys), -1)
+    distinct, rank = np.unique(among_keys, return_inverse=True)
+    clock = np.sort(among_times)
+    stride = len(clock) + 1
+    places = rank * stride + np.searchsorted(clock, among_times, "right")
+    order = np.argsort(places, kind="stable")
+    wanted = np.searchsorted(distinct, keys) * stride + np.searchsorted(clock, times, "right")
+    before = np.searchsorted(places[order], wanted, "right") - 1
+    match = order[before]
+    return np.where((before >= 0) & (among_keys[match] == keys), match, -1)
+
+
+def medians(group: Column, values: Column) -> tuple[Column, Column]:
+    """Return the distinct groups, and the median of each one's values."""
+    order = np.lexsort((values, group))
+    group, values = group[order], values[order]
+    first = np.flatnonzero(firsts(group))
+    size = np.diff(first, append=len(group))
+    return group[first], (values[first + (size - 1) // 2] + values[first + size // 2]) / 2
+
+
+@dataclass(frozen=True)
+class Cover:
+    """The time that some intervals cover, as sorted pieces that do not touch. `before` sums the earlier pieces."""
+
+    start: Column
+    end: Column
+    before: Column
+
+    @classmethod
+    def of(cls, start: Column, end: Column) -> Cover:
+        start, end = np.sort(start), np.sort(end)  # Which end goes with which start makes no difference to the union.
+        opens = np.ones(len(start), bool)
+        opens[1:] = start[1:] > end[:-1]
+        start, end = start[opens], end[np.roll(opens, -1)]
+        return cls(start, end, np.concatenate(([0], np.cumsum(end - start))))
+
+    @property
+    def total(self) -> int:
+        return int(self.before[-1])
+
+    def within(self, start: Column, end: Column) -> Column:
+        """Return how much of each interval is covered."""
+        covered: Column = self._until(end) - self._until(start)
+        return covered
+
+    def _until(self, time: Column) -> Column:
+        if not len(self.start):
+            return np.zeros(len(time), np.int64)
+        begun = np.searchsorted(self.start, time, "right")
+        covered: Column = self.before[begun] - np.where(begun, np.maximum(self.end[begun - 1] - time, 0), 0)
+        return covered
+
+
+def covered_by_group(group: Column, start: Column, end: Column, group_start: Column, group_end: Column) -> Column:
+    """Return how much of each group's own interval its members cover."""
+    edges = np.concatenate(([0], np.cumsum(group_end - group_start)))  # The groups, laid end to end.
+    low, high, shift = group_start[group], group_end[group], (edges[:-1] - group_start)[group]
+    cover = Cover.of(np.clip(start, low, high) + shift, np.clip(end, low, high) + shift)
+    return cover.within(edges[:-1], edges[1:])

@@ -1,0 +1,217 @@
+"""What a report holds. Field names are the JSON keys, and docs/report.md explains them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from profsync.errors import Problem
+from profsync.results import FailedFile
+
+Unit = Literal["request", "step"]
+PartKind = Literal["op", "wait"]
+Change = Literal["slower", "faster", "same", "unclear"]
+
+# The names of waits. Time with no op running inside one of the user's spans is named SPAN_WAIT and the span's name.
+BATCH_WAIT = "batch"
+OTHER_WORK = "other work"
+IDLE = "idle"
+SPAN_WAIT = "span "
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that limits what a trace can say, or that is worth changing."""
+
+    code: str
+    message: str
+    fix: str
+    hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Latency:
+    """With a count of 0 the rest is null. `running_ms` and `waiting_ms` split the mean."""
+
+    count: int = 0
+    per_second: float | None = None
+    mean_ms: float | None = None
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    max_ms: float | None = None
+    running_ms: float | None = None
+    waiting_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Steps(Latency):
+    marked: bool = False
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """An op or a wait of the median request."""
+
+    kind: PartKind
+    name: str
+    ms: float
+
+
+@dataclass(frozen=True)
+class Cause:
+    """An op or a wait that took `total_ms` of one request, `extra_ms` more than of the median one.
+
+    `behind` is the op that ran for other requests during most of a wait.
+    """
+
+    kind: PartKind
+    name: str
+    extra_ms: float
+    total_ms: float
+    behind: str | None = None
+
+
+@dataclass(frozen=True)
+class SlowRequest:
+    """A request or a step. `offset_ms` is its start on the trace viewer's time axis."""
+
+    latency_ms: float
+    offset_ms: float
+    thread: str
+    running_ms: float
+    waiting_ms: float
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class TailCause:
+    """The slow requests that share a cause. The times are their medians."""
+
+    kind: PartKind
+    name: str
+    count: int
+    latency_ms: float
+    extra_ms: float
+    behind: str | None = None
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Sizes are in rows. `padding_share` is the part of all computed rows that was padding."""
+
+    batches: int
+    mean_size: float | None
+    max_size: int | None
+    mean_padded_size: float | None
+    padding_share: float | None
+    queue_p50_ms: float | None
+    queue_max_ms: float | None
+
+
+@dataclass(frozen=True)
+class OpTime:
+    name: str
+    type: str
+    count: int
+    self_ms: float
+    max_ms: float
+
+
+@dataclass(frozen=True)
+class SpanTime:
+    """A user's span, an NVTX range or a kernel."""
+
+    name: str
+    count: int
+    total_ms: float
+    max_ms: float
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kernels: int
+    busy_ms: float
+    busy_share: float
+
+
+@dataclass(frozen=True)
+class HostReport:
+    """`unit` says whether `typical`, `tail` and `slowest` are about requests or steps."""
+
+    host: str
+    file: str
+    events: int
+    window_ms: float
+    unit: Unit | None
+    verdict: str
+    requests: Latency
+    steps: Steps
+    typical: tuple[Part, ...]
+    tail: tuple[TailCause, ...]
+    slowest: tuple[SlowRequest, ...]
+    batching: Batching | None
+    op_ms: float
+    unattributed_ms: float
+    ops: tuple[OpTime, ...]
+    devices: tuple[Device, ...]
+    kernels: tuple[SpanTime, ...]
+    spans: tuple[SpanTime, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def latency(self) -> Latency:
+        return self.steps if self.unit == "step" else self.requests
+
+
+@dataclass(frozen=True)
+class OpChange:
+    """The mean time a request spends in an op, or waiting for a batch, on each side of a comparison."""
+
+    kind: PartKind
+    name: str
+    change: Literal["slower", "faster", "appeared", "vanished"]
+    base_ms: float
+    ms: float
+    delta_ms: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`slower_by` is the rise, as a share, in `percentile`. `noise` is how far the median can move by chance."""
+
+    base: str
+    unit: Unit | None
+    change: Change
+    verdict: str
+    percentile: Literal["p50", "p99"]
+    slower_by: float | None
+    noise: float | None
+    base_latency: Latency
+    latency: Latency
+    ops: tuple[OpChange, ...]
+
+
+@dataclass(frozen=True)
+class Outlier:
+    """A host that is slower than the run's median host, which is the comparison's base."""
+
+    host: str
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class Report:
+    """`hosts` has the one that most needs a look first."""
+
+    source: str
+    verdict: str
+    hosts: tuple[HostReport, ...]
+    outliers: tuple[Outlier, ...] = ()
+    comparison: Comparison | None = None
+    findings: tuple[Finding, ...] = ()
+    failed: tuple[FailedFile, ...] = ()
+    html: str | None = None
+    error: Problem | None = None

@@ -1,0 +1,142 @@
+"""What the names that TensorFlow, JAX, PyTorch and NVIDIA's tools give to events and threads mean."""
+
+from __future__ import annotations
+
+import re
+from enum import IntEnum
+
+from profsync.trace.model import NVTX, Name, Trace
+
+
+class Role(IntEnum):
+    """Of two events with the same start and end, the one with the lower role encloses the other."""
+
+    IGNORED = 0
+    STEP = 1  # A mark around one step of a loop.
+    SPAN = 2  # The user's own.
+    UNKNOWN = 3  # A SPAN or RUNTIME, depending on what encloses it.
+    BATCHED_REQUEST = 4  # TF Serving's, whose SessionRun is then the whole batch's.
+    BATCH = 5
+    REQUEST = 6
+    REGION_START = 7  # A pool's thread takes a task.
+    REGION_STOP = 8
+    POOL_TASK = 9  # A task is given to a pool.
+    CALL = 10  # Of a compiled function.
+    EXECUTOR = 11  # TensorFlow runs some of one graph's ops.
+    RUNTIME = 12
+    OP = 13
+    DATASET = 14  # An op of tf.data.
+    KERNEL = 15
+
+
+WORK = (Role.OP, Role.DATASET, Role.KERNEL)
+POOL = (Role.REGION_START, Role.REGION_STOP, Role.POOL_TASK)
+TIMELINE_OP = "Op"  # The category in timeline.Timeline's files, which name an op by its type alone.
+
+_BY_NAME = {
+    "SessionRun": Role.REQUEST,
+    "TfrtModelRun": Role.REQUEST,
+    "ServingModelRun": Role.REQUEST,
+    "BatchingSessionRun": Role.BATCHED_REQUEST,
+    "ProcessBatch": Role.BATCH,
+    "FunctionRun": Role.CALL,
+    "ExecutorState::Process": Role.EXECUTOR,
+    "ThreadpoolListener::Record": Role.POOL_TASK,
+    "ThreadpoolListener::StartRegion": Role.REGION_START,
+    "ThreadpoolListener::StopRegion": Role.REGION_STOP,
+    "ParallelFor": Role.IGNORED,
+    "ExecutorPropagateOutputs": Role.IGNORED,
+    "MemoryAllocation": Role.IGNORED,
+    "MemoryDeallocation": Role.IGNORED,
+    "": Role.IGNORED,
+}
+_BY_CATEGORY = {
+    NVTX: Role.SPAN,
+    "user_annotation": Role.SPAN,
+    "cpu_op": Role.OP,
+    "operator": Role.OP,
+    TIMELINE_OP: Role.OP,
+    "runtime": Role.RUNTIME,
+    "cuda_runtime": Role.RUNTIME,
+    "cuda_driver": Role.RUNTIME,
+    "overhead": Role.RUNTIME,
+    "python_function": Role.IGNORED,
+    "Trace": Role.IGNORED,
+}
+_NOT_KERNELS = (NVTX, "gpu_user_annotation", "cuda_sync", "overhead")
+
+_OP = re.compile(r"(.*[^:\s]):([A-Z_]\w*)", re.DOTALL)
+_RUNTIME = re.compile(
+    r".*\w::\w|TFE_|TF_|Eager(Execute|LocalExecute|CopyToDevice|KernelExecute)|Executor[A-Z]|ScheduleWith"
+    r"|ScheduleOutputTask|(Concat|Merge)InputTensors|RemoteCallOp|RunGraph|[A-Z]\w+(Produce|Consume)$|tf\.constant$"
+    r"|convert_to_tensor$|ValidateInputTypeAndPlacement|Wait for \w+ holds|end: |DevicePut|shard_args?$|np\.asarray"
+)
+_RUNTIME_THREAD = re.compile(r"tf_|batch_threads|collective_ops|pjrt|tpu|tfrt|futex|EventFD|xla", re.IGNORECASE)
+_DERIVED_LINE = re.compile(r"(TensorFlow|Framework|XLA|Async XLA|Sparse Core) |Steps$|Source|Launch Stats|Overlay")
+_NVTX_COUNTER = re.compile(r", (seq|op_id) = .*", re.DOTALL)  # PyTorch's emit_nvtx makes every name unique.
+_TIMELINE_STREAM = re.compile(r"(?i).*gpu:(\d+)/(stream:\w+|memcpy)")
+
+XLA_OPS, XLA_MODULES = "XLA Ops", "XLA Modules"
+
+
+def host_role(name: Name) -> Role:
+    text = name.name
+    if text.startswith("ProfilerStep#"):
+        return Role.STEP
+    if name.category in _BY_CATEGORY:
+        return _BY_CATEGORY[name.category]
+    if text in _BY_NAME:
+        return _BY_NAME[text]
+    if text.startswith("$"):  # Python's own frames.
+        return Role.IGNORED
+    if text.startswith("Iterator::"):
+        return Role.DATASET
+    if text.startswith("PjitFunction("):
+        return Role.CALL
+    if _OP.fullmatch(text):
+        return Role.OP
+    return Role.RUNTIME if _RUNTIME.match(text) else Role.UNKNOWN
+
+
+def device_role(name: Name) -> Role:
+    return Role.IGNORED if name.category in _NOT_KERNELS else Role.KERNEL
+
+
+def label_of(name: Name) -> str:
+    """Return the text by which events are added up."""
+    if name.name.startswith("%") and name.display:  # An XLA op's name is its whole instruction.
+        return name.display
+    return _NVTX_COUNTER.sub("", name.name) if name.nvtx else name.name
+
+
+def split_op(label: str) -> tuple[str, str]:
+    """Return an op's name and type. Only TensorFlow's ops have a type."""
+    if label.startswith("Iterator::"):
+        return label, "Dataset"
+    match = _OP.fullmatch(label)
+    return (match[1], match[2]) if match else (label, "")
+
+
+def runs_python(label: str) -> bool:
+    return "PyFunc" in split_op(label)[1]
+
+
+def is_runtime_thread(name: str) -> bool:
+    return bool(_RUNTIME_THREAD.match(name))
+
+
+def track_devices(trace: Trace) -> list[str | None]:
+    """Return each track's device: None on the host, and "" for a line that only repeats the kernels of others."""
+    devices: list[str | None] = []
+    streamed = {track.plane for track in trace.tracks if track.name.startswith("Stream #")}
+    for track in trace.tracks:
+        plane = trace.planes[track.plane]
+        if stream := _TIMELINE_STREAM.match(plane.name):
+            devices.append("" if stream[2] == "stream:all" else f"GPU:{stream[1]}")
+        elif plane.device is None or plane.device.startswith("CUSTOM:"):
+            devices.append(None)
+        elif track.name in (XLA_OPS, XLA_MODULES):
+            devices.append("" if track.plane in streamed else plane.device)
+        else:
+            devices.append("" if _DERIVED_LINE.match(track.name) else plane.device)
+    return devices

@@ -1,0 +1,36 @@
+"""`profsync report`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from profsync.cli import output
+from profsync.cli.options import DEFAULT_MAX_JSON_SIZE, AsJson, MaxJsonSize
+from profsync.units import parse_size
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="RUN_FOLDER|FILE", help="A run's folder, or one trace file.")],
+    against: Annotated[
+        str | None, typer.Option("--against", metavar="BASE", help="Compare with this run folder or file.")
+    ] = None,
+    fail_if_slower: Annotated[
+        str | None,
+        typer.Option("--fail-if-slower", metavar="10%", help="Exit 9 if slower than the base by more than this."),
+    ] = None,
+    html: Annotated[
+        str | None, typer.Option("--html", metavar="OUT", help="Also write one page with charts, which works offline.")
+    ] = None,
+    max_json_size: MaxJsonSize = DEFAULT_MAX_JSON_SIZE,
+    as_json: AsJson = False,
+) -> None:
+    """Say why the slow requests or steps were slow."""
+    from profsync.analysis.report import report
+    from profsync.cli.report_screen import render
+
+    limit = parse_size(max_json_size, "--max-json-size")
+    with output.progress("analysing"):
+        result = report(source, against=against, fail_if_slower=fail_if_slower, html=html, max_json_bytes=limit)
+    output.finish(result, as_json, render)
