@@ -13,11 +13,11 @@ environments.isolate()
 
 
 @pytest.fixture
-def _starter():
+def starter():
     """Turns a kind of process into a function that starts one until the end of the test."""
     with contextlib.ExitStack() as stack:
 
-        def starter(kind):
+        def starter_of(kind):
             def start(*args, **options):
                 process = kind(*args, **options)
                 stack.callback(lambda: print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}"))
@@ -26,31 +26,31 @@ def _starter():
 
             return start
 
-        yield starter
+        yield starter_of
 
 
 @pytest.fixture
-def start_process(_starter):
+def start_process(starter):
     """`start_process([*PROFSYNC, "sync", source, logdir, "--watch"])` gives a `Process`."""
-    return _starter(Process)
+    return starter(Process)
 
 
 @pytest.fixture
-def start_sidecar(_starter):
+def start_sidecar(starter):
     """`start_sidecar(spool, logdir, *flags, host=worker.address)` gives a `Sidecar` that is ready."""
-    return _starter(Sidecar)
+    return starter(Sidecar)
 
 
 @pytest.fixture
-def start_viewer(_starter):
+def start_viewer(starter):
     """`start_viewer(logdir, "tf-2.15")` gives a `Viewer` that is ready. The default is the newest."""
-    return _starter(Viewer)
+    return starter(Viewer)
 
 
 @pytest.fixture
-def start_worker(_starter):
+def start_worker(starter):
     """`start_worker("tf-2.15").serve()` gives a `Worker` of the test's own, to kill or to have several alike."""
-    return _starter(Worker)
+    return starter(Worker)
 
 
 @pytest.fixture(scope="session")

@@ -87,6 +87,7 @@ class Cluster:
 
     def __init__(self, folder, url, admin_token):
         self._folder, self.url = folder, url
+        self.certificate = folder / "apiserver.crt"
         self.admin_kubeconfig = self._write_kubeconfig(admin_token, "default")
 
     def kubectl(self, *args, kubeconfig=None, **options):
@@ -114,13 +115,15 @@ class Cluster:
         patch = json.dumps({"status": status})
         self.kubectl("patch", "pod", name, "--namespace", namespace, "--subresource=status", "--patch", patch)
 
+    def token_of(self, namespace, service_account):
+        return self.kubectl("create", "token", service_account, "--namespace", namespace).stdout.strip()
+
     def kubeconfig_of(self, namespace, service_account):
         """A file for the KUBECONFIG variable that acts as this service account."""
-        token = self.kubectl("create", "token", service_account, "--namespace", namespace).stdout.strip()
-        return self._write_kubeconfig(token, namespace)
+        return self._write_kubeconfig(self.token_of(namespace, service_account), namespace)
 
     def _write_kubeconfig(self, token, namespace):
-        cluster = {"server": self.url, "certificate-authority": str(self._folder / "apiserver.crt")}
+        cluster = {"server": self.url, "certificate-authority": str(self.certificate)}
         config = {
             "apiVersion": "v1",
             "kind": "Config",

@@ -10,16 +10,12 @@ from tests.support.processes import Process, answers, free_port, http_client
 PLUGIN = "/data/plugin/profile"
 
 
-class Viewer(Process):
-    """The TensorBoard of one of `environments.TENSORFLOWS`. A relative `logdir` is taken from `cwd`."""
+class TensorBoard(Process):
+    """A command that serves TensorBoard on `port`, ready to answer. `old` is for plugins 2.2 and 2.3."""
 
-    def __init__(self, logdir, generation="tf-newest", *, cwd=None):
-        self.generation = generation
-        self._old = generation in ("tf-2.2", "tf-2.3")
-        port = free_port()
+    def __init__(self, command, port, *, old=False, cwd=None):
+        self._old = old
         self.url = f"http://127.0.0.1:{port}"
-        command = [environments.python(generation), "-m", "tensorboard.main", "--logdir", logdir]
-        command += ["--host", "127.0.0.1", "--port", port, "--reload_interval", "1"]
         self.http = http_client(self.url)
         super().__init__(command, cwd=cwd, env={"TF_CPP_MIN_LOG_LEVEL": "2"})
         self.wait_until(lambda: answers(self.http, "/data/environment"))
@@ -42,6 +38,10 @@ class Viewer(Process):
     def trace_tool(self, run):
         """What this TensorBoard calls the run's trace viewer, or None if the menu has none."""
         return next((tool for tool in self.tools(run) if tool.startswith("trace_viewer")), None)
+
+    def wait_for_trace(self, run):
+        """Return once the run has a trace viewer, as it would after a reload."""
+        self.wait_until(lambda: self.trace_tool(run), f"the trace viewer of {run}", timeout=60)
 
     def _needed_trace_tool(self, run):
         tool = self.trace_tool(run)
@@ -80,3 +80,13 @@ class Viewer(Process):
     def kill(self):
         self.http.close()
         return super().kill()
+
+
+class Viewer(TensorBoard):
+    """The TensorBoard of one of `environments.TENSORFLOWS`. A relative `logdir` is taken from `cwd`."""
+
+    def __init__(self, logdir, generation="tf-newest", *, cwd=None):
+        port = free_port()
+        command = [environments.python(generation), "-m", "tensorboard.main", "--logdir", logdir]
+        command += ["--host", "127.0.0.1", "--port", port, "--reload_interval", "1"]
+        super().__init__(command, port, old=generation in ("tf-2.2", "tf-2.3"), cwd=cwd)

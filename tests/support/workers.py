@@ -53,17 +53,18 @@ class Worker(Process):
 
     `address` is for --host and `metrics_url` for --metrics-url. `request_event` names the span of one request.
     Any folder outside its private disk, such as `tmp_path`, is shared with it. What it writes to a relative path
-    lands in `cwd`.
+    lands in `cwd`. `wrapper` is a command to run it under.
     """
 
-    def __init__(self, generation="tf-newest"):
+    def __init__(self, generation="tf-newest", *, port=None, wrapper=()):
         self.generation = generation
         self.request_event = "predict" if generation == "jax" else "SessionRun"
-        self.port, http_port = free_port(), free_port()
+        self.port, http_port = port or free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.metrics_url = f"http://127.0.0.1:{http_port}/monitoring/prometheus/metrics"
         script = environments.ROOT / "examples" / ("jax_worker.py" if generation == "jax" else "worker.py")
         command = [environments.python(generation), script, "--port", self.port, "--http-port", http_port, "--idle"]
+        command = [*wrapper, *command]
 
         self.http = http_client(f"http://127.0.0.1:{http_port}")
         self._folder = tempfile.TemporaryDirectory(prefix="profsync-worker-")

@@ -1,0 +1,39 @@
+# Every target sets up what it needs, in .venv and .envs. docs/contributing.md has the details.
+
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/installed
+
+.PHONY: demo test lint bench setup clean
+
+# `make demo ARGS=--check` checks the result and exits.
+demo: $(VENV)
+	@$(BIN)/python scripts/environments.py tf-newest
+	$(BIN)/python examples/demo.py $(ARGS)
+
+# `make test ARGS='tests/trace -x'` passes arguments to pytest.
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make bench ARGS=NAME` runs one benchmark.
+bench: setup
+	@scripts/services.sh peers
+	$(BIN)/python -m benchmarks --json build/benchmarks.json $(ARGS)
+
+setup: $(VENV)
+	@scripts/services.sh tests & $(BIN)/python scripts/environments.py; status=$$?; wait; exit $$status
+
+clean:
+	rm -rf .venv .envs build
+
+$(VENV): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("profsync needs Python 3.10 or later: name one, as in make PYTHON=python3.11")'
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable '.[cloud,k8s]' --group dev
+	@touch $@

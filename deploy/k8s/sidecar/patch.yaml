@@ -1,0 +1,64 @@
+# Adds profsync to a Deployment, and changes nothing of the server but one mount. Needs Kubernetes 1.29 or later.
+# Set the three values marked "yours", then:
+#
+#   kubectl patch deployment serving --patch-file deploy/k8s/sidecar/patch.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: serving # yours
+spec:
+  template:
+    spec:
+      containers:
+        - name: serving # yours
+          volumeMounts:
+            - {name: profsync-spool, mountPath: /tmp/tensorboard}
+      initContainers:
+        # It has no probes: a sidecar counts towards Ready, so one that failed would take the server out of service.
+        - name: profsync
+          image: example.com/profsync:0.1.0 # yours
+          restartPolicy: Always # A native sidecar, which outlives the server.
+          args:
+            - serve
+            - --spool=/tmp/tensorboard
+            - --host=localhost:8500
+            - --listen=0.0.0.0:8510
+            - --token-file=/etc/profsync/token
+            - --remove-shipped
+            - --spool-cap=1GiB
+            - --log-format=json
+          env:
+            - name: PROFSYNC_POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          # All optional: the server does not start until its sidecar has.
+          envFrom:
+            - configMapRef: {name: profsync, optional: true}
+            - secretRef: {name: profsync-bucket, optional: true}
+          ports:
+            - {name: profsync, containerPort: 8510}
+          lifecycle:
+            # SIGTERM comes only once the server is gone, with about 2 s left. This runs while it can still answer.
+            preStop:
+              exec: {command: [profsync, drain, --grace=20s]}
+          # Equal, so that a Guaranteed pod stays one.
+          resources:
+            requests: {cpu: 250m, memory: 384Mi}
+            limits: {cpu: 250m, memory: 384Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: profsync-spool, mountPath: /tmp/tensorboard}
+            - {name: profsync-scratch, mountPath: /scratch}
+            - {name: profsync-token, mountPath: /etc/profsync, readOnly: true}
+      volumes:
+        # No sizeLimit, since passing it evicts the pod. --spool-cap bounds the spool instead.
+        - {name: profsync-spool, emptyDir: {}}
+        - {name: profsync-scratch, emptyDir: {}}
+        - name: profsync-token
+          secret: {secretName: profsync-token, optional: true}
