@@ -62,7 +62,8 @@ def convert(
     ):
         chosen = cut(trace, window, source) if window else trace
         # Perfetto drops spans that do not nest. TensorBoard only overdraws them, so a thread's own can stay there.
-        tangled = np.array([output_format is Format.chrome or track.concurrent for track in chosen.tracks], bool)
+        all_tracks = output_format is Format.chrome or input_format in (Format.nsys, Format.nvprof)
+        tangled = np.array([all_tracks or track.concurrent for track in chosen.tracks], bool)
         laid_out = _reporting(untangle(chosen, tangled), lambda share: report(reading + share * (1 - reading)))
         writer = XPlaneWriter(laid_out) if output_format is Format.xplane else ChromeWriter(laid_out)
         blocks = writer.blocks()

@@ -1,0 +1,142 @@
+"""What the Nsight Systems and nvprof readers share: both store CUPTI's activity records, on the same kinds of track."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from profsync.trace.database import Database, Row
+from profsync.trace.model import NVTX, Kind, Plane, Progress, Trace, Track
+from profsync.trace.recorder import NO_TIME, Index, Recorder
+from profsync.units import format_count
+
+ACTIVITY = "CUPTI_ACTIVITY_KIND_"
+KERNEL_COLUMNS = "gridX gridY gridZ blockX blockY blockZ registersPerThread staticSharedMemory dynamicSharedMemory"
+STREAM_COLUMNS = "start end deviceId streamId correlationId"
+
+_COPIES = ("", "H2D", "D2H", "H2A", "A2H", "A2A", "A2D", "D2A", "D2D", "H2H", "P2P", "H2D", "D2H", "D2D")
+_WAITS = {1: "Event sync", 2: "Stream wait event", 3: "Stream sync", 4: "Context sync"}
+_ARG_NAMES = {
+    "correlationId": "correlation_id",
+    "bytes": "bytes",
+    "returnValue": "return_value",
+    "registersPerThread": "registers_per_thread",
+    "staticSharedMemory": "static_shared_memory",
+    "dynamicSharedMemory": "dynamic_shared_memory",
+}
+
+
+class Timeline:
+    """Puts rows on tracks. A pid or tid is None where the file does not say."""
+
+    def __init__(self, database: Database, recorder: Recorder, progress: Progress) -> None:
+        self.recorder = recorder
+        self.process_names: dict[int | None, str] = {}
+        self.thread_names: dict[tuple[int | None, int | None], str] = {}
+        self._database, self._progress = database, progress
+        self._unread = {
+            table: database.count(table)
+            for table in database.tables
+            if database.columns(table) & {"start", "timestamp"}
+        }
+        self._total, self._done = sum(self._unread.values()) + 1, 0
+        # By device (None on the host), pid, tid or stream, and what the track is for if not the thread's own calls.
+        self._tracks: Index[tuple[int | None, int | None, int | None, str]] = Index()
+        self._unfinished: list[tuple[int | None, str, int, dict[str, Any]]] = []
+
+    def rows(self, table: str, numbers: str, **columns: str) -> Iterator[Row]:
+        """Read a table of events. The rows of those that nobody reads are counted as dropped."""
+        self._unread.pop(table, None)
+        for row in self._database.rows(table, numbers, **columns):
+            self._done += 1
+            if self._done % 8192 == 0:
+                self._progress(min(self._done / self._total, 1.0))
+            yield row
+
+    def thread(self, pid: int | None, tid: int | None, purpose: str = "") -> int:
+        return self._tracks[None, pid, tid, purpose]
+
+    def add(self, track: int, row: Row, name: str, category: str, shown: str = "", **args: Any) -> None:
+        start, end = row["start"], row["end"]
+        if start is None or (start == 0 and not end):  # CUPTI writes zeros for work that it could not time.
+            self.recorder.dropped[NO_TIME] += 1
+            return
+        args |= {arg: row[column] for column, arg in _ARG_NAMES.items() if row.get(column) is not None}
+        name_index = self.recorder.names[name, "" if shown == name else shown, category]
+        self.recorder.add(
+            track, Kind.INSTANT if end is None else Kind.SPAN, name_index, start, (end or 0) - start, args
+        )
+
+    def add_kernel(self, pid: int | None, row: Row, name: str, shown: str) -> None:
+        shapes = {shape: [row[shape + axis] for axis in "XYZ"] for shape in ("grid", "block")}
+        args = {shape: ",".join(map(str, sizes)) for shape, sizes in shapes.items() if None not in sizes}
+        self.add(self._stream(pid, row), row, name, "kernel", shown, **args)
+
+    def add_copy(self, pid: int | None, row: Row) -> None:
+        direction = _COPIES[row["copyKind"]] if row["copyKind"] in range(len(_COPIES)) else ""
+        self.add(self._stream(pid, row), row, f"Memcpy{direction}", "memcpy")
+
+    def add_memset(self, pid: int | None, row: Row) -> None:
+        self.add(self._stream(pid, row), row, "Memset", "memset")
+
+    def add_graph(self, pid: int | None, row: Row) -> None:
+        self.add(self._stream(pid, row), row, f"CUDA graph {row['graphId']}", "kernel")
+
+    def add_wait(self, pid: int | None, row: Row, type_: int | None) -> None:
+        track = self.thread(pid, None, "CUDA synchronization")
+        self.add(track, row, _WAITS.get(type_ or 0, "Sync"), "sync", stream=row["streamId"] or 0)
+
+    def add_overhead(self, pid: int | None, row: Row, name: str) -> None:
+        self.add(self.thread(pid, None, "Profiler overhead"), row, name, "overhead")
+
+    def add_nvtx(
+        self, pid: int | None, tid: int | None, name: str, start: int, end: int | None, args: dict[str, Any]
+    ) -> None:
+        """Add a range, or with no end a mark. Each domain has its own stack of ranges, and so its own track."""
+        purpose = "NVTX" if tid is None else f"NVTX {args['domain']}" if "domain" in args else ""
+        kind, duration = (Kind.INSTANT, 0) if end is None else (Kind.SPAN, end - start)
+        self.recorder.add(
+            self.thread(pid, tid, purpose), kind, self.recorder.names[name, "", NVTX], start, duration, args
+        )
+
+    def add_unfinished_nvtx(self, pid: int | None, name: str, start: int, args: dict[str, Any]) -> None:
+        self._unfinished.append((pid, name, start, args))
+
+    def _stream(self, pid: int | None, row: Row) -> int:
+        return self._tracks[max(row["deviceId"] or 0, 0), pid, row["streamId"], ""]
+
+    def finish(self, epoch_ns: int = 0) -> Trace:
+        remarks = []
+        if self._unfinished:
+            last = max(self.recorder.last_ns(), *(start for _, _, start, _ in self._unfinished))
+            for pid, name, start, args in self._unfinished:
+                track, name_index = self.thread(pid, None, "NVTX with no end"), self.recorder.names[name, "", NVTX]
+                self.recorder.add(track, Kind.SPAN, name_index, start, last - start, args | {"unfinished": 1})
+            count = format_count(len(self._unfinished), "NVTX range")
+            remarks.append(f"no end was recorded for {count}: each is shown until the trace ends, on a separate track")
+        self.recorder.dropped.update({f"rows of {table}": count for table, count in self._unread.items() if count})
+        owners: Index[tuple[int | None, int | None]] = Index()  # By device, or on the host by pid.
+        tracks = [
+            self._track(owners[device, pid if device is None else None], device, pid, tid, purpose)
+            for device, pid, tid, purpose in self._tracks
+        ]
+        return self.recorder.finish(
+            [self._plane(*owner) for owner in owners], tracks, epoch_ns=epoch_ns, remarks=remarks
+        )
+
+    def _plane(self, device: int | None, pid: int | None) -> Plane:
+        if device is not None:
+            return Plane(f"/device:GPU:{device}", device, f"GPU:{device}")
+        if pid is None:
+            return Plane("unknown process", -1)
+        return Plane(self.process_names.get(pid) or f"process {pid}", pid)
+
+    def _track(self, plane: int, device: int | None, pid: int | None, tid: int | None, purpose: str) -> Track:
+        if tid is None:
+            return Track(plane, -1, purpose or "unknown thread", concurrent=True)
+        if device is not None:
+            return Track(plane, tid, f"Stream #{tid}" + ("" if pid is None else f" (process {pid})"))
+        name = " ".join(
+            filter(None, (self.thread_names.get((pid, tid), "thread"), str(tid), purpose and f"({purpose})"))
+        )
+        return Track(plane, tid, name)
