@@ -25,6 +25,8 @@ ENVIRONMENTS = {
     "jax": ("3.11", "jax"),
     "python-3.10": ("3.10", "pip"),
 }
+# These pin no release, so this Python will do where that one cannot be had.
+ANY_PYTHON = {"tf-newest", "jax"}
 
 
 class CannotBuild(Exception):
@@ -56,7 +58,12 @@ def build(name):
     if stamp.exists() and stamp.read_text() == wanted and (folder / "bin/python").exists():
         return
     print(f"building .envs/{name} (Python {version})", file=sys.stderr, flush=True)
-    uv("venv", "--clear", "--python", find_python(version), folder)
+    try:
+        uv("venv", "--clear", "--python", find_python(version), folder)
+    except CannotBuild:
+        if name not in ANY_PYTHON:
+            raise
+        uv("venv", "--clear", "--python", sys.executable, folder)
     # Without bytecode, every import of TensorFlow takes twice as long.
     uv("pip", "install", "--compile-bytecode", "--python", folder, *packages.split())
     stamp.write_text(wanted)
