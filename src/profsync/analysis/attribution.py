@@ -43,8 +43,8 @@ class Attribution:
     work: Column  # The rows of all ops and kernels, sorted by owner.
     work_owner: Column
     self_time: Column
-    spans: Column  # The rows of the user's spans inside rounds, sorted by owner.
-    span_owner: Column
+    frames: Column  # The rows of the user's spans and of the executor's, sorted by owner.
+    frame_owner: Column
 
     @property
     def count(self) -> int:
@@ -82,12 +82,15 @@ class Attribution:
 
     def work_of(self, round_: int) -> Column:
         """Return places in `work`."""
-        owners = [round_, *np.unique(self.seats.batch[self.seats_of(round_)])]
-        return np.concatenate([_places(self.work_owner, owner) for owner in owners])
+        return self._charged_to(round_, self.work_owner)
 
-    def spans_of(self, round_: int) -> Column:
-        rows: Column = self.spans[_places(self.span_owner, round_)]
+    def frames_of(self, round_: int) -> Column:
+        rows: Column = self.frames[self._charged_to(round_, self.frame_owner)]
         return rows
+
+    def _charged_to(self, round_: int, owners: Column) -> Column:
+        batches = set(self.seats.batch[self.seats_of(round_)].tolist())
+        return np.concatenate([_places(owners, owner) for owner in (round_, *batches)])
 
 
 def _places(ordered: Column, value: int) -> Column:
@@ -112,12 +115,12 @@ def attribute(events: Events) -> Attribution:
     work = work[np.argsort(owner[work], kind="stable")]
     open_ended = work[owner[work] >= (0 if rounds.inferred else count)]
     np.maximum.at(end, owner[open_ended], events.end[open_ended])
-    spans = events.rows(Role.SPAN)
-    spans = spans[(owner[spans] >= 0) & (at(heads, owner[spans]) != spans)]
-    spans = spans[np.argsort(owner[spans], kind="stable")]
+    frames = events.rows(Role.SPAN, Role.EXECUTOR)
+    frames = frames[(owner[frames] >= 0) & (at(heads, owner[frames]) != frames)]
+    frames = frames[np.argsort(owner[frames], kind="stable")]
     seats = _seats(events, heads, count, owner)
     self_time = _self_time(events, work)
-    return Attribution(events, rounds, requests, start, end, seats, work, owner[work], self_time, spans, owner[spans])
+    return Attribution(events, rounds, requests, start, end, seats, work, owner[work], self_time, frames, owner[frames])
 
 
 def _ways_up(events: Events) -> tuple[Column, Column]:

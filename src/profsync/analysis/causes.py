@@ -15,6 +15,7 @@ from profsync.analysis.attribution import Attribution
 from profsync.analysis.columns import Cover, ms
 from profsync.analysis.results import (
     BATCH_WAIT,
+    EXECUTOR,
     IDLE,
     OTHER_WORK,
     SPAN_WAIT,
@@ -24,6 +25,7 @@ from profsync.analysis.results import (
     SlowRequest,
     TailCause,
 )
+from profsync.analysis.roles import Role
 from profsync.trace.model import Column
 
 # Up to this multiple of the median, a request did nothing differently that is worth naming.
@@ -38,18 +40,23 @@ Key = tuple[PartKind, str]
 
 @dataclass(frozen=True)
 class Breakdown:
-    """One round's time. `waits` holds the stretches in which none of its ops ran, by what it was in meanwhile."""
+    """One round's time. `waits` holds the stretches in which none of its ops ran, by what it was in meanwhile.
+
+    `crowded` is the share of the IDLE wait in which other rounds' ops ran. It decides only what that wait is called,
+    so that one stall is not split into two small causes.
+    """
 
     parts: dict[Key, float]
     running: float
+    crowded: float
     waits: dict[str, Cover]
 
 
 def break_down(attribution: Attribution, round_: int) -> Breakdown:
     events, seats = attribution.events, attribution.seats
     begin, finish = attribution.start[round_], attribution.end[round_]
-    places, seated, spans = attribution.work_of(round_), attribution.seats_of(round_), attribution.spans_of(round_)
-    rows = attribution.work[places]
+    places, seated, frames = attribution.work_of(round_), attribution.seats_of(round_), attribution.frames_of(round_)
+    rows, spans = attribution.work[places], frames[events.role[frames] == Role.SPAN]
     parts: dict[Key, float] = defaultdict(float)
     labels, inverse = np.unique(events.label[rows], return_inverse=True)
     for label, time in zip(labels.tolist(), np.bincount(inverse, attribution.self_time[places]).tolist(), strict=True):
@@ -57,21 +64,26 @@ def break_down(attribution: Attribution, round_: int) -> Breakdown:
 
     # Cut the round wherever anything begins or ends, and then say what each piece was.
     ops, queue = Cover.of(events.start[rows], events.end[rows]), Cover.of(seats.queued[seated], seats.taken[seated])
-    edges = ([begin, finish], ops.start, ops.end, queue.start, queue.end, events.start[spans], events.end[spans])
+    edges = ([begin, finish], ops.start, ops.end, queue.start, queue.end, events.start[frames], events.end[frames])
     cuts = np.unique(np.clip(np.concatenate(edges), begin, finish))
     start, end = cuts[:-1], cuts[1:]
-    names = {IDLE: 0, BATCH_WAIT: 1}
+    names = {IDLE: 0, BATCH_WAIT: 1, EXECUTOR: 2}
     wait = np.zeros(len(start), np.int32)
     for row in spans[np.argsort(-events.duration(spans), kind="stable")].tolist():  # The innermost last.
         first, last = np.searchsorted(cuts, (events.start[row], events.end[row]))
         wait[first:last] = names.setdefault(SPAN_WAIT + events.labels[events.label[row]], len(names))
+    executing = frames[events.role[frames] == Role.EXECUTOR]
+    wait[Cover.of(events.start[executing], events.end[executing]).within(start, end) > 0] = names[EXECUTOR]
     wait[queue.within(start, end) > 0] = names[BATCH_WAIT]
     wait[ops.within(start, end) > 0] = -1
     waits = {name: Cover.of(start[wait == code], end[wait == code]) for name, code in names.items()}
     parts.update({("wait", name): cover.total for name, cover in waits.items()})
-    parts["wait", OTHER_WORK] = int(attribution.busy.within(waits[IDLE].start, waits[IDLE].end).sum())
-    parts["wait", IDLE] -= parts["wait", OTHER_WORK]
-    return Breakdown(dict(parts), int((end - start)[wait < 0].sum()), waits)
+    crowded = attribution.busy.within(waits[IDLE].start, waits[IDLE].end).sum() / max(waits[IDLE].total, 1)
+    return Breakdown(dict(parts), int((end - start)[wait < 0].sum()), crowded, waits)
+
+
+def _named(key: Key, crowded: float) -> Key:
+    return ("wait", OTHER_WORK) if key == ("wait", IDLE) and crowded > 0.5 else key
 
 
 class Causes:
@@ -89,10 +101,11 @@ class Causes:
         keys = {key: None for breakdown in typical for key in breakdown.parts}
         self._usual = {key: statistics.median(each.parts.get(key, 0) for each in typical) for key in keys}
         self._usual_running = statistics.median(each.running for each in typical)
+        self._usual_crowded = statistics.median(each.crowded for each in typical)
 
     def typical(self, most: int) -> tuple[Part, ...]:
         largest = sorted(self._usual.items(), key=lambda item: -item[1])[:most]
-        return tuple(Part(kind, name, ms(time)) for (kind, name), time in largest if time)
+        return tuple(Part(*_named(key, self._usual_crowded), ms(time)) for key, time in largest if time)
 
     def slow_rounds(self) -> Column:
         """Return the rounds that stand out, slowest first."""
@@ -113,10 +126,10 @@ class Causes:
             key = max(added, key=lambda key: (added[key], extra[key]))
         else:
             key = max(breakdown.parts, key=breakdown.parts.__getitem__)
-        kind, name = key
+        kind, name = _named(key, breakdown.crowded)
         behind = None
         if kind == "wait" and name in (BATCH_WAIT, OTHER_WORK):
-            behind = self._behind(breakdown.waits[IDLE if name == OTHER_WORK else name])
+            behind = self._behind(breakdown.waits[key[1]])
         cause = Cause(kind, name, ms(max(added[key], 0)), ms(breakdown.parts[key]), behind)
         events = attribution.events
         thread = events.trace.tracks[events.track[attribution.rounds.rows[round_]]].name
@@ -156,9 +169,9 @@ def group_by_cause(slow: Sequence[SlowRequest]) -> list[TailCause]:
         behind, agreeing = Counter(request.cause.behind for request in requests).most_common(1)[0]
         latency = statistics.median_high(request.latency_ms for request in requests)
         extra = statistics.median_high(request.cause.extra_ms for request in requests)
-        causes.append(
-            TailCause(kind, name, len(requests), latency, extra, behind if 2 * agreeing > len(requests) else None)
-        )
+        longest = max(request.latency_ms for request in requests)
+        behind = behind if 2 * agreeing > len(requests) else None
+        causes.append(TailCause(kind, name, len(requests), latency, longest, extra, behind))
     # Requests that only waited for an op are its victims, however many they are.
     culprits = {cause.behind for cause in causes[:1]}
     return sorted(causes, key=lambda cause: not (cause.kind == "op" and cause.name in culprits))

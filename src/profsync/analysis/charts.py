@@ -11,13 +11,15 @@ from profsync.analysis import roles, wording
 from profsync.analysis.attribution import Attribution
 from profsync.analysis.causes import Breakdown, Causes, Key, break_down
 from profsync.analysis.columns import NS_PER_MS, Cover, ms
-from profsync.analysis.results import IDLE, OTHER_WORK, Cause, Part
+from profsync.analysis.results import EXECUTOR, IDLE, OTHER_WORK, Cause, Part
 from profsync.trace.model import Column
 
 _BINS = 40
 _DOT_GRID = (240, 60)  # Dots that fall in one cell are drawn once, which bounds the page's size.
 _BAR_GRID = 400
-_TIMELINE_ROWS = 8
+_TIMELINE_ROWS = 7
+_MOST_SQUEEZE = 10  # On the scale of a round that is more times slower than this, the median one cannot be read.
+_WAIT_NAMES = {IDLE: "waiting", EXECUTOR: "between ops"}
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,11 @@ class Lane:
 
 @dataclass(frozen=True)
 class Timelines:
-    """The slowest round and the median one, on one scale."""
+    """The slowest round and the median one."""
 
     lanes: list[Lane]
-    ticks: list[Tick]
+    one_scale: bool
+    ticks: tuple[list[Tick], list[Tick]]
     widths: tuple[float, float]
     latency_ms: tuple[float, float]
     offset_ms: tuple[float, float]
@@ -170,21 +173,21 @@ def _bars(cover: Cover, begin: int, length: int, scale: _Scale) -> list[Mark]:
 
 def _timelines(attribution: Attribution, rounds: tuple[int, int], cause: Cause) -> Timelines:
     breakdowns = [break_down(attribution, round_) for round_ in rounds]
-    sizes: list[dict[Key, float]] = [dict(breakdown.parts) for breakdown in breakdowns]
-    for size in sizes:  # The two interleave too finely to be drawn apart.
-        size["wait", IDLE] += size.pop(("wait", OTHER_WORK))
+    sizes = [breakdown.parts for breakdown in breakdowns]
     largest = {key: max(size.get(key, 0) for size in sizes) for size in sizes for key in size}
     keys = [key for key in sorted(largest, key=lambda key: -largest[key])[:_TIMELINE_ROWS] if largest[key]]
     blamed = (cause.kind, IDLE if (cause.kind, cause.name) == ("wait", OTHER_WORK) else cause.name)
     covers = [_stretches(attribution, *pair, keys) for pair in zip(rounds, breakdowns, strict=True)]
     begins, lengths = attribution.start[list(rounds)].tolist(), attribution.latency[list(rounds)].tolist()
-    scale = _Scale(0, max(lengths[0], 1))
+    one_scale = lengths[0] <= _MOST_SQUEEZE * lengths[1]
+    scales = [_Scale(0, max(lengths[0] if one_scale else length, 1)) for length in lengths]
 
     lanes = []
     for index, key in enumerate([*keys, None]):
-        slowest, median = (_bars(covers[side][index], begins[side], lengths[side], scale) for side in (0, 1))
+        slowest, median = (_bars(covers[side][index], begins[side], lengths[side], scales[side]) for side in (0, 1))
         if key:
-            name = "waiting" if key == ("wait", IDLE) else wording.phrase(Part(*key, 0)).removeprefix("op ")
+            name = wording.phrase(Part(*key, 0)).removeprefix("op ")
+            name = _WAIT_NAMES.get(key[1], name) if key[0] == "wait" else name
             times = [size.get(key, 0) for size in sizes]
         else:
             name, times = (
@@ -195,5 +198,11 @@ def _timelines(attribution: Attribution, rounds: tuple[int, int], cause: Cause) 
             lanes.append(
                 Lane(name, key[0] if key else "op", key == blamed, (slowest, median), (ms(times[0]), ms(times[1])))
             )
-    widths = (100.0, max(float(scale.place(np.array(lengths[1]))), 100 / _BAR_GRID))
-    return Timelines(lanes, scale.ticks(), widths, (ms(lengths[0]), ms(lengths[1])), (ms(begins[0]), ms(begins[1])))
+    return Timelines(
+        lanes,
+        one_scale,
+        (scales[0].ticks(), scales[1].ticks()),
+        widths=(100.0, float(scales[1].place(np.array(lengths[1])))),
+        latency_ms=(ms(lengths[0]), ms(lengths[1])),
+        offset_ms=(ms(begins[0]), ms(begins[1])),
+    )

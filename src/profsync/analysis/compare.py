@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import numpy as np
@@ -13,17 +13,20 @@ import numpy as np
 from profsync.analysis import wording
 from profsync.analysis.columns import ms
 from profsync.analysis.results import BATCH_WAIT, Change, Comparison, OpChange, Outlier
-from profsync.analysis.sample import FEWEST_ROUNDS, MEAN, MEDIAN, QUEUE, SHARE, WANDER, Sample
+from profsync.analysis.sample import CALLS, FEWEST_ROUNDS, MEAN, MEDIAN, QUEUE, SHARE, WANDER, Sample
 from profsync.analysis.totals import latency_of
 from profsync.trace.model import Column
 
 _DEVIATIONS = 3.0
 _LEAST_CHANGE = math.log(1.03)
-_LEAST_OP_CHANGE = math.log(1.25)
+_LEAST_OP_CHANGE = math.log(1.15)
 _MACHINE_DRIFT = math.log(1.5)  # How much slower all of a machine can be from one capture to the next.
 _FEWEST_OPS_FOR_DRIFT = 5
-_LEAST_OP_SHARE = 0.02  # Of the base's median latency.
-_CHANCE = 0.01
+_LEAST_OP_SHARE = 0.05  # Of the base's median latency. A fifth of it will do for a change of _STARK.
+_STARK = math.log(3)
+_ALWAYS_TRACED_NS = 10_000  # TensorFlow stops tracing an op whenever it measures it as cheap.
+_LONGEST_PREEMPTION_MS = 25
+_UNLIKELY, _VERY_UNLIKELY = 0.05, 0.001
 _OUTLIER = 0.25
 _MOST_OPS = 50
 _MOST_OUTLIERS = 10
@@ -38,7 +41,8 @@ def compare(base: Sample, sample: Sample, base_name: str) -> Comparison:
         changed = _changed_parts(base, sample)
         band = max(_DEVIATIONS * math.hypot(base.wander, sample.wander), _LEAST_CHANGE)
         change = _median_change(base, sample, changed, band)
-        if change != "slower" and (op := _new_tail(base, sample)) is not None:
+        worse_in_tail = change != "slower" or _shift(base, sample, 99) > _shift(base, sample, 50) + _STARK
+        if worse_in_tail and (op := _new_tail(base, sample)) is not None:
             change, percentile = "slower", "p99"
             changed.setdefault(op, 0.0)
         elif change == "same" and (op := _new_tail(sample, base)) is not None:
@@ -47,7 +51,7 @@ def compare(base: Sample, sample: Sample, base_name: str) -> Comparison:
         slower_by = round(math.expm1(_shift(base, sample, int(percentile[1:]))), 4)
         noise = round(math.expm1(band), 4)
     else:
-        changed = dict.fromkeys(set(base.names) ^ set(sample.names), 0.0)
+        changed = dict.fromkeys([*_only_in(base, sample), *_only_in(sample, base)], 0.0)
     ops = _describe(base, sample, changed)
     before, after = (latency_of(side.latency, side.window, side.running) for side in (base, sample))
     comparison = Comparison(base_name, sample.unit, change, "", percentile, slower_by, noise, before, after, ops)
@@ -65,10 +69,10 @@ def find_outliers(samples: Mapping[str, Sample]) -> tuple[Outlier, ...]:
     outliers = []
     for host, sample in judged.items():
         # A host with a slow tail can well be the median host by p50, so each measure has its own.
-        for peer, percentile in ((ranked[middle], "p50"), (by_tail[middle], "p99")):
-            if _shift(judged[peer], sample, int(percentile[1:])) > math.log1p(_OUTLIER):
+        for peer, percentile in ((ranked[middle], 50), (by_tail[middle], 99)):
+            if _shift(judged[peer], sample, percentile) > math.log1p(_OUTLIER):
                 comparison = compare(judged[peer], sample, peer)
-                if comparison.change == "slower" and comparison.percentile == percentile:
+                if comparison.change == "slower" and (comparison.slower_by or 0) > _OUTLIER:
                     outliers.append(Outlier(host, comparison))
                     break
     outliers.sort(key=lambda outlier: -(outlier.comparison.slower_by or 0))
@@ -80,42 +84,60 @@ def _shift(base: Sample, sample: Sample, percentile: int) -> float:
     return math.log(after / before)
 
 
+def _drift(base: Sample, sample: Sample, shifts: Collection[float]) -> tuple[float, float]:
+    """Return how much faster and slower the machine may have been: ops move together, and load makes requests wait."""
+    together = float(np.median(list(shifts))) if len(shifts) >= _FEWEST_OPS_FOR_DRIFT else 0.0
+    before, after = (max(float(np.mean(side.latency - side.running)), 1) for side in (base, sample))
+    signs = (0, together, math.log(after / before) / 2)
+    return max(min(signs), -_MACHINE_DRIFT), min(max(signs), _MACHINE_DRIFT)
+
+
 def _changed_parts(base: Sample, sample: Sample) -> dict[str, float]:
     """Return the parts that changed beyond doubt, each with the time by which it moves the median round."""
     before, after = base.parts(), sample.parts()
     shifts = {name: math.log(after[name][MEDIAN] / before[name][MEDIAN]) for name in before if name in after}
-    # If most ops moved together it was the machine, up to a point.
-    drift = float(np.median(list(shifts.values()))) if len(shifts) >= _FEWEST_OPS_FOR_DRIFT else 0.0
-    drift = min(max(drift, -_MACHINE_DRIFT), _MACHINE_DRIFT)
+    drift = _drift(base, sample, shifts.values())
     least = _LEAST_OP_SHARE * float(np.median(base.latency))
     changed = {}
     for name, shift in shifts.items():
         old, new = before[name], after[name]
         band = max(_DEVIATIONS * math.hypot(old[WANDER], new[WANDER]), _LEAST_OP_CHANGE)
-        allowed = (min(drift, 0) - band, max(drift, 0) + band)
+        faster, slower = (0, 0) if name == QUEUE else drift
         delta = (new[MEDIAN] - old[MEDIAN]) * min(old[SHARE], new[SHARE])
         runs = min(old[SHARE] * len(base.latency), new[SHARE] * len(sample.latency))
-        agrees = (new[MEAN] - old[MEAN]) * shift > 0
-        if not allowed[0] <= shift <= allowed[1] and abs(delta) >= least and round(runs) >= FEWEST_ROUNDS and agrees:
+        real = round(runs) >= FEWEST_ROUNDS and not faster - band <= shift <= slower + band
+        matters = abs(delta) >= (least / 5 if abs(shift) > _STARK else least) and (new[MEAN] - old[MEAN]) * shift > 0
+        if real and matters:
             changed[name] = delta
-    for parts, others, sign, here, there in ((after, before, 1, sample, base), (before, after, -1, base, sample)):
-        for name in parts.keys() - others.keys():
-            if _too_many(parts[name][SHARE] * len(here.latency), here, there):
-                changed[name] = sign * parts[name][MEDIAN] * (parts[name][SHARE] >= 0.5)
+    for sign, here, there in ((1, sample, base), (-1, base, sample)):
+        for name, figures in _only_in(here, there).items():
+            if _chance_here(here, there) ** (figures[SHARE] * len(here.latency)) < _UNLIKELY:
+                changed[name] = sign * _usual(figures)
     return changed
 
 
-def _too_many(times: float, here: Sample, there: Sample) -> bool:
-    """Whether something that happened this many times here, and never there, is unlikely to be as common in both."""
-    return bool((len(here.latency) / (len(here.latency) + len(there.latency))) ** times < _CHANCE)
+def _only_in(here: Sample, there: Sample) -> dict[str, Column]:
+    others = set(there.names)
+    parts = here.parts().items()
+    return {name: row for name, row in parts if name not in others and row[MEDIAN] >= _ALWAYS_TRACED_NS * row[CALLS]}
+
+
+def _usual(figures: Column | None) -> float:
+    """Return a part's time in the median round."""
+    return float(figures[MEDIAN]) if figures is not None and figures[SHARE] >= 0.5 else 0.0
+
+
+def _chance_here(here: Sample, there: Sample) -> float:
+    """Return the chance that something as common in both samples is seen in the first."""
+    return len(here.latency) / (len(here.latency) + len(there.latency))
 
 
 def _median_change(base: Sample, sample: Sample, changed: Mapping[str, float], band: float) -> Change:
     shift, fastest = _shift(base, sample, 50), _shift(base, sample, 10)
-    before, after = float(np.median(base.latency)), float(np.median(sample.latency))
+    low, high = sorted(float(np.median(side.latency)) for side in (base, sample))
     sign = math.copysign(1, shift)
     explained = sign * sum(changed.values())
-    by_ops = explained >= abs(after - before) / 4 and (abs(shift) > band or explained >= min(before, after) / 10)
+    by_ops = explained >= min((high - low) / 4, low / 2) and (abs(shift) > band or explained >= low / 10)
     # Load makes some requests wait, but leaves the fastest alone.
     throughout = min(abs(shift), sign * fastest) > band + _MACHINE_DRIFT
     if abs(shift) > _LEAST_CHANGE and (by_ops or throughout):
@@ -126,21 +148,19 @@ def _median_change(base: Sample, sample: Sample, changed: Mapping[str, float], b
 def _new_tail(base: Sample, sample: Sample) -> str | None:
     """Return the op that makes a few of the sample's rounds much slower than nearly any of the base's."""
     bar = ms(2 * np.percentile(base.latency, 99))
-    if ms(np.percentile(sample.latency, 99)) <= bar:
-        return None
     slow = [request.cause for request in sample.slow if request.latency_ms > bar]
     ops = Counter(cause.name for cause in slow if cause.kind == "op")
-    if not ops:
+    if not ops or ms(np.percentile(sample.latency, 99)) <= bar:
         return None
     op, times = ops.most_common(1)[0]
     earlier = sum(request.cause.name == op and request.latency_ms > bar for request in base.slow)
-    chance_here = len(sample.latency) / (len(sample.latency) + len(base.latency))
-    # A thread that loses its core makes any op slow, and each as often as it is running.
-    figures: Column | None = sample.parts().get(op)
-    usual = 0.0 if figures is None else figures[MEDIAN] * figures[SHARE] * (figures[SHARE] >= 0.5)
-    chance_of_op = min(usual / max(float(np.median(sample.running)), 1), 1)
-    by_luck = max(_at_least(times, times + earlier, chance_here), _at_least(times, ops.total(), chance_of_op))
-    return op if by_luck < _CHANCE else None
+    # A thread that loses its core makes any part slow, and each in proportion to its usual time.
+    chance_of_op = _usual(sample.parts().get(op)) / max(float(np.median(sample.latency)), 1)
+    tries = sum(cause.behind != op for cause in slow)
+    by_luck = _at_least(times, times + earlier, _chance_here(sample, base))
+    if np.median([cause.extra_ms for cause in slow if cause.name == op]) > _LONGEST_PREEMPTION_MS:
+        return op if by_luck < _UNLIKELY else None
+    return op if max(by_luck, _at_least(times, tries, chance_of_op)) < _VERY_UNLIKELY else None
 
 
 def _at_least(hits: int, tries: int, chance: float) -> float:

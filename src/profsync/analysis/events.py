@@ -60,6 +60,11 @@ class Events:
     def rows(self, *wanted: Role) -> Column:
         return np.flatnonzero(self.having(*wanted)).astype(np.int32)
 
+    def in_pool(self, rows: Column) -> Column:
+        """Return a mask of the rows that are on the runtime's own threads."""
+        pooled: Column = np.array([roles.is_runtime_thread(track.name) for track in self.trace.tracks], bool)
+        return pooled.take(self.track[rows])
+
     def duration(self, rows: Column) -> Column:
         duration: Column = self.end[rows] - self.start[rows]
         return duration
@@ -204,7 +209,6 @@ def _settle_spans(events: Events) -> None:
     if not len(unknown):
         return
     holder = nearest(events.parent, ~events.having(Role.UNKNOWN, Role.SPAN, Role.STEP))[unknown]
-    pooled = np.array([roles.is_runtime_thread(track.name) for track in events.trace.tracks])[events.track[unknown]]
     python_ops = [label for label in np.unique(events.label[holder]) if roles.runs_python(events.labels[label])]
-    users = np.where(holder < 0, ~pooled, np.isin(events.label[holder], python_ops))
+    users = np.where(holder < 0, ~events.in_pool(unknown), np.isin(events.label[holder], python_ops))
     events.role[unknown] = np.where(users, Role.SPAN, Role.RUNTIME)

@@ -19,7 +19,7 @@ _JSON_EVENT_CAP = 1_000_000
 _HEAVY_PADDING = 0.25
 _MESSAGE_LENGTH = 400
 _GPU_SIGN = re.compile(r"tf_GPU_|(cuda|cu|hip)LaunchKernel")
-_MARK_STEPS = "wrap each step in profsync.annotate's marks (docs/annotate.md)"
+_MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/annotate.md)"
 
 
 def quick_findings(path: Path) -> list[Finding]:
@@ -69,16 +69,17 @@ def _recorded(events: Events) -> Iterator[Finding]:
         yield Finding(
             "profiler_warning", f"the profiler recorded a warning: {_quote(warnings)}", "see the worker's log"
         )
-    if trace.remarks:
-        yield Finding("irregular_file", _quote(trace.remarks), "if figures look wrong, export or capture it again")
+    if remarks := [text for text in trace.remarks if f"{_JSON_EVENT_CAP:,}" not in text]:  # That has its own finding.
+        yield Finding("irregular_file", _quote(remarks), "if figures look wrong, export or capture it again")
 
 
 def _missing(events: Events) -> Iterator[Finding]:
     trace = events.trace
-    if events.count == _JSON_EVENT_CAP:  # An XPlane made from such a file has as many.
+    # Writers differ in whether they count threads' names. JSON has no links, nor has an XPlane made from it.
+    if abs(events.count - _JSON_EVENT_CAP) <= _JSON_EVENT_CAP // 1000 and trace.key("_p") < 0:
         yield Finding(
             "json_event_limit",
-            "the trace has exactly 1,000,000 events, where TensorFlow's and JAX's JSON stops: its end is missing",
+            "the trace stops at a million events, as TensorFlow's and JAX's JSON does, so its end is missing",
             "use the worker's own .xplane.pb, or capture for a shorter time",
         )
     names = (*(track.name for track in trace.tracks), *events.labels)

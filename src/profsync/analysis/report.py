@@ -118,10 +118,8 @@ def _gate(comparison: Comparison | None, allowance: float | None) -> Problem | N
     if comparison.slower_by is None:  # A gate that cannot judge must not pass.
         return Problem(Code.NO_EVENTS, "there are too few requests or steps to compare", "capture both for longer")
     if comparison.change == "slower" and comparison.slower_by > allowance:
-        message = (
-            f"{comparison.percentile} rose by {comparison.slower_by:.0%}, more than the {allowance * 100:g}% allowed"
-        )
-        return Problem(Code.SLOWER_THAN_BASE, message, "start with the op that changed the most")
+        message = f"slower than the base by more than the {allowance * 100:g}% allowed: {wording.movement(comparison)}"
+        return Problem(Code.SLOWER_THAN_BASE, message, "start with the largest change in the report")
     return None
 
 

@@ -15,6 +15,7 @@ Change = Literal["slower", "faster", "same", "unclear"]
 # The names of waits. Time with no op running inside one of the user's spans is named SPAN_WAIT and the span's name.
 BATCH_WAIT = "batch"
 OTHER_WORK = "other work"
+EXECUTOR = "executor"
 IDLE = "idle"
 SPAN_WAIT = "span "
 
@@ -87,12 +88,13 @@ class SlowRequest:
 
 @dataclass(frozen=True)
 class TailCause:
-    """The slow requests that share a cause. The times are their medians."""
+    """The slow requests that share a cause. `latency_ms` and `extra_ms` are their medians."""
 
     kind: PartKind
     name: str
     count: int
     latency_ms: float
+    max_ms: float
     extra_ms: float
     behind: str | None = None
 

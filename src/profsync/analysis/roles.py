@@ -70,8 +70,11 @@ _RUNTIME = re.compile(
     r".*\w::\w|TFE_|TF_|Eager(Execute|LocalExecute|CopyToDevice|KernelExecute)|Executor[A-Z]|ScheduleWith"
     r"|ScheduleOutputTask|(Concat|Merge)InputTensors|RemoteCallOp|RunGraph|[A-Z]\w+(Produce|Consume)$|tf\.constant$"
     r"|convert_to_tensor$|ValidateInputTypeAndPlacement|Wait for \w+ holds|end: |DevicePut|shard_args?$|np\.asarray"
+    r"|ArrayImpl\."
 )
-_RUNTIME_THREAD = re.compile(r"tf_|batch_threads|collective_ops|pjrt|tpu|tfrt|futex|EventFD|xla", re.IGNORECASE)
+_RUNTIME_THREAD = re.compile(
+    r"tf_|batch_threads|collective_ops|pjrt|tpu|tfrt|futex|switchto|EventFD|xla", re.IGNORECASE
+)
 _DERIVED_LINE = re.compile(r"(TensorFlow|Framework|XLA|Async XLA|Sparse Core) |Steps$|Source|Launch Stats|Overlay")
 _NVTX_COUNTER = re.compile(r", (seq|op_id) = .*", re.DOTALL)  # PyTorch's emit_nvtx makes every name unique.
 _TIMELINE_STREAM = re.compile(r"(?i).*gpu:(\d+)/(stream:\w+|memcpy)")

@@ -24,7 +24,7 @@ _STRETCHES = 8
 _FEWEST_IN_A_STRETCH = 2
 
 # The columns of Sample.figures. MEAN is over all rounds. SHARE of them had the part, and the rest are over those.
-MEAN, MEDIAN, WANDER, SHARE = range(4)
+MEAN, MEDIAN, WANDER, SHARE, CALLS = _COLUMNS = range(5)
 QUEUE = ""  # The name of the one part that is not an op: the wait for a batch.
 
 
@@ -65,13 +65,15 @@ def sample_of(attribution: Attribution, window: float, slow: Sequence[SlowReques
         (name_of[events.label[attribution.work[charged]]] * np.int64(len(served)) + owner[charged], seats.round)
     )
     time = np.concatenate((attribution.self_time[charged], seats.taken - seats.queued))
+    calls = np.bincount(cell // len(served), minlength=len(names))
     cell, time = _sum_by(cell, time)
     name, owner = np.divmod(cell, len(served))
 
-    figures = np.zeros((len(names), 4), np.float32)
+    figures = np.zeros((len(names), len(_COLUMNS)), np.float32)
     figures[:, MEAN] = np.bincount(name, time * served[owner], len(names)) / max(count, 1)
     figures[:, SHARE] = np.minimum(np.bincount(name, served[owner], len(names)) / max(count, 1), 1)
     figures[:, MEDIAN], figures[:, WANDER] = _level(name, stretch[owner], time, len(names))
+    figures[:, CALLS] = calls / np.maximum(np.bincount(name, minlength=len(names)), 1)
     _, wander = _level(np.zeros(count, np.int64), stretch[:count], attribution.latency, 1)
     seen = figures[:, SHARE] > 0
     kept = tuple(name for name, wanted in zip(names, seen, strict=True) if wanted)
@@ -108,11 +110,12 @@ def pool(samples: Sequence[Sample]) -> Sample:
     for host, sample in enumerate(samples):
         for row, name in enumerate(sample.names):
             rows[name].append((host, row))
-    figures = np.zeros((len(rows), 4), np.float32)
+    figures = np.zeros((len(rows), len(_COLUMNS)), np.float32)
     for pooled, places in zip(figures, rows.values(), strict=True):
         each = np.array([samples[host].figures[row] for host, row in places])
         pooled[:] = np.median(each, axis=0)
-        pooled[[MEAN, SHARE]] = weights[[host for host, _ in places]] @ each[:, [MEAN, SHARE]] / weights.sum()
+        weight = weights[[host for host, _ in places], np.newaxis] / weights.sum()
+        pooled[[MEAN, SHARE]] = (weight * each[:, [MEAN, SHARE]]).sum(axis=0)
     return Sample(
         unit,
         max(sample.window for sample in samples),

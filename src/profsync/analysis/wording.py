@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from profsync.analysis.results import (
     BATCH_WAIT,
+    EXECUTOR,
     IDLE,
     OTHER_WORK,
     SPAN_WAIT,
@@ -64,6 +65,8 @@ def phrase(part: Part | Cause | TailCause | OpChange) -> str:
         return "waiting for a batch" + (f" while op {shorten(behind)} ran" if behind else "")
     if part.name == OTHER_WORK:
         return f"waiting while op {shorten(behind)} ran for others" if behind else "waiting while other work ran"
+    if part.name == EXECUTOR:
+        return "executor time between ops"
     if part.name == IDLE:
         return "waiting with no op running"
     return f"span {shorten(part.name.removeprefix(SPAN_WAIT))}"
@@ -87,7 +90,8 @@ def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary:
 
 def _tail_sentence(cause: TailCause, unit: str, count: int, median_ms: float) -> str:
     some = f"{cause.count:,} of {format_count(count, unit)}"
-    took = f"{time(cause.latency_ms)} against a median of {time(median_ms)}"
+    longest = f" (one {time(cause.max_ms)})" if cause.max_ms > 1.5 * cause.latency_ms else ""
+    took = f"{time(cause.latency_ms)}{longest} against a median of {time(median_ms)}"
     if cause.extra_ms < _MAIN_SHARE * (cause.latency_ms - median_ms):
         return _sentence(
             f"{some} took {took}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}"
@@ -170,20 +174,23 @@ def finding_line(finding: Finding, hosts_in_run: int) -> str:
     return f"on {finding.hosts[0]}{others}, {finding.message}"
 
 
-def change_line(change: OpChange) -> str:
+def _change_line(change: OpChange, unit: str | None) -> str:
     if change.change in ("appeared", "vanished"):
-        return f"{phrase(change)} {change.change} ({time(abs(change.delta_ms))})"
-    return f"{phrase(change)} went from {time(change.base_ms)} to {time(change.ms)}"
+        return f"{phrase(change)} {change.change}, at {time(abs(change.delta_ms))} a {unit}"
+    return f"{phrase(change)} went from {time(change.base_ms)} to {time(change.ms)} a {unit}"
 
 
-def rise(share_of_base: float) -> str:
-    """Return `25% slower`, `3.2 times as slow` or `40% faster`."""
-    if share_of_base >= 1:
-        return f"{share_of_base + 1:,.{0 if share_of_base >= 9 else 1}f} times as slow"
-    return f"{share(abs(share_of_base))} {'slower' if share_of_base > 0 else 'faster'}"
+def _against(comparison: Comparison, base: str) -> str:
+    """Return `25% slower than BASE`, `3.2 times as slow as BASE` or `40% faster than BASE`, and the figures."""
+    rise = comparison.slower_by or 0
+    if rise >= 1:
+        how = f"{rise + 1:,.{0 if rise >= 9 else 1}f} times as slow as"
+    else:
+        how = f"{share(abs(rise))} {'slower' if rise > 0 else 'faster'} than"
+    return f"{how} {base} ({movement(comparison)})"
 
 
-def _movement(comparison: Comparison) -> str:
+def movement(comparison: Comparison) -> str:
     before, after = comparison.base_latency, comparison.latency
     if comparison.percentile == "p99":
         return f"p99 {time(after.p99_ms)} against {time(before.p99_ms)}"
@@ -191,11 +198,11 @@ def _movement(comparison: Comparison) -> str:
 
 
 def _reason(comparison: Comparison) -> str:
-    sign = 1 if comparison.change == "slower" else -1
+    sign = 1 if (comparison.slower_by or 0) > 0 else -1
     culprits = [change for change in comparison.ops if change.delta_ms * sign > 0]
     if culprits:
         large = [change for change in culprits[:2] if abs(change.delta_ms) >= abs(culprits[0].delta_ms) / 4]
-        return f"in the mean {comparison.unit}, {' and '.join(map(change_line, large))}"
+        return ", and ".join(_change_line(change, comparison.unit) for change in large)
     before, after = comparison.base_latency, comparison.latency
     return (
         f"no one op accounts for it; time in ops went from {time(before.running_ms)} to {time(after.running_ms)},"
@@ -208,22 +215,18 @@ def comparison_verdict(comparison: Comparison, fewest: int) -> str:
         counts = f"the base has {comparison.base_latency.count:,} and this has {comparison.latency.count:,}"
         return f"Cannot compare latency: that takes {fewest} requests on each side, or {fewest} steps, and {counts}."
     if comparison.change == "same":
-        return f"No change from the base: {_movement(comparison)}, within the noise of {share(comparison.noise)}."
+        but = f" But {_change_line(comparison.ops[0], comparison.unit)}." if comparison.ops else ""
+        return f"No change from the base: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"
     if comparison.change == "unclear":
         return (
-            f"No change that the machine's load could not explain: {_movement(comparison)}, and {_reason(comparison)}."
+            f"No change that the machine's load could not explain: {movement(comparison)}, and {_reason(comparison)}."
         )
-    how = rise(comparison.slower_by)
-    return _sentence(
-        f"{how} {'as' if how.endswith('slow') else 'than'} the base, {_movement(comparison)}: {_reason(comparison)}"
-    )
+    return _sentence(f"{_against(comparison, 'the base')}: {_reason(comparison)}")
 
 
 def outlier_verdict(outliers: Sequence[Outlier]) -> str:
     comparison = outliers[0].comparison
-    how = rise(comparison.slower_by or 0)
-    than = f"{how} {'as' if how.endswith('slow') else 'than'} {comparison.base}"
-    text = f"Host {outliers[0].host} is the outlier, {than} ({_movement(comparison)}): {_reason(comparison)}."
+    text = f"Host {outliers[0].host} is the outlier, {_against(comparison, comparison.base)}: {_reason(comparison)}."
     if len(outliers) > 1:
         text += f" Also slow: {', '.join(outlier.host for outlier in outliers[1:])}."
     return text

@@ -15,7 +15,7 @@ from profsync.names import printable
 
 _NARROWEST, _WIDEST = 60, 120
 _FEWEST_LINES = 24
-_FEWEST_ROWS, _MOST_ROWS = 2, 5
+_MOST_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Table:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for *figures, text in rows:
             start = "".join(f"  {figure:>{size}}" for figure, size in zip(figures, widths, strict=False))
-            yield f"{start}  {wording.shorten(printable(text), max(width - len(start) - 2, 20))}"
+            yield f"{start}  {wording.shorten(printable(text), max(width - len(start) - 2, 20))}".rstrip()
 
 
 _Block = _Table | list[str]
@@ -40,11 +40,9 @@ def render(report: Report) -> None:
     size = shutil.get_terminal_size((100, 40))
     width = min(max(size.columns, _NARROWEST), _WIDEST)
     blocks = [block for block in _blocks(report) if (block.rows if isinstance(block, _Table) else block)]
-    for most in range(_MOST_ROWS, _FEWEST_ROWS - 1, -1):
-        lines = _lay_out(blocks, width, most)
-        if len(lines) < max(size.lines, _FEWEST_LINES):
-            break
-    for line in lines:
+    layouts = [_lay_out(blocks, width, most) for most in range(_MOST_ROWS, 0, -1)]
+    dense = [line for line in layouts[-1] if line]
+    for line in next((lines for lines in layouts if len(lines) < max(size.lines, _FEWEST_LINES)), dense):
         output.say(line)
 
 
@@ -55,9 +53,10 @@ def _lay_out(blocks: Sequence[_Block], width: int, most: int) -> list[str]:
             lines += block.lines(width, most)
         else:
             for text in block:
-                indent = "  " if block is not blocks[0] else ""
-                hanging = indent * 2 if text.startswith(" ") else indent
-                lines += textwrap.wrap(printable(text), width, subsequent_indent=hanging, break_on_hyphens=False)
+                indent = "" if block is blocks[0] else " " * (12 if text.startswith(" ") else 2)
+                lines += textwrap.wrap(
+                    printable(text), width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+                )
         lines.append("")
     return lines[:-1]
 
@@ -108,15 +107,10 @@ def _summary(host: HostReport) -> Iterator[str]:
 
 
 def _slowest(host: HostReport, title: str = "cause") -> _Table:
-    rows = [
-        [
-            time(each.latency_ms),
-            wording.offset(each.offset_ms),
-            f"+{time(each.cause.extra_ms)}",
-            wording.phrase(each.cause),
-        ]
-        for each in host.slowest
-    ]
+    rows = []
+    for each in host.slowest:
+        cause = f"{wording.phrase(each.cause)} ({time(each.cause.total_ms)})"
+        rows.append([time(each.latency_ms), wording.offset(each.offset_ms), f"+{time(each.cause.extra_ms)}", cause])
     return _Table(["slowest", "viewer at", "extra", title], rows)
 
 
@@ -142,5 +136,5 @@ def _changes(comparison: Comparison) -> _Table:
     for op in comparison.ops:
         note = f" ({op.change})" if op.change in ("appeared", "vanished") else ""
         rows.append([wording.signed_time(op.delta_ms), time(op.base_ms), time(op.ms), wording.phrase(op) + note])
-    more = f", the largest of {len(rows)}" if len(rows) > _MOST_ROWS else ""
+    more = f" ({len(rows)} changes in all)" if len(rows) > 1 else ""
     return _Table(["change", "from", "to", f"per {comparison.unit or 'trace'}{more}"], rows)

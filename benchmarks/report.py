@@ -1,0 +1,28 @@
+"""A full report of a million events from real TensorFlow, beside XProf's table of ops for the same file."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks import harness
+from tests.support import environments
+from tests.support.processes import PROFSYNC
+
+XPROF = """
+import sys
+from xprof.convert.raw_to_tool_data import xspace_to_tool_data
+assert xspace_to_tool_data([sys.argv[1]], "framework_op_stats", {"use_saved_result": False})[0]
+"""
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        trace = shutil.copy(harness.large_trace(), folder)  # XProf writes its caches beside the file.
+        ours, xprof = harness.compare(
+            [*PROFSYNC, "report", trace, "--html", Path(folder, "report.html")],
+            [environments.python("tf-newest"), "-c", XPROF, trace],
+            repeats=3,
+        )
+    harness.report_ratio("report of 1 M events, time against XProf's op stats", ours.wall_s, xprof.wall_s, at_most=0.5)
+    note = f"XProf: {max(xprof.peak_mib):.0f} MiB"
+    harness.report("report of 1 M events, peak memory", ours.peak_mib, "MiB", at_most=200, note=note)

@@ -1,0 +1,144 @@
+import random
+
+import pytest
+from pytest import approx
+
+from profsync.analysis.report import report
+from profsync.errors import Code, UsageError
+from tests.analysis.scenes import MODEL, codes, traffic, write
+
+
+@pytest.fixture
+def against(tmp_path):
+    def compare(spans, base=None, gate="10%"):
+        base = write(tmp_path / "base", traffic(seed=99) if base is None else base)
+        return report(write(tmp_path / "new", spans), against=base, fail_if_slower=gate)
+
+    return compare
+
+
+def changes(comparison):
+    return [(op.name, op.change) for op in comparison.ops]
+
+
+def test_changes_come_largest_first_with_ops_that_appeared_and_vanished(against):
+    model = {**MODEL, "dense_1": 4, "dense_2": 0.5, "attention": 2}
+    del model["dense_0"]
+    result = against(traffic(ops=model))
+    expected = [("dense_1", "slower"), ("attention", "appeared"), ("dense_0", "vanished"), ("dense_2", "faster")]
+    assert changes(result.comparison) == expected
+    assert (result.comparison.ops[0].base_ms, result.comparison.ops[0].ms) == approx((1, 4), rel=0.02)
+    assert result.error.code is Code.SLOWER_THAN_BASE
+    assert "op dense_1 went from" in result.verdict
+
+
+@pytest.mark.parametrize(("gate", "fails"), [("10%", True), ("20%", False)])
+def test_gate_fails_only_past_its_allowance(against, gate, fails):
+    result = against(traffic(ops={**MODEL, "dense_1": 1.6}), gate=gate)
+    assert (result.comparison.change, result.comparison.slower_by) == ("slower", approx(0.146, abs=0.01))
+    assert bool(result.error) == fails
+
+
+def test_faster_model_passes_the_gate(against):
+    result = against(traffic(ops={**MODEL, "dense_1": 0.1}))
+    assert (result.comparison.change, result.error) == ("faster", None)
+
+
+def test_unchanged_model_is_never_a_regression_on_a_machine_whose_speed_and_load_drift(against):
+    def capture(dice):
+        speed, load, wobble = dice.uniform(1, 1.4), dice.choice([0.1, 0.1, 2]), [dice.gauss(1, 0.05) for _ in range(6)]
+        stalls = {dice.randrange(60): {dice.choice(list(MODEL)): dice.uniform(3, 20)} for _ in range(dice.randrange(4))}
+        return traffic(
+            60,
+            seed=dice.random(),
+            jitter=0.15,
+            wait=lambda each: each.expovariate(1 / load),
+            slow=stalls,
+            scale=lambda index: speed * wobble[index // 10],
+        )
+
+    dice = random.Random(1)
+    results = [against(capture(dice), capture(dice), gate="0%") for _ in range(30)]
+    assert max(result.comparison.slower_by for result in results) > 0.3
+    assert [result.verdict for result in results if result.error] == []
+
+
+def test_rise_that_a_slower_machine_could_explain_passes_with_a_note(against):
+    result = against(traffic(scale=lambda index: 1.3))
+    assert (result.comparison.change, result.comparison.ops, result.error) == ("unclear", (), None)
+    assert "noisy_comparison" in codes(result)
+
+
+def test_every_op_being_far_slower_is_a_regression(against):
+    assert against(traffic(scale=lambda index: 2)).error.code is Code.SLOWER_THAN_BASE
+
+
+def test_long_wait_in_every_request_is_a_regression_though_no_op_changed(against):
+    result = against(traffic(wait=10))
+    assert result.error.code is Code.SLOWER_THAN_BASE
+    assert "waiting from 100 us to 10 ms" in result.verdict
+
+
+def test_op_that_became_slow_in_a_few_requests_is_a_regression_of_p99(against):
+    result = against(traffic(300, slow={index: {"embed": 100} for index in range(5, 300, 40)}), traffic(300, seed=9))
+    assert (result.comparison.percentile, changes(result.comparison)) == ("p99", [("embed", "slower")])
+    assert result.error.code is Code.SLOWER_THAN_BASE
+
+
+def test_slow_tail_that_the_base_has_too_is_no_regression(against):
+    def rare(every):
+        return traffic(300, seed=every, slow={index: {"embed": 100} for index in range(5, 300, every)})
+
+    assert against(rare(50), rare(150)).error is None
+
+
+def test_cheap_op_that_tensorflow_stopped_tracing_has_not_vanished(against):
+    assert against(traffic(), traffic(ops={**MODEL, "relu": 0.002})).comparison.ops == ()
+
+
+def test_op_that_ran_once_has_not_appeared(against):
+    assert against(traffic(slow={3: {"reload": 1}})).comparison.ops == ()
+
+
+def test_gate_does_not_pass_on_too_few_requests(against):
+    result = against(traffic(4))
+    assert result.error.code is Code.NO_EVENTS
+    assert "the base has 120 and this has 4" in result.verdict
+
+
+def test_gate_without_a_base_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="nothing to compare with"):
+        report(write(tmp_path, traffic(1)), fail_if_slower="10%")
+
+
+def fleet(folder, **hosts):
+    for name, spans in hosts.items():
+        write(folder / f"{name}.xplane.pb", spans)
+    return folder
+
+
+def test_runs_whose_hosts_have_other_names_are_compared_as_wholes(tmp_path):
+    base = fleet(tmp_path / "base", a=traffic(40), b=traffic(60, seed=1))
+    slower = {**MODEL, "embed": 3}
+    comparison = report(fleet(tmp_path / "new", c=traffic(50, slower), d=traffic(30, slower)), against=base).comparison
+    assert (comparison.base_latency.count, comparison.latency.count) == (100, 80)
+    assert (comparison.change, comparison.ops[0].name, comparison.ops[0].ms) == ("slower", "embed", approx(3, rel=0.02))
+
+
+def test_outlier_is_named_first_with_the_op_that_makes_it_one(tmp_path):
+    result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(ops={**MODEL, "dense_2": 9}), c=traffic(seed=2)))
+    assert [(each.host, changes(each.comparison)) for each in result.outliers] == [("b", [("dense_2", "slower")])]
+    assert result.hosts[0].host == "b"
+    assert result.verdict.startswith("Host b is the outlier")
+
+
+def test_host_with_a_slow_tail_is_an_outlier_though_its_median_is_the_middle_one(tmp_path):
+    tail = traffic(300, slow={index: {"embed": 100} for index in range(5, 300, 40)})
+    run = fleet(tmp_path, a=traffic(300, scale=lambda _: 0.98), b=tail, c=traffic(300, scale=lambda _: 1.02))
+    assert [(each.host, each.comparison.percentile) for each in report(run).outliers] == [("b", "p99")]
+
+
+def test_like_hosts_have_no_outlier_and_one_request_makes_none(tmp_path):
+    result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(seed=2), c=traffic(seed=3), d=traffic(1, wait=50)))
+    assert result.outliers == ()
+    assert result.verdict.startswith("None of the 4 hosts is clearly slower")

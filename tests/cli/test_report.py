@@ -1,0 +1,72 @@
+import pytest
+
+from tests.analysis.scenes import MODEL, batch, batched_request, span, traffic, write
+from tests.support.processes import run_profsync
+from tests.support.traces import xplane_bytes
+
+SMALL_SCREEN = {"COLUMNS": "80", "LINES": "24"}
+
+
+@pytest.fixture
+def run(tmp_path):
+    return write(tmp_path / "run", traffic(50, jitter=0, slow={40: {"dense_1": 30}})).parent
+
+
+def test_json_has_the_documented_keys(run):
+    result = run_profsync("report", run, "--json").json
+    (host,) = result["hosts"]
+    assert (host["host"], host["events"], result["error"]) == ("pod", 350, None)
+    expected = {"count": 50, "p50_ms": 4.1, "p90_ms": 4.1, "p99_ms": 19.4, "max_ms": 34.1}
+    assert {key: host["requests"][key] for key in expected} == pytest.approx(expected)
+    assert (host["steps"]["count"], host["steps"]["marked"]) == (0, False)
+    assert host["slowest"][0]["latency_ms"] == 34.1
+    assert host["slowest"][0]["cause"].items() >= {"kind": "op", "name": "dense_1", "extra_ms": 30}.items()
+    assert host["ops"][0].items() >= {"name": "dense_1", "type": "MatMul", "count": 50, "self_ms": 80}.items()
+    assert result["findings"][0].keys() >= {"code", "message", "fix"}
+
+
+def test_screen_leads_with_the_answer_and_says_where_to_look(run):
+    lines = run_profsync("report", run).stdout.splitlines()
+    assert lines[0] == "Op dense_1 added 30 ms to 1 of 50 requests, which took 34.1 ms against a median of 4.1 ms."
+    assert "34.1 ms 51.0 ms +30 ms op dense_1 (31 ms)" in [" ".join(line.split()) for line in lines]
+
+
+def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
+    ops, spans = {f"{'scope/' * 30}dense_{index}": 1 for index in range(9)}, []
+    for index in range(9):
+        spans += [*batched_request(index + 1, index * 20, 11, 0), span(f"mine {index}", index, 1, "job")]
+        spans += batch(index + 1, index * 20 + 1, ops, rows=1, padded=8)
+        spans.append(span(f"kernel_{index}", index, 1, "Stream #1", "/device:GPU:0"))
+    lines = run_profsync("report", write(tmp_path, spans), env=SMALL_SCREEN).stdout.splitlines()
+    assert len(lines) < 24
+    assert max(map(len, lines)) <= 80
+    assert all(word in "\n".join(lines) for word in ("batching", "GPU:0 busy", "kernel_", "mine", "padding"))
+
+
+def test_names_cannot_steer_the_terminal(tmp_path):
+    text = run_profsync("report", write(tmp_path, traffic(20, slow={5: {"\x1b[2Jx\nerror": 50}}))).stdout
+    assert "\x1b" not in text
+    assert text.startswith(r"Op \x1b[2Jx\nerror added")
+
+
+def test_regression_exits_9_and_still_prints_and_writes_the_report(run, tmp_path):
+    slower, page = write(tmp_path / "new", traffic(ops={**MODEL, "embed": 5})), tmp_path / "report.html"
+    done = run_profsync("report", slower, "--against", run, "--fail-if-slower", "10%", "--html", page, status=9)
+    assert "as slow as the base" in done.stdout.splitlines()[0]
+    assert "more than the 10% allowed" in done.stderr
+    assert "op embed" in page.read_text()
+    run_profsync("report", slower, "--against", run)
+
+
+def test_outlier_and_unreadable_host_are_both_named(run):
+    write(run / "peer.xplane.pb", traffic(seed=1))
+    write(run / "laggard.xplane.pb", traffic(ops={**MODEL, "embed": 9}))
+    (run / "cut.xplane.pb").write_bytes(xplane_bytes(9)[:-20])
+    done = run_profsync("report", run, status=7)
+    assert done.stdout.startswith("Host laggard is the outlier")
+    assert "cut.xplane.pb" in done.stderr
+
+
+def test_allowance_without_a_percent_sign_is_a_usage_error(run):
+    done = run_profsync("report", run, "--against", run, "--fail-if-slower", "10", "--json", status=2)
+    assert "10%" in done.json["error"]["fix"]
