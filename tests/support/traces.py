@@ -1,4 +1,4 @@
-"""Small valid traces, and plain readers of what profsync writes. Both use protobuf and json, not profsync's own code."""
+"""Small valid traces, and plain readers of what profsync writes. They use protobuf and json, not profsync."""
 
 import gzip
 import json

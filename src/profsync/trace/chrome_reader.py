@@ -85,25 +85,32 @@ class _Reader:
     def add(self, events: list[Event], start: Column, duration: Column) -> None:
         self.objects += len(events)
         complete = np.array([event.ph == "X" for event in events], bool) & (start != NO_START)
-        for row in np.flatnonzero(~complete).tolist():
-            self._add_other(events[row], int(start[row]))
-        if not complete.any():
-            return
-        spans = list(compress(events, complete.tolist()))
+        if not complete.all():
+            for row in np.flatnonzero(~complete).tolist():
+                self._add_other(events[row], int(start[row]))
+            events = list(compress(events, complete.tolist()))
+        if events:
+            self._add_complete(events, start[complete], duration[complete])
+
+    def _add_complete(self, spans: list[Event], start: Column, duration: Column) -> None:
+        """Nearly all of a large trace is such events, so each step here is one tight loop."""
         self.complete_events += len(spans)
-        if flows := sum(1 for event in spans if event.bind_id is not None):
+        if flows := len([event for event in spans if event.bind_id is not None]):
             self.recorder.dropped["flows bound to spans by bind_id"] += flows
-        threads, names = self.threads, self.names
         args = [event.args if type(event.args) is dict else _args(event) for event in spans]
+        full_names = [own.pop(FULL_NAME_ARG, "") for own in args]
+        if set(map(type, full_names)) != {str}:
+            for row, value in enumerate(full_names):
+                if type(value) is not str:
+                    args[row][FULL_NAME_ARG], full_names[row] = value, ""
+        threads = [(event.pid, event.tid) for event in spans]
+        names = zip([event.name for event in spans], [event.cat for event in spans], full_names, strict=True)
         self.recorder.add_columns(
-            [threads[event.pid, event.tid] for event in spans],
-            np.zeros(len(spans), np.uint8),
-            [
-                self._name(event, own) if FULL_NAME_ARG in own else names[event.name, event.cat, ""]
-                for event, own in zip(spans, args, strict=True)
-            ],
-            start[complete],
-            duration[complete],
+            np.fromiter(map(self.threads.__getitem__, threads), np.int32, len(spans)),
+            np.full(len(spans), Kind.SPAN),
+            np.fromiter(map(self.names.__getitem__, names), np.int32, len(spans)),
+            start,
+            duration,
             args,
         )
 
@@ -193,7 +200,7 @@ class _Reader:
         last = max(self.recorder.last_ns(), *(begin.time for _, begin in still_open))
         for track, begin in still_open:
             self._add_span(track, begin, {"unfinished": 1}, last)
-        return [f"{format_count(len(still_open), 'span')} had no end, and now last until the trace ends"]
+        return [f"{format_count(len(still_open), 'span')} had no end: each is shown until the trace ends"]
 
     def _plane(self, pid: str) -> Plane:
         name = self.process_names.get(pid) or (f"process {pid}" if _number(pid) >= 0 or not pid else pid)

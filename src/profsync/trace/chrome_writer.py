@@ -11,9 +11,9 @@ import numpy as np
 from msgspec.json import encode
 
 from profsync.trace.ids import distinct_ids
-from profsync.trace.model import FULL_NAME_ARG, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Trace, Value
+from profsync.trace.model import FULL_NAME_ARG, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Plane, Trace, Value
 
-_PIDS, _TIDS = range(1, 2**31), range(2**32)
+_PIDS, _TIDS = range(1, 2**31), range(1, 2**32)  # To Perfetto, 0 is the kernel's idle task.
 _PHASES = {Kind.SPAN: b',"ph":"X","dur":', Kind.INSTANT: b',"ph":"i","s":"t"', Kind.COUNTER: b',"ph":"C"'}
 _LONGEST_BYTES = 1024  # Longer binary stats are programs for the viewer's other tools, not something to read.
 _PIECES = 7  # Of an event, besides two for each arg.
@@ -49,6 +49,10 @@ def _value(value: Value) -> bytes:
 def _shared_args(name: Name) -> bytes:
     stats = {FULL_NAME_ARG: name.name} if name.display else {}
     return b",".join(encode(key) + b":" + _value(value) for key, value in {**name.stats, **stats}.items())
+
+
+def _holds_programs(plane: Plane) -> bool:
+    return plane.name == "/host:metadata" and bool(plane.verbatim and len(next(plane.verbatim())) > _LONGEST_BYTES)
 
 
 def _last_of_each_key(args: Args) -> Column:
@@ -100,7 +104,7 @@ class ChromeWriter:
         by_plane = defaultdict(list)
         for index, track in enumerate(self._trace.tracks):
             by_plane[track.plane].append(index)
-        tids = {}
+        tids: dict[int, int] = {}
         for indexes in by_plane.values():
             wishes = [self._trace.tracks[index].id for index in indexes]
             tids.update(zip(indexes, distinct_ids(wishes, _TIDS), strict=True))
@@ -116,8 +120,8 @@ class ChromeWriter:
                 self.events += int((batch.kind <= Kind.COUNTER).sum())
                 yield from self._events(batch)
         yield b"\n]}\n"
-        if planes := sum(1 for plane in trace.planes if plane.name == "/host:metadata"):
-            self.dropped["planes of compiled programs"] = planes
+        if planes := sum(map(_holds_programs, trace.planes)):
+            self.dropped["planes of compiled programs, which only an XPlane can hold"] = planes
 
     def _metadata(self) -> Iterator[dict[str, Any]]:
         trace = self._trace
@@ -179,6 +183,6 @@ class ChromeWriter:
                 odd = ~np.isfinite(floats)
                 pieces[these[odd]] = _objects([b'"%f"' % number for number in floats[odd].tolist()])
             else:
-                convert = {ArgType.TEXT: _text, ArgType.BYTES: _binary}.get(code, bytes)
+                convert = {ArgType.TEXT: _text, ArgType.BYTES: _binary}.get(ArgType(code), bytes)
                 pieces[these] = _objects(list(map(convert, args.slices(rows[these]))))
         return pieces

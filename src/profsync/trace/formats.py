@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import stat
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, BinaryIO
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace.json_text import GZIP_MAGIC, encoding_of
+from profsync.trace.framing import GZIP_MAGIC
+from profsync.trace.json_text import encoding_of
 from profsync.trace.plane_names import viewers_show
 
 if TYPE_CHECKING:
@@ -23,9 +25,9 @@ __all__ = ["Format", "detect_format", "open_trace", "viewers_show"]
 
 _HEAD_BYTES = 64 * limits.KIB
 _SQLITE_MAGIC = b"SQLite format 3\0"
-# An XPlane starts with a line feed, and its length can look like a bracket, but its next field is never a quote.
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:["}]|\Z)|\[\s*(?:[\]\[{"\d-]|\Z)|\Z)')
-_PLANE_NAME = re.compile(r"/host:|/device:|Task Environment")
+# A line feed, a length, and the tag of a plane's id or name.
+_XPLANE_START = re.compile(r"\r?\n.{1,6}[\x08\x12]", re.DOTALL)
 _SUPPORTED = "give an XPlane (.xplane.pb), Chrome trace JSON, or an Nsight Systems or nvprof SQLite database"
 _UNPACK = "unpack it, and give the trace that is inside"
 
@@ -66,26 +68,28 @@ def detect_format(path: Path) -> Format:
         head = file.read(_HEAD_BYTES)
         if head in (b"", GZIP_MAGIC[:1]):
             raise framing.truncated(path, f"it has {len(head)} bytes")
-        packed = head.startswith(GZIP_MAGIC)
-        if packed:
-            file.seek(0)
-            head = next(framing.gunzip(file, path, limits.JSON_BYTES), b"")[:_HEAD_BYTES]
-        text = head.decode(encoding_of(head), "replace")
-        if _JSON_START.match(text) and not _is_whole_xplane(file, path):
-            return Format.chrome
-        _refuse_lookalike(path, head)
-        if packed:
-            if head.startswith((GZIP_MAGIC, _SQLITE_MAGIC)) or _PLANE_NAME.search(text[:64]):
-                raise TraceError(Code.NOT_A_TRACE, f"{path} is gzip, and what is inside is not JSON", _UNPACK)
-        elif head.startswith(_SQLITE_MAGIC):
+        if head.startswith(_SQLITE_MAGIC):
             from profsync.trace.database import producer_of
 
             return Format(producer_of(path))
-        elif _PLANE_NAME.search(text[:64]) or text.lstrip("\r\n")[:1] == "\x1f" or _is_whole_xplane(file, path):
-            framing.refuse_text_conversion(path, head)
+        if _is_whole_xplane(file, path):
             return Format.xplane
-        elif head.startswith(b"\n") and not text[1:9].isprintable() and b"\n" not in head[1:3]:
-            return Format.xplane
+        if packed := head.startswith(GZIP_MAGIC):
+            file.seek(0)
+            head = next(framing.gunzip(file, path, limits.JSON_BYTES), b"")[:_HEAD_BYTES]
+    text = head.decode(encoding_of(head), "replace")
+    if _JSON_START.match(text):
+        return Format.chrome
+    like_xplane = _XPLANE_START.match(text)
+    if packed and (like_xplane or head.startswith((GZIP_MAGIC, _SQLITE_MAGIC))):
+        raise TraceError(Code.NOT_A_TRACE, f"{path} is gzip, and what is inside is not JSON", _UNPACK)
+    if like_xplane or text.startswith("\x1f"):
+        framing.refuse_text_conversion(path)
+    if like_xplane:
+        return Format.xplane  # Its reader says what is wrong with it.
+    for pattern, what, fix in _LOOKALIKES:
+        if re.match(pattern, head.removeprefix(codecs.BOM_UTF8)):
+            raise TraceError(Code.NOT_A_TRACE, f"{path} is {what}", fix)
     start = text.lstrip()[:40].partition("\n")[0].strip()
     raise TraceError(
         Code.NOT_A_TRACE,
@@ -111,19 +115,10 @@ def _is_whole_xplane(file: BinaryIO, path: Path) -> bool:
     """Whether the file is whole XSpace fields from end to end, and its first plane is whole too."""
     try:
         planes = [field for field in framing.space_fields(file, path) if field.number == framing.PLANES]
-        return bool(planes) and all(
-            part.number in framing.XPLANE for part in framing.fields(file, planes[0], framing.XPLANE)
-        )
+        parts = {part.number for part in framing.fields(file, planes[0], framing.XPLANE)} if planes else set()
+        return bool(parts & {framing.NAME, framing.LINES})
     except (TraceError, framing.Malformed, IndexError):
         return False
-
-
-def _refuse_lookalike(path: Path, head: bytes) -> None:
-    for pattern, what, fix in _LOOKALIKES:
-        if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")) and not _PLANE_NAME.search(
-            head[:24].decode("latin-1")
-        ):
-            raise TraceError(Code.NOT_A_TRACE, f"{path} is {what}", fix)
 
 
 def open_trace(

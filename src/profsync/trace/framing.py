@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -25,6 +26,7 @@ XSPACE = dict.fromkeys((PLANES, ERRORS, WARNINGS, HOSTNAMES), SIZED)
 XPLANE = {ID: VARINT} | dict.fromkeys((NAME, LINES, EVENT_METADATA, STAT_METADATA, PLANE_STATS), SIZED)
 XLINE = dict.fromkeys((ID, TIMESTAMP_NS, DISPLAY_ID), VARINT) | dict.fromkeys((NAME, EVENTS, DISPLAY_NAME), SIZED)
 
+GZIP_MAGIC = b"\x1f\x8b"
 EVENT_TAG = EVENTS << 3 | SIZED
 RUN_BYTES = 512 * limits.KIB
 _HEADER_BYTES = 20  # A tag and a varint.
@@ -150,10 +152,6 @@ def text(file: BinaryIO, field: Field) -> str:
     return file.read(min(field.end - field.value, _TEXT_BYTES)).decode(errors="replace")
 
 
-def damaged(path: Path, detail: object) -> TraceError:
-    return TraceError(Code.DAMAGED, f"{path} is not a valid XPlane: {detail}", _COPY_AS_BINARY)
-
-
 def truncated(path: Path, detail: str) -> TraceError:
     return TraceError(
         Code.TRUNCATED,
@@ -162,17 +160,32 @@ def truncated(path: Path, detail: str) -> TraceError:
     )
 
 
-def refuse_text_conversion(path: Path, head: bytes) -> None:
-    """Raise if a file that should be an XPlane or gzip begins as one does once it has been taken for text."""
+def refuse_text_conversion(path: Path) -> None:
+    """Raise if a file that has failed as an XPlane or as gzip looks like one that was taken for text."""
+    with open(path, "rb") as file:
+        head = file.read(_TEXT_BYTES)
+    # A varint of two bytes is never UTF-8, so a real file is not UTF-8 for long. The last character may be cut.
+    is_utf8 = head.decode(errors="replace").encode()[: len(head) - 3] == head[:-3]
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
         how = "it was saved as UTF-16 text"
-    elif b"\xef\xbf\xbd" in head[:8] or head.startswith((b"\xef\xbb\xbf", b"\x1f\xc2\x8b")):
+    elif is_utf8 and len(head) > 64 and not head[:8].isascii():
         how = "it was saved as UTF-8 text"
     elif head.startswith(b"\r\n"):
         how = "its line feeds were turned into CRLF, as a terminal does"
     else:
         return
     raise TraceError(Code.DAMAGED, f"{path} was damaged by text conversion: {how}", _COPY_AS_BINARY)
+
+
+@contextmanager
+def diagnosed(path: Path) -> Iterator[None]:
+    """Turn what goes wrong while walking an XPlane into a TraceError."""
+    try:
+        yield
+    except (Malformed, IndexError) as error:
+        refuse_text_conversion(path)
+        detail = error if isinstance(error, Malformed) else "it ends inside a number"
+        raise TraceError(Code.DAMAGED, f"{path} is not a valid XPlane: {detail}", _COPY_AS_BINARY) from None
 
 
 def space_fields(file: BinaryIO, path: Path) -> Iterator[Field]:
@@ -187,9 +200,7 @@ def space_fields(file: BinaryIO, path: Path) -> Iterator[Field]:
             "record a shorter trace, or lower the tracer levels",
         )
     file.seek(0)
-    head = file.read(8)
-    refuse_text_conversion(path, head)
-    if head[0] >> 3 not in XSPACE:
+    if file.read(1)[0] >> 3 not in XSPACE:
         raise Malformed("it does not start like one")
     at = 0
     while at < size:
@@ -199,6 +210,7 @@ def space_fields(file: BinaryIO, path: Path) -> Iterator[Field]:
             raise truncated(path, f"it ends inside a field, after {size:,} bytes") from None
         if field.end > size:
             _check_cut_field(file, field, size)
+            refuse_text_conversion(path)
             raise truncated(path, f"it has {size:,} of at least {field.end:,} bytes")
         yield field
         at = field.end
@@ -224,27 +236,22 @@ def check_xplane(path: Path, *, count: bool) -> XPlaneSummary:
     events, has_events = 0, False
     planes: list[str] = []
     notes: list[str] = []
-    with open(path, "rb") as file:
-        try:
-            for field in space_fields(file, path):
-                if field.number in (ERRORS, WARNINGS) and len(notes) < _MOST_LISTED:
-                    notes.append(text(file, field))
-                if field.number != PLANES:
-                    continue
-                name = ""
-                for part in fields(file, field, XPLANE):
-                    if part.number == NAME:
-                        name = text(file, part)
-                    elif part.number == LINES and count:
-                        events += sum(run.events for run in line_parts(file, part) if isinstance(run, EventRun))
-                    elif part.number == LINES:
-                        has_events |= any(inner.number == EVENTS for inner in fields(file, part, XLINE))
-                if len(planes) < _MOST_LISTED:
-                    planes.append(name)
-        except Malformed as error:
-            raise damaged(path, error) from None
-        except IndexError:
-            raise damaged(path, "it ends inside a number") from None
+    with open(path, "rb") as file, diagnosed(path):
+        for field in space_fields(file, path):
+            if field.number in (ERRORS, WARNINGS) and len(notes) < _MOST_LISTED:
+                notes.append(text(file, field))
+            if field.number != PLANES:
+                continue
+            name = ""
+            for part in fields(file, field, XPLANE):
+                if part.number == NAME:
+                    name = text(file, part)
+                elif part.number == LINES and count:
+                    events += sum(run.events for run in line_parts(file, part) if isinstance(run, EventRun))
+                elif part.number == LINES:
+                    has_events |= any(inner.number == EVENTS for inner in fields(file, part, XLINE))
+            if len(planes) < _MOST_LISTED:
+                planes.append(name)
     return XPlaneSummary(events if count else None, has_events or events > 0, tuple(planes), tuple(notes))
 
 
@@ -270,17 +277,18 @@ def gunzip(file: BinaryIO, path: Path, max_bytes: int) -> Iterator[bytes]:
                 yield block
     except EOFError:
         raise truncated(path, "its gzip stream has no end") from None
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise TraceError(Code.DAMAGED, f"{path} is not valid gzip: {error}", _COPY_AS_BINARY) from None
 
 
 def check_gzip(path: Path, *, max_bytes: int) -> None:
     """Check that a gzip file is whole, by unpacking it to nowhere."""
     with open(path, "rb") as file:
-        head = file.read(8)
-        if head in (b"", b"\x1f"):
+        head = file.read(2)
+        if head in (b"", GZIP_MAGIC[:1]):
             raise truncated(path, f"it has {len(head)} bytes")
-        refuse_text_conversion(path, head)
+        if head != GZIP_MAGIC:
+            refuse_text_conversion(path)
         file.seek(0)
         for _ in gunzip(file, path, max_bytes):
             pass

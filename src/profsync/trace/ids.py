@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def distinct_ids(wishes: Sequence[int], allowed: range) -> list[int]:
-    """The first to wish for an allowed id gets it. Each of the rest gets a free one, near its wish if that is allowed."""
+    """The first to wish for an allowed id gets it. Each of the rest gets the next free one."""
     taken = {wish for wish in wishes if wish in allowed}
     unclaimed = set(taken)
     tried: dict[int, int] = {}

@@ -14,8 +14,6 @@ from typing import BinaryIO
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
 
-GZIP_MAGIC = b"\x1f\x8b"
-
 STRAY_BACKSLASH = "a stray backslash in a string was kept as a backslash"
 INVALID_TEXT = "text that is not valid Unicode was replaced by U+FFFD"
 CONTROL_CHARACTER = "a raw control character in a string was kept as it is"
@@ -24,6 +22,7 @@ NOT_A_NUMBER = "NaN and Infinity, which JSON lacks, were kept as strings"
 # A string whose last character is a backslash, as in `"C:\dir\", "pid"`. Read by the rules, it would end at the next
 # quote and be followed by a letter, so no valid JSON matches. The first branch steps over escaped backslashes.
 _SWALLOWED_QUOTE = re.compile(rb'\\(?:\\|(")(?=[\s,\]}{]{1,200}"[A-Za-z]))')
+_SWALLOWED_LAST_QUOTE = re.compile(rb'\A\\(")(?=[\s\]}]+\Z)')
 _LOOKAHEAD = 256
 _LINE_WITHOUT_COMMA = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\b(?:NaN|nan|Infinity|inf)\b|,\s*(?=[\]},])|\}\s*(?=\{)', re.DOTALL)
@@ -38,7 +37,7 @@ def encoding_of(head: bytes) -> str:
 
 def utf8_blocks(file: BinaryIO, path: Path, max_bytes: int, mended: set[str]) -> Iterator[bytes]:
     """Give the text in blocks that split no escape. Adds a sentence to `mended` for each kind of repair."""
-    packed = file.read(2) == GZIP_MAGIC
+    packed = file.read(2) == framing.GZIP_MAGIC
     file.seek(0)
     if not packed and os.fstat(file.fileno()).st_size > max_bytes:
         raise framing.too_much_json(path, max_bytes)
@@ -72,7 +71,7 @@ def _with_quotes_restored(blocks: Iterable[bytes], mended: set[str]) -> Iterator
             cut -= (cut - len(block[:cut].rstrip(b"\\"))) % 2
             block, held = block[:cut], block[cut:]
         yield _SWALLOWED_QUOTE.sub(restore, block) if b"\\" in block else block
-    yield _SWALLOWED_QUOTE.sub(restore, held)
+    yield _SWALLOWED_LAST_QUOTE.sub(restore, _SWALLOWED_QUOTE.sub(restore, held))
 
 
 def _add_commas(text: bytes, mended: set[str]) -> bytes:

@@ -92,7 +92,7 @@ def _read_gpu(timeline: Timeline) -> None:
 
 
 def _read_calls(database: Database, timeline: Timeline) -> None:
-    """Read each table of named spans on threads: CUDA's API, and alike the OS runtime, cuBLAS, cuDNN, MPI and others."""
+    """Read each table of named spans on threads: calls to CUDA, the OS runtime, cuBLAS, cuDNN, MPI and others."""
     for table in database.tables:
         if not database.columns(table) >= {"start", "end", "globalTid"} or table == "NVTX_EVENTS":
             continue

@@ -13,6 +13,7 @@ from profsync.trace.xplane_schema import COUNTER_LINE
 
 # The viewer makes a pid of a plane's id and a 32-bit tid of a line's, and draws those that are equal as one.
 _PLANE_IDS, _LINE_IDS = range(500), range(2**32)
+_HOST_ID = _PLANE_IDS[-1]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Layout:
     unknown: int  # How many such planes are left out for their name.
 
 
-def _target(plane: Plane) -> str:
+def _target(plane: Plane, has_gpu: bool) -> str:
+    if has_gpu and (plane.device or "").startswith("TPU"):  # The viewer shows TPUs only where there is no GPU.
+        return f"/device:CUSTOM:{plane.device}"
     return f"/device:{plane.device}" if plane.device else HOST_PLANE
 
 
@@ -49,22 +52,24 @@ def _wished_id(name: str, sources: list[Plane]) -> int:
 
 def lay_out(trace: Trace) -> Layout:
     """All host processes share the one host plane, and all that ran on one device share its plane."""
+    has_gpu = any((plane.device or "").startswith("GPU") for plane in trace.planes)
     tracks: defaultdict[str, list[int]] = defaultdict(list, {HOST_PLANE: []})
     for index, track in enumerate(trace.tracks):
-        tracks[_target(trace.planes[track.plane])].append(index)
+        tracks[_target(trace.planes[track.plane], has_gpu)].append(index)
     sources: defaultdict[str, list[Plane]] = defaultdict(list)
     copied, unknown = [], 0
     for plane in trace.planes:
         if not plane.verbatim or plane.name in tracks:
-            sources[_target(plane)].append(plane)
+            sources[_target(plane, has_gpu)].append(plane)
         elif plane.device or is_bookkeeping(plane.name):
             copied.append(plane)
         else:
             unknown += 1
 
-    devices = sorted(tracks.keys() - {HOST_PLANE}, key=lambda name: (len(name), name))
+    names = sorted(tracks, key=lambda name: (name != HOST_PLANE, len(name), name))
     reserved = [plane.id for plane in copied if plane.device]
-    ids = distinct_ids(reserved + [_wished_id(name, sources[name]) for name in devices], _PLANE_IDS)[len(reserved) :]
+    wishes = [_HOST_ID, *(_wished_id(name, sources[name]) for name in names[1:])]
+    ids = distinct_ids(reserved + wishes, _PLANE_IDS)[len(reserved) :]
     planes = [
         PlaneLayout(
             id_,
@@ -72,7 +77,7 @@ def lay_out(trace: Trace) -> Layout:
             {key: value for plane in sources[name] for key, value in plane.stats.items()},
             _lines(trace, name, tracks[name], counter_shelf=len(trace.tracks) + number),
         )
-        for number, (name, id_) in enumerate(zip([HOST_PLANE, *devices], [0, *ids], strict=True))
+        for number, (name, id_) in enumerate(zip(names, ids, strict=True))
     ]
     return Layout(planes, copied, unknown)
 

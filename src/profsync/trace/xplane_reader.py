@@ -70,16 +70,6 @@ class _PlaneEvents:
     keys: _Lookup
 
 
-@contextmanager
-def _as_trace_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (Malformed, DecodeError) as error:
-        raise framing.damaged(path, error) from None
-    except IndexError:
-        raise framing.damaged(path, "it ends inside a number") from None
-
-
 def _signed(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
 
@@ -197,7 +187,10 @@ class _Reader:
         return _Lookup(indexes, missing=len(self.names) - 1)
 
     def _parse(self, message: str, field: Field) -> Any:
-        return schema.messages()[message].FromString(framing.content(self.file, field))
+        try:
+            return schema.messages()[message].FromString(framing.content(self.file, field))
+        except DecodeError:
+            raise Malformed(f"the metadata at byte {field.value:,} does not parse") from None
 
     def _blocks(self, field: Field) -> Iterator[bytes]:
         for at in range(field.value, field.end, limits.MIB):
@@ -227,7 +220,7 @@ class _Reader:
     ) -> Batch:
         data = b"".join(framing.content(self.file, Field(0, run.start, run.end)) for _, run in group)
         counts = [run.events for _, run in group]
-        with _as_trace_error(self.path):
+        with framing.diagnosed(self.path):
             ends = np.array(framing.event_ends(data), np.int64)
             if len(ends) != sum(counts):
                 raise Malformed("it changed while it was being read")
@@ -267,7 +260,7 @@ class _Reader:
         event, length, stop = (np.concatenate(column) for column in zip(*stats, strict=True))
         key, value, end = (np.zeros(len(event), np.int64) for _ in range(3))
         type_ = np.zeros(len(event), np.uint8)
-        with _as_trace_error(self.path):
+        with framing.diagnosed(self.path):
             for found in buffer.fields(stop - length, stop):
                 rows = found.tag == schema.ID_TAG
                 key[found.message[rows]] = found.value[rows]
@@ -290,6 +283,6 @@ class _Reader:
 @contextmanager
 def open_xplane(path: Path) -> Iterator[Trace]:
     with open(path, "rb") as file:
-        with _as_trace_error(path):
+        with framing.diagnosed(path):
             trace = _Reader(file, path).read()
         yield trace
