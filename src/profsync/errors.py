@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from profsync.results import CaptureResult
 
 
 class Code(str, Enum):
@@ -43,6 +47,7 @@ class Code(str, Enum):
     OUT_OF_MEMORY = "out_of_memory"
     VIEWER_FAILED = "viewer_failed"
     SLOWER_THAN_BASE = "slower_than_base"
+    NO_VIEWER = "no_viewer"
 
     UNAUTHORIZED = "unauthorized"
     FORBIDDEN = "forbidden"
@@ -116,7 +121,9 @@ class LogdirError(ProfsyncError):
 
 
 class CaptureError(ProfsyncError):
-    """A worker or a sidecar gave no trace."""
+    """A worker or a sidecar gave no trace. From `profsync.capture`, `result` tells each host's part."""
+
+    result: CaptureResult | None = None
 
 
 def missing_extra(extra: str, purpose: str) -> ProfsyncError:

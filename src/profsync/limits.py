@@ -6,6 +6,8 @@ GIB = 1024 * MIB
 
 CAPTURE_SECONDS = 60.0  # The default of --max-duration.
 CAPTURE_WARNING_SECONDS = 10.0
+HUNT_SECONDS = 86400.0
+ATTEMPTS = 10
 XPLANE_BYTES = 2 * GIB - 1  # Protobuf's own limit: no viewer reads more.
 JSON_BYTES = 16 * GIB  # Unpacked. The default of --max-json-size.
 JSON_EVENT_BYTES = 64 * MIB

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterable, Mapping
 
@@ -58,6 +59,11 @@ def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
             raise UsageError(f"the label {pair!r} has no value", "write it like --label model=v2")
         labels[key] = value
     return check_labels(labels)
+
+
+def command_line(*args: str) -> str:
+    """A profsync command that can be pasted into a shell."""
+    return shlex.join(["profsync", *args])
 
 
 def printable(text: str) -> str:

@@ -24,13 +24,16 @@ def _parse(text: str, units: Mapping[str, float], option: str, kind: str, exampl
     return float(match[1]) * units[match[2]]
 
 
-def parse_time(value: str | timedelta, option: str, *, bare_ms: bool = False) -> float:
+def parse_time(value: str | timedelta, option: str, *, bare_ms: bool = False, at_least: float = 0.0) -> float:
     """Return the seconds in `500ms`, `3s` or `5m`. `option` names the setting in the error."""
     if isinstance(value, timedelta):
         value = f"{value.total_seconds():f}s"
     text = str(value)
     units = _SECONDS | {"": 1e-3} if bare_ms or text.strip() == "0" else _SECONDS
-    return round(_parse(text, units, option, "a time with a unit", "500ms, 3s, 5m, 2h or 30d"), 9)
+    seconds = round(_parse(text, units, option, "a time with a unit", "500ms, 3s, 5m, 2h or 30d"), 9)
+    if seconds < at_least:
+        raise UsageError(f"{option} is {text!r}, which is too short", f"give at least {format_time(at_least)}")
+    return seconds
 
 
 def parse_size(text: str, option: str) -> int:

@@ -1,0 +1,104 @@
+"""What a logdir holds: its runs, and each run's hosts and files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from profsync.errors import LogdirError, ProfsyncError
+from profsync.logdir import layout
+from profsync.logdir.layout import PROFILE, RECEIPT, Run, join
+from profsync.logdir.publish import RunFolder
+from profsync.logdir.receipts import timestamp
+from profsync.logdir.store import Store
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """`sha256` is null for a file that no receipt lists."""
+
+    name: str
+    size: int
+    sha256: str | None
+    derived: bool
+
+
+@dataclass(frozen=True)
+class HostInfo:
+    host: str
+    events: int | None
+    files: tuple[FileInfo, ...]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """`run` is `PREFIX/NAME`, as TensorBoard calls it. `events` is null unless every host's were counted."""
+
+    run: str
+    prefix: str
+    name: str
+    time: str | None
+    events: int | None
+    size: int
+    labels: dict[str, str]
+    hosts: tuple[HostInfo, ...]
+    warnings: tuple[str, ...]
+
+
+def find_runs(store: Store, prefix: str = "", *, nested: bool = True) -> Iterator[Run]:
+    """Yield the runs under a prefix, and with `nested` those under longer ones, without listing any run's files."""
+    folders = store.list(prefix).folders
+    if "plugins" in folders:
+        yield from (Run(prefix, name) for name in store.list(join(prefix, PROFILE)).folders)
+    for name in folders if nested else ():
+        if name != "plugins" and not name.startswith(".") and name != "lost+found":
+            yield from find_runs(store, join(prefix, name))
+
+
+def describe(folder: RunFolder) -> RunInfo:
+    hosts, times, warnings = [], [], []
+    labels: dict[str, str] = {}
+    for host, names in layout.split_hosts(list(filter(layout.is_profile_file, folder.files))).items():
+        try:
+            receipt = folder.receipt(host)
+        except LogdirError:
+            raise
+        except ProfsyncError as error:
+            receipt = None
+            warnings.append(f"{error.message}; {error.fix}")
+        files = []
+        for entry in (folder.files[name] for suffix, name in names.items() if suffix != RECEIPT):
+            record = receipt.files.get(entry.name) if receipt else None
+            record = record if record and record.size == entry.size else None
+            files.append(
+                FileInfo(entry.name, entry.size, record.sha256 if record else None, bool(record and record.derived))
+            )
+        if receipt:
+            labels |= receipt.labels
+        if files:
+            hosts.append(HostInfo(host, receipt.events if receipt else None, tuple(files)))
+            times.append(receipt.time if receipt else timestamp(folder.files[files[0].name].modified))
+    counts = [host.events for host in hosts if host.events is not None]
+    return RunInfo(
+        run=folder.run.label,
+        prefix=folder.run.prefix,
+        name=folder.run.name,
+        time=max(times, default=None),
+        events=sum(counts) if counts and len(counts) == len(hosts) else None,
+        size=sum(file.size for host in hosts for file in host.files),
+        labels=labels,
+        hosts=tuple(hosts),
+        warnings=tuple(warnings),
+    )
+
+
+def describe_all(store: Store, runs: Sequence[Run]) -> list[RunInfo]:
+    """Describe runs in the order given, leaving out those with no files."""
+    with ThreadPoolExecutor(1 if store.root else 8, "describe") as pool:
+        return [info for info in pool.map(lambda run: describe(RunFolder(store, run)), runs) if info.hosts]
+
+
+def list_runs(store: Store) -> list[RunInfo]:
+    """Every run, newest first."""
+    return sorted(describe_all(store, list(find_runs(store))), key=lambda info: (info.time, info.run), reverse=True)

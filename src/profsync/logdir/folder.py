@@ -1,0 +1,226 @@
+"""A store on a file system: write beside the target, fsync, then link or rename."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from profsync.errors import Code, LogdirError
+from profsync.limits import MIB
+from profsync.logdir.layout import RECEIPT, STATE, join
+from profsync.logdir.store import Entry, Listing, changed_while_read
+from profsync.names import random_id
+
+_CHUNK = 2 * MIB
+_WRITEBACK = 16 * MIB
+_STAGED = re.compile(r"\..*\.profsync-[0-9a-z]{8}\.partial", re.DOTALL)
+_UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
+_FIXES = {
+    errno.ENOSPC: "free some space there, for example with: profsync prune",
+    errno.EDQUOT: "free some space there, for example with: profsync prune",
+    errno.EROFS: "mount it read-write, or choose another folder",
+    errno.EACCES: f"give uid {os.getuid()} access to it, or choose another folder",
+    errno.ENOTDIR: "a part of that path is a file: choose a folder",
+    errno.EEXIST: "a part of that path is a file: choose a folder",
+}
+
+
+def entry_of(key: str, status: os.stat_result) -> Entry:
+    # Unlike the modification time, the change time cannot be set back by `cp -p`.
+    return Entry(key, status.st_size, status.st_mtime, f"{status.st_size}-{status.st_ctime_ns}")
+
+
+class FolderStore:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.location = os.path.abspath(root)
+        self.root = Path(self.location)
+
+    def list(self, folder: str) -> Listing:
+        listing = Listing()
+        with self._failing("list", folder), suppress(FileNotFoundError), os.scandir(self._path(folder)) as found:
+            for item in found:
+                if item.is_dir(follow_symlinks=False):
+                    listing.folders.append(item.name)
+                elif item.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        listing.files[item.name] = entry_of(join(folder, item.name), item.stat(follow_symlinks=False))
+        return listing
+
+    def walk(
+        self, folder: str, *, skip: Callable[[str], bool], on_error: Callable[[str, LogdirError], None]
+    ) -> Iterator[tuple[str, dict[str, Entry]]]:
+        waiting = [folder]
+        while waiting:
+            folder = waiting.pop()
+            try:
+                listing = self.list(folder)
+            except LogdirError as error:
+                on_error(folder, error)
+                continue
+            if listing.files:
+                yield folder, listing.files
+            below = (join(folder, name) for name in sorted(listing.folders, reverse=True))
+            waiting.extend(key for key in below if not skip(key))
+
+    def read(self, key: str) -> bytes | None:
+        with self._failing("read", key), suppress(FileNotFoundError), open(self._path(key), "rb", opener=_open) as file:
+            return file.read()
+        return None
+
+    def chunks(self, entry: Entry) -> Iterator[bytes]:
+        with self._failing("read", entry.key), open(self._path(entry.key), "rb", buffering=0, opener=_open) as file:
+            left = entry.size
+            while left and (chunk := file.read(min(left, _CHUNK))):
+                left -= len(chunk)
+                yield chunk
+            if left or entry_of(entry.key, os.fstat(file.fileno())).stamp != entry.stamp:
+                raise changed_while_read(self._path(entry.key))
+
+    def put(self, key: str, chunks: Iterable[bytes], *, replace: bool) -> bool:
+        target = self._path(key)
+        folder = os.path.dirname(target)
+        with self._failing("write", key):
+            _make_folders(folder)
+            with _staged(target) as (descriptor, staged):
+                _write(descriptor, chunks)
+                if replace:
+                    _rename(staged, target)
+                elif not _link(staged, target, is_claim=key.endswith(RECEIPT) or key.startswith(STATE)):
+                    return False
+            _sync_folder(folder)
+        return True
+
+    def delete(self, key: str) -> None:
+        with self._failing("remove", key), suppress(FileNotFoundError):
+            os.unlink(self._path(key))
+
+    def tidy(self, folder: str, *, remove_if_empty: bool = False) -> None:
+        path = self._path(folder)
+        with suppress(OSError):
+            for name in filter(_STAGED.fullmatch, os.listdir(path)):
+                # A live writer holds a lock on its file, and the kernel drops that when the writer dies.
+                with suppress(OSError), open(f"{path}/{name}", "rb", opener=_open) as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    os.unlink(file.name)
+            if remove_if_empty and folder:
+                os.rmdir(path)
+
+    def _path(self, key: str) -> str:
+        return f"{self.location}/{key}" if key else self.location
+
+    @contextmanager
+    def _failing(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise folder_error(action, self._path(key), error) from error
+
+
+def folder_error(action: str, path: str, error: OSError) -> LogdirError:
+    return LogdirError(
+        Code.LOGDIR_UNAVAILABLE,
+        f"cannot {action} {path} on {os.uname().nodename}: {error.strerror or error}",
+        _FIXES.get(error.errno or 0, "check that the folder is mounted and healthy"),
+    )
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _make_folders(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        _make_folders(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED | {errno.EINVAL}:  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _staged(target: str) -> Iterator[tuple[int, str]]:
+    """Open a dotted file beside the target. A staging folder would be listed as a run."""
+    folder, name = os.path.split(target)
+    while True:
+        path = f"{folder}/.{name[:50]}.profsync-{random_id(8)}.partial"
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if os.path.lexists(path):  # Else another process tidied it away before it was locked.
+                yield descriptor, path
+                return
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            os.close(descriptor)
+
+
+def _write(descriptor: int, chunks: Iterable[bytes]) -> None:
+    written = flushed = 0
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+        written += len(chunk)
+        if written - flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
+            # Starts the disk on this part now, and keeps a big trace out of the pod's page cache.
+            os.posix_fadvise(descriptor, 0, written, os.POSIX_FADV_DONTNEED)
+            flushed = written
+    os.fsync(descriptor)
+
+
+def _link(staged: str, target: str, *, is_claim: bool) -> bool:
+    try:
+        try:
+            os.link(staged, target)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            # No hard links, as on gcsfuse. Publishers race only for claims, so only those reserve their name.
+            if is_claim:
+                _reserve(staged, target)
+            elif os.path.lexists(target):
+                return False
+            else:
+                _rename(staged, target)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _reserve(staged: str, target: str) -> None:
+    os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+    try:
+        _rename(staged, target)
+    except BaseException:
+        os.unlink(target)
+        raise
+
+
+def _rename(staged: str, target: str) -> None:
+    try:
+        os.replace(staged, target)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        raise LogdirError(
+            Code.LOGDIR_UNSAFE,
+            f"the file system of {os.path.dirname(target)} cannot rename, so a reader could see half a file",
+            "if it is a mounted bucket, give the bucket's URL (s3://, gs:// or az://) as the logdir",
+        ) from error

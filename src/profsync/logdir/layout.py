@@ -1,0 +1,123 @@
+"""Where runs and hosts live, and what a file's name says about it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+PROFILE = "plugins/profile"
+STATE = ".profsync"
+
+XPLANE = ".xplane.pb"
+CHROME = ".trace.json.gz"
+RECEIPT = ".profsync.json"
+PYTORCH = (".pt.trace.json.gz", ".pt.trace.json")
+TRACES = (*PYTORCH, XPLANE, CHROME, ".xplane.riegeli")
+_KNOWN = (
+    *TRACES,
+    RECEIPT,
+    ".memory_profile.json.gz",
+    ".overview_page.pb",
+    ".input_pipeline.pb",
+    ".tensorflow_stats.pb",
+    ".kernel_stats.pb",
+)
+
+# Before 2.4, TensorBoard looks for a nested run only in folders that hold an events file.
+EVENTS_MARKER = "events.out.tfevents.0.profsync.profile-empty"
+
+_TEMPORARY = re.compile(r"^\.|\.(tmp|temp|part|partial|swp|crdownload)$|\.tempstate[0-9a-f]+$|~$", re.IGNORECASE)
+_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True, order=True)
+class Run:
+    prefix: str
+    name: str
+
+    @property
+    def folder(self) -> str:
+        return join(self.prefix, PROFILE, self.name)
+
+    @property
+    def label(self) -> str:
+        """What TensorBoard calls it."""
+        return join(self.prefix, self.name)
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
+
+
+def run_in(folder: str) -> Run | None:
+    """Return the run that a folder at or below `plugins/profile` belongs to. Its name is empty at that level itself."""
+    prefix, found, rest = f"/{folder}/".partition(f"/{PROFILE}/")
+    if not found:
+        return None
+    while rest.startswith(f"{PROFILE}/"):  # Today's clients make 2.2 and 2.3 write the path twice.
+        rest = rest.removeprefix(f"{PROFILE}/")
+    return Run(prefix.strip("/"), rest.strip("/").replace("/", "_"))
+
+
+def showable(name: str) -> str:
+    """Replace control characters and undecodable bytes, which viewers and buckets cannot take."""
+    return _UNSHOWABLE.sub("_", name)
+
+
+def host_name(name: str) -> str:
+    """Spell a host as TensorBoard does when it saves a reply, so that the worker's files join those."""
+    return showable(name).replace(":", "_")
+
+
+def host_names(host: str) -> Iterator[str]:
+    """The names to try for a host, in order. `-2` would read as a StatefulSet's pod."""
+    yield host
+    yield from (f"{host}__{number}" for number in itertools.count(2))
+
+
+def known_suffix(name: str) -> str | None:
+    return next((suffix for suffix in _KNOWN if name.endswith(suffix) and name != suffix), None)
+
+
+def split_hosts(names: Collection[str]) -> dict[str, dict[str, str]]:
+    """Group one folder's file names as `{host: {suffix: name}}`. A host's name may hold dots."""
+    known = {name: suffix for name in names if (suffix := known_suffix(name))}
+    known_hosts = {name.removesuffix(suffix) for name, suffix in known.items()}
+    hosts: dict[str, dict[str, str]] = {}
+    for name in sorted(names):
+        host = name.removesuffix(known[name]) if name in known else _guess_host(name, known_hosts)
+        hosts.setdefault(host, {})[name.removeprefix(host)] = name
+    return hosts
+
+
+def _guess_host(name: str, known_hosts: Collection[str]) -> str:
+    stem = name
+    while "." in stem:
+        stem = stem.rpartition(".")[0]
+        if stem in known_hosts:
+            return stem
+    return name.removesuffix(".gz").rsplit(".", 2)[0]  # HOST.TOOL.EXTENSION
+
+
+def is_viewer_cache(name: str) -> bool:
+    return (
+        name in (".cached_tools.json", "cache_version.txt")
+        or name.startswith("ALL_HOSTS.")
+        or name.endswith(("SSTABLE", ".hlo_proto.pb"))
+    )
+
+
+def is_stale_after(name: str, host: str) -> bool:
+    """Would this cache make the viewer show old data once the host's files have changed?"""
+    return (
+        name in (".cached_tools.json", "NO_MODULE.hlo_proto.pb")
+        or name.startswith("ALL_HOSTS.")
+        or (name.startswith(f"{host}.") and name.endswith("SSTABLE"))
+    )
+
+
+def is_profile_file(name: str) -> bool:
+    """Is this a host's file or receipt, and not a cache, an events file or something half-written?"""
+    return not (_TEMPORARY.search(name) or is_viewer_cache(name) or name.startswith("events.out.tfevents."))

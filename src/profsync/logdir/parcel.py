@@ -1,0 +1,105 @@
+"""What a publisher brings: one host's files, and what to record about them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from profsync.errors import Code, LogdirError, TraceError
+from profsync.limits import MIB
+from profsync.logdir.folder import FolderStore, entry_of
+from profsync.logdir.layout import join
+from profsync.logdir.receipts import FileRecord, Receipt
+from profsync.logdir.store import Entry, Store
+
+_HASH_ASIDE = 16 * MIB
+
+
+class Item:
+    """One file to publish. It is read only when needed, and hashed while it is copied."""
+
+    def __init__(self, store: Store, entry: Entry, suffix: str, *, derived: bool = False, sha256: str | None = None):
+        self.suffix = suffix
+        self.size = entry.size
+        self.stamp = entry.stamp
+        self.derived = derived
+        self.source = join(store.location, entry.key)
+        self.sha256 = sha256
+        self._store = store
+        self._entry = entry
+
+    @classmethod
+    def of_file(cls, path: Path, suffix: str, *, derived: bool = False) -> Item:
+        path = path.resolve()
+        return cls(FolderStore(path.parent), entry_of(path.name, path.stat()), suffix, derived=derived)
+
+    @property
+    def local(self) -> Path | None:
+        """The file on this machine, or None if it is only in a bucket."""
+        return self._store.root and self._store.root / self._entry.key
+
+    def download(self, scratch: Path) -> Path:
+        """Copy the file to this machine, and read that copy from now on."""
+        copy = scratch / self._entry.name
+        with copy.open("wb") as file:
+            file.writelines(self.chunks())
+        self._store, self._entry = FolderStore(scratch), entry_of(copy.name, os.stat(copy))
+        return copy
+
+    def chunks(self) -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        try:
+            if self.size < _HASH_ASIDE:
+                for chunk in self._store.chunks(self._entry):
+                    digest.update(chunk)
+                    yield chunk
+            else:
+                with ThreadPoolExecutor(1, "hash") as hasher:
+                    pending: Future[None] | None = None
+                    for chunk in self._store.chunks(self._entry):
+                        previous, pending = pending, hasher.submit(digest.update, chunk)
+                        yield chunk
+                        if previous:
+                            previous.result()
+        except LogdirError as error:  # The source failed, and the logdir must not take the blame.
+            raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
+        if self.sha256 not in (None, digest.hexdigest()):
+            raise TraceError(
+                Code.DAMAGED,
+                f"{self.source} does not have the SHA-256 that its receipt records",
+                "restore the file, or remove the receipt beside it to ship the file as it is",
+            )
+        self.sha256 = digest.hexdigest()
+
+    def digest(self) -> str:
+        if self.sha256 is None:
+            for _ in self.chunks():
+                pass
+        assert self.sha256 is not None
+        return self.sha256
+
+    def extends(self, record: FileRecord) -> bool:
+        """Is this the recorded file, grown since?"""
+        if self.size <= record.size:
+            return False
+        digest, left = hashlib.sha256(), record.size
+        for chunk in self.chunks():
+            digest.update(chunk[:left])
+            left -= min(left, len(chunk))
+        return digest.hexdigest() == record.sha256
+
+    def record(self) -> FileRecord:
+        return FileRecord(self.size, self.digest(), self.derived, "" if self.derived else self.stamp)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """`about` gives the origin, time, labels, capture settings and event count; its list of files is not used."""
+
+    host: str
+    items: tuple[Item, ...]
+    about: Receipt

@@ -1,0 +1,97 @@
+"""Removing old runs. Only what a receipt lists, and viewer caches, is ever removed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from profsync.errors import Code, LogdirError, Problem
+from profsync.logdir import catalog, layout, slots, tombstones
+from profsync.logdir.catalog import RunInfo
+from profsync.logdir.layout import RECEIPT, Run
+from profsync.logdir.publish import RunFolder
+from profsync.logdir.receipts import timestamp
+from profsync.logdir.store import Store
+from profsync.results import FailedFile
+from profsync.units import format_count
+
+
+@dataclass(frozen=True)
+class PrunedRun:
+    """`left` names the files that stay because no receipt lists them."""
+
+    run: str
+    files: int
+    bytes: int
+    left: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SparedRun:
+    run: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PruneResult:
+    logdir: str
+    removed: tuple[PrunedRun, ...]
+    spared: tuple[SparedRun, ...]
+    failed: tuple[FailedFile, ...]
+    dry_run: bool
+    error: Problem | None
+
+
+def choose(newest_first: Sequence[RunInfo], *, keep: int | None, older_than: float | None, now: float) -> list[RunInfo]:
+    """Return the runs that are past every rule given."""
+    cutoff = None if older_than is None else timestamp(max(now - older_than, 0))
+    return [info for info in newest_first[keep or 0 :] if cutoff is None or (info.time or "") < cutoff]
+
+
+def prune(
+    store: Store, *, keep: int | None, older_than: float | None, min_age: float, dry_run: bool, now: float
+) -> PruneResult:
+    removed, spared, failed = [], [], []
+    for info in choose(catalog.list_runs(store), keep=keep, older_than=older_than, now=now):
+        try:
+            folder = RunFolder(store, Run(info.prefix, info.name))
+            info = catalog.describe(folder)
+            if reason := _reason_to_spare(folder, info, now - min_age):
+                spared.append(SparedRun(info.run, reason))
+            else:
+                removed.append(_remove(folder, info, dry_run))
+        except LogdirError as error:
+            failed.append(FailedFile(info.run, error.problem))
+    if not dry_run:
+        slots.remove_old_slots(store, now)
+    problem = failed[0].error if failed else None
+    if problem and removed:
+        problem = Problem(Code.PARTIAL, f"{format_count(len(failed), 'run')} could not be removed", problem.fix)
+    return PruneResult(store.location, tuple(removed), tuple(spared), tuple(failed), dry_run, problem)
+
+
+def _reason_to_spare(folder: RunFolder, info: RunInfo, recent: float) -> str | None:
+    if info.warnings:
+        return info.warnings[0]
+    if info.labels.get("keep", "false").lower() not in ("false", "no", "0"):
+        return "it is labelled keep"
+    if not any(file.sha256 for host in info.hosts for file in host.files):
+        return "no receipt lists its files"
+    if any(entry.modified > recent for name, entry in folder.files.items() if not layout.is_viewer_cache(name)):
+        return "it was written to very recently"
+    return None
+
+
+def _remove(folder: RunFolder, info: RunInfo, dry_run: bool) -> PrunedRun:
+    files = [file for host in info.hosts for file in host.files]
+    listed = {file.name: file.sha256 for file in files if file.sha256}
+    caches = list(filter(layout.is_viewer_cache, folder.files))
+    # Receipts go last: while one is there, an interrupted prune can be run again.
+    doomed = [folder.files[name] for name in (*caches, *listed, *(n for n in folder.files if n.endswith(RECEIPT)))]
+    if not dry_run:
+        tombstones.bury(folder.store, folder.run, listed.values())
+        for entry in doomed:
+            folder.store.delete(entry.key)
+        folder.store.tidy(folder.run.folder, remove_if_empty=True)
+    left = tuple(file.name for file in files if not file.sha256)
+    return PrunedRun(info.run, len(doomed), sum(entry.size for entry in doomed), left)
