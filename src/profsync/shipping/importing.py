@@ -1,0 +1,86 @@
+"""Making a run out of trace files of any format."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from profsync import limits, names
+from profsync.errors import LogdirError, ProfsyncError, problem_of
+from profsync.logdir import receipts
+from profsync.logdir.layout import XPLANE, Run, host_names
+from profsync.logdir.location import Location, check_writable, open_logdir
+from profsync.logdir.parcel import Item, Parcel
+from profsync.results import SyncResult
+from profsync.shipping.deliver import Policy, deliver
+from profsync.shipping.tally import Tally
+from profsync.trace.convert import convert
+from profsync.trace.formats import Format, detect_format, viewers_show
+from profsync.trace.framing import check_xplane
+
+_EXTENSIONS = re.compile(r"(\.(pt|trace|xplane|json|jsonl|gz|pb|sqlite|sqlite3|db|nvvp|nvprof|txt))+$", re.IGNORECASE)
+
+
+def import_files(
+    files: Sequence[Path],
+    logdir: Location,
+    *,
+    name: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    max_json_bytes: int = limits.JSON_BYTES,
+    progress: Callable[[float], None] = lambda share: None,
+) -> SyncResult:
+    """Publish each file as one host of a run: the original as it is, and an XPlane if it is not one already."""
+    run = Run("", names.new_run_name() if name is None else names.check_name(name, "the run name"))
+    store = open_logdir(logdir)
+    check_writable(store)
+    tally, taken = Tally(store.location), set()
+    for number, file in enumerate(files):
+        host = next(h for h in host_names(names.safe_name(_EXTENSIONS.sub("", file.name))) if h not in taken)
+        taken.add(host)
+        try:
+            with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
+                items, events = _prepare(
+                    file,
+                    Path(scratch),
+                    max_json_bytes,
+                    tally,
+                    lambda share, n=number: progress((n + share) / len(files)),
+                )
+                about = receipts.Receipt(
+                    origin=f"{os.uname().nodename}:{file.resolve()}",
+                    time=receipts.timestamp(time.time()),
+                    labels=dict(labels or {}),
+                    events=events,
+                )
+                delivery = deliver(store, run, Parcel(host, items, about), Policy(count_up_to=limits.XPLANE_BYTES))
+        except LogdirError:
+            raise
+        except (ProfsyncError, OSError) as error:
+            tally.fail(str(file), problem_of(error))
+            continue
+        tally.add(run, delivery)
+        for problem in delivery.rejected.values():
+            tally.fail(str(file), problem)
+    return tally.result()
+
+
+def _prepare(
+    file: Path, scratch: Path, max_json_bytes: int, tally: Tally, progress: Callable[..., None]
+) -> tuple[tuple[Item, ...], int | None]:
+    kind = detect_format(file)
+    with file.open("rb") as stream:
+        zipped = stream.read(2) == b"\x1f\x8b"
+    if kind is Format.xplane and not zipped and viewers_show(check_xplane(file, count=False).planes):
+        return (Item.of_file(file, XPLANE),), None
+    # Under a name that no viewer reads, whatever the file was called.
+    extension = {Format.xplane: ".pb", Format.chrome: ".json"}.get(kind, ".sqlite")
+    original = Item.of_file(file, f".source{extension}{'.gz' if zipped else ''}")
+    result = convert(file, scratch / f"derived{XPLANE}", max_json_bytes=max_json_bytes, progress=progress)
+    tally.warnings += result.warnings
+    tally.warnings += [f"{file}: not carried over: {count:,} {what}" for what, count in result.dropped.items()]
+    return (original, Item.of_file(Path(result.output), XPLANE, derived=True)), result.events

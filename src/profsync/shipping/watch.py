@@ -1,0 +1,308 @@
+"""Shipping without end. One thread scans; others touch the logdir, so that a hung logdir never stops the scan."""
+
+from __future__ import annotations
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from profsync.errors import Code, LogdirError, Problem, problem_of
+from profsync.logdir.location import Location, open_logdir, open_store
+from profsync.logdir.store import Entry
+from profsync.shipping import caps
+from profsync.shipping.backlog import Backlog, Step, Tracked, backoff
+from profsync.shipping.check import LONGEST_QUIET
+from profsync.shipping.courier import Courier, explain_kept
+from profsync.shipping.deliver import CONTENT_CODES, Policy
+from profsync.shipping.events import Changes, Listener
+from profsync.shipping.isolation import Isolation, default_memory_cap
+from profsync.shipping.journal import Journal
+from profsync.shipping.scan import Bundle
+from profsync.units import format_size
+
+log = logging.getLogger(__name__)
+
+_SHIP_LANES = 3  # So that a huge file holds up no small one.
+_PATIENCE = 10.0  # A cut-short file that has stood still for this long is reported.
+_SCAN_SHARE = 0.002  # Of one core. A big spool is scanned less often.
+_LONGEST_INTERVAL = 60.0
+_STALLED = 120.0
+_GATHER = 0.01  # A burst of events makes one pass.
+
+
+@dataclass(frozen=True)
+class BacklogStatus:
+    files: int
+    bytes: int
+    oldest_seconds: float
+    set_aside: int
+
+
+class Watcher:
+    def __init__(
+        self, courier: Courier, journal: Journal, *, interval: float, remove_shipped: bool, spool_cap: int | None = None
+    ) -> None:
+        self.courier = courier
+        self.spool_cap = spool_cap
+        self.spool_bytes = 0
+        self.last_scan = 0.0
+        self._journal = journal
+        self._interval = interval
+        self._remove_shipped = remove_shipped
+        root = courier.source.store.root
+        self._backlog = Backlog(whole_on_sight=root is None)
+        self._changed = threading.Condition()
+        self._wake = threading.Event()
+        self._stopping = threading.Event()
+        self._listener = Listener(root, self._wake) if root else None
+        self._ship_lane: queue.SimpleQueue[tuple[Tracked, Step, Bundle]] = queue.SimpleQueue()
+        self._derive_lane: queue.SimpleQueue[tuple[Tracked, Step, Bundle]] = queue.SimpleQueue()
+        self._surveyor: threading.Thread | None = None
+        self._scanner = threading.Thread(target=self._scan_forever, name="scan", daemon=True)
+        self._heartbeat = time.monotonic()
+        self._next_scan = 0.0
+
+    def start(self) -> None:
+        for lane in (*[self._ship_lane] * _SHIP_LANES, self._derive_lane):
+            threading.Thread(target=self._work_forever, args=(lane,), name="ship", daemon=True).start()
+        self._scanner.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._wake.set()
+
+    def is_scanning(self) -> bool:
+        """Only the scan loop itself sets the heartbeat."""
+        return self._scanner.is_alive() and time.monotonic() - self._heartbeat < _STALLED + self._interval
+
+    def status(self) -> BacklogStatus:
+        with self._changed:
+            pending = self._backlog.pending()
+            files = [entry for tracked in pending for entry in tracked.bundle.files.values()]
+            oldest = max((time.time() - min(tracked.quiet_since.values()) for tracked in pending), default=0.0)
+            return BacklogStatus(len(files), sum(e.size for e in files), oldest, len(self._backlog.set_aside()))
+
+    def drain(self, deadline: float) -> bool:
+        """Scan now, and wait until all that was found is shipped. `deadline` is on the monotonic clock."""
+        asked = time.time()
+        with self._changed:
+            self._backlog.hurry()
+            while self.last_scan < asked or self._backlog.pending():
+                if self.last_scan < asked:
+                    self._next_scan = 0.0
+                    self._wake.set()
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._changed.wait(min(left, 0.5))
+        return True
+
+    def _scan_forever(self) -> None:
+        while not self._stopping.is_set():
+            self._wake.clear()
+            try:
+                self._pass()
+            except Exception as error:
+                self._journal.error(problem_of(error), topic="scan")
+                self._stopping.wait(1)
+            self._heartbeat = time.monotonic()
+            with self._changed:
+                pause = min(self._next_scan - time.monotonic(), self._backlog.next_due() - time.time())
+            if self._wake.wait(max(pause, _GATHER)):
+                time.sleep(_GATHER)
+        if self._listener:
+            self._listener.close()
+
+    def _pass(self) -> None:
+        source, now = self.courier.source, time.time()
+        changes = self._listener.take() if self._listener else Changes()
+        full = changes.overflowed or time.monotonic() >= self._next_scan
+        if full:
+            self._scan_everything()
+        else:
+            with self._changed:
+                # What is due is looked at again first: not every file system reports a change.
+                folders = {tracked.bundle.folder for tracked in self._backlog.due(now) if source.store.root}
+            for tree in changes.trees:
+                self._scan(tree)
+            for folder in folders | {key.rpartition("/")[0] for key in changes.files}:
+                try:
+                    self._see(folder, source.rescan(folder))
+                except LogdirError as error:
+                    self._unreadable(folder, error)
+        with self._changed:
+            for key, activity in changes.files.items():
+                if activity:
+                    self._backlog.hear(key, activity)
+            for tracked in self._backlog.due(now):
+                assert tracked.step
+                lane = self._derive_lane if tracked.step == "derive" else self._ship_lane
+                lane.put((tracked, tracked.step, self._backlog.start(tracked, now)))
+            if full:
+                self.last_scan = now
+            self._changed.notify_all()
+        if full or (self.spool_cap and changes.files):
+            self._enforce_caps()
+
+    def _scan_everything(self) -> None:
+        self._next_scan = time.monotonic() + self._interval
+        self.survey()
+        began = time.thread_time()
+        if self._listener:
+            self._listener.keep_listening()
+        seen, whole = self._scan("")
+        with self._changed:
+            if whole:
+                self._backlog.forget_all_but(seen, time.time())
+        cost = min((time.thread_time() - began) / _SCAN_SHARE, _LONGEST_INTERVAL)
+        self._next_scan = time.monotonic() + max(self._interval, cost if self.last_scan else 0.0)
+
+    def survey(self) -> None:
+        if self._surveyor is None or not self._surveyor.is_alive():
+            self._surveyor = threading.Thread(target=self.courier.survey, name="survey", daemon=True)
+            self._surveyor.start()
+            self._surveyor.join(2)
+
+    def _scan(self, tree: str) -> tuple[set[str], bool]:
+        """Return the folders seen, and whether the tree's top could be read."""
+        seen, failed = set(), set()
+
+        def unreadable(folder: str, error: LogdirError) -> None:
+            failed.add(folder)
+            self._unreadable(folder, error)
+
+        for folder, bundles in self.courier.source.scan(unreadable, tree):
+            seen.add(folder)
+            self._see(folder, bundles)
+        return seen, tree not in failed
+
+    def _see(self, folder: str, bundles: list[Bundle]) -> None:
+        self._heartbeat = time.monotonic()
+        with self._changed:
+            self._backlog.see(folder, bundles, time.time())
+
+    def _unreadable(self, folder: str, error: LogdirError) -> None:
+        self._journal.error(Problem(Code.IO_ERROR, error.message, error.fix), topic="scan")
+
+    def _enforce_caps(self) -> None:
+        if self.courier.in_place or not (self.spool_cap or self._remove_shipped):
+            return
+        with self._changed:
+            bad = self._backlog.set_aside()
+        self._drop(caps.past_set_aside_cap(bad), "too many bad files are set aside")
+        if self.spool_cap:
+            entries = caps.spool_entries(self.courier.source)
+            self.spool_bytes = sum(entry.size for entry in entries)
+            if self.spool_bytes > self.spool_cap:
+                with self._changed:
+                    shipped = self._backlog.shipped_entries()
+                reason = f"the spool is past its cap of {format_size(self.spool_cap)}"
+                self.spool_bytes -= self._drop(caps.past_spool_cap(entries, self.spool_cap, shipped), reason)
+
+    def _drop(self, entries: list[Entry], reason: str) -> int:
+        store, freed = self.courier.source.store, 0
+        for entry in entries:
+            folder = entry.key.rpartition("/")[0]
+            try:
+                store.delete(entry.key)
+            except LogdirError as error:
+                self._kept(explain_kept(store, folder, error))
+                continue
+            freed += entry.size
+            self._journal.count("dropped_files")
+            log.warning("dropped %s (%s): %s", self.courier.path_of(entry), format_size(entry.size), reason)
+            self._see(folder, self.courier.source.rescan(folder))
+        return freed
+
+    def _kept(self, explanation: str) -> None:
+        self._journal.error(Problem(Code.IO_ERROR, explanation, "until then, the spool grows"), topic="remove")
+
+    def _work_forever(self, lane: queue.SimpleQueue[tuple[Tracked, Step, Bundle]]) -> None:
+        while True:
+            tracked, step, bundle = lane.get()
+            if self._stopping.is_set():
+                continue
+            following: Step | None
+            try:
+                following, not_before = self._work(tracked, step, bundle)
+                tracked.failures = 0
+            except Exception as error:
+                problem = problem_of(error)
+                tracked.failures += 1
+                if problem.code not in (Code.TRUNCATED, Code.CANCELLED):
+                    self._journal.count("shipping_errors")
+                    self._journal.error(problem, topic=problem.code.value)
+                # On the second, so that a long backlog is retried in few passes.
+                following, not_before = step, math.ceil(time.time() + backoff(tracked.failures))
+                if problem.code in (Code.DAMAGED, Code.NEWER_FORMAT):
+                    following, tracked.rejected = None, dict.fromkeys(bundle.files, problem)
+            with self._changed:
+                self._backlog.finish(tracked, bundle, following, not_before)
+                self._changed.notify_all()
+            self._wake.set()
+
+    def _work(self, tracked: Tracked, step: Step, bundle: Bundle) -> tuple[Step | None, float]:
+        """Do one step. Return the next one, and the earliest time for it."""
+        if step == "report":
+            for problem in list(tracked.rejected.values()):
+                self._journal.count("bad_files")
+                self._journal.error(problem)
+            return None, 0.0
+
+        delivery = self.courier.ship(bundle, derive=step == "derive")
+        self._journal.delivered(bundle.run, delivery)
+        for problem in delivery.rejected.values():
+            if problem.code not in CONTENT_CODES:
+                raise LogdirError(problem.code, problem.message, problem.fix)
+        if delivery.derive_error:
+            self._journal.count("bad_files")
+            self._journal.error(delivery.derive_error)
+        with self._changed:
+            current = tracked.bundle.files
+            tracked.rejected = {s: p for s, p in delivery.rejected.items() if current.get(s) == bundle.files[s]}
+            # Longer than settling takes, since a writer that has only paused would lose its file.
+            cut_short = any(problem.code is Code.TRUNCATED for problem in delivery.rejected.values())
+            paused = cut_short or "writing" in tracked.activity.values()
+            still = tracked.last_change + (_PATIENCE if paused else LONGEST_QUIET)
+
+        if step == "ship" and delivery.underived:
+            return "derive", 0.0
+        if step == "remove":
+            if warning := self.courier.remove(bundle, delivery).warning:
+                self._kept(warning)
+        elif self._remove_shipped:
+            return "remove", still
+        return ("report", still) if delivery.rejected else (None, 0.0)
+
+
+@contextmanager
+def watching(
+    source: Location,
+    logdir: Location,
+    *,
+    interval: float,
+    max_json_bytes: int,
+    remove_shipped: bool = False,
+    chrome_trace: bool = False,
+    grace: float = 20.0,
+) -> Iterator[None]:
+    """Ship in the background, and on the way out, drain for up to `grace` seconds."""
+    isolation = Isolation(default_memory_cap())
+    policy = Policy(chrome_trace=chrome_trace, isolation=isolation, max_json_bytes=max_json_bytes)
+    courier = Courier(open_store(source), open_logdir(logdir), policy)
+    watcher = Watcher(courier, Journal(), interval=interval, remove_shipped=remove_shipped)
+    if remove_shipped:
+        watcher.survey()
+        courier.refuse_removal_in_place()
+    log.info("watching %s, and shipping to %s", courier.source.store.location, courier.logdir.location)
+    watcher.start()
+    try:
+        yield
+        watcher.drain(time.monotonic() + grace)
+    finally:
+        watcher.stop()
+        isolation.close()
