@@ -1,0 +1,74 @@
+"""Where a worker is, and how to secure the connection to it."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from profsync.errors import UsageError
+from profsync.names import safe_name
+
+WORKER_PORT = 8500
+SIDECAR_PORT = 8510
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Za-z:.%]+)\]|(?P<name>[A-Za-z0-9._-]{1,253}))(?::(?P<port>[0-9]{1,5}))?")
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def as_name(self) -> str:
+        return safe_name(f"{self.host}_{self.port}")
+
+    def is_listening(self, *, timeout: float) -> bool:
+        try:
+            socket.create_connection((self.host, self.port), timeout).close()
+        except (OSError, UnicodeError):
+            return False
+        return True
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+
+def parse_address(text: str, option: str = "--host", default_port: int = WORKER_PORT) -> Address:
+    match = _ADDRESS.fullmatch(text.strip().removeprefix("grpc://").rstrip("/"))
+    port = int(match["port"] or default_port) if match else 0
+    if not match or not 0 < port < 65536:
+        raise UsageError(
+            f"{option} is {text!r}, which is not an address",
+            f"write it like serving:{default_port}, 10.0.0.7 or [::1]:{default_port}",
+        )
+    return Address(match["ipv6"] or match["name"], port)
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files, read at each connection so that rotated ones take effect. With no `ca`, public roots are used."""
+
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    server_name: str | None = None
+
+    @classmethod
+    def from_options(
+        cls, on: bool, ca: Path | None, cert: Path | None, key: Path | None, name: str | None
+    ) -> Tls | None:
+        """Any of the options turns TLS on."""
+        if bool(cert) != bool(key):
+            raise UsageError("mutual TLS needs both a certificate and its key", "give --worker-cert and --worker-key")
+        return cls(ca, cert, key, name) if on or ca or cert or name else None
