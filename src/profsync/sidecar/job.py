@@ -1,0 +1,117 @@
+"""One of the sidecar's own captures, from the first window until the logdir has it."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from profsync.capturing import outcome
+from profsync.capturing.control import Control
+from profsync.capturing.recorder import Recording
+from profsync.errors import Code, LogdirError, Problem
+from profsync.limits import MIB
+from profsync.logdir.layout import Run
+from profsync.logdir.store import Store
+from profsync.results import CaptureResult, HostResult
+from profsync.shipping.backlog import backoff
+from profsync.shipping.deliver import Delivery, Policy
+from profsync.shipping.journal import Journal
+
+# The time that a logdir has before the capture is called `spooled`.
+_PATIENCE = 5.0
+_SLOWEST_BYTES_PER_SECOND = 10 * MIB
+
+
+class Job:
+    def __init__(self, capture_id: str, run: str, seconds: float, lease: float | None = None) -> None:
+        self.id = capture_id
+        self.run = run
+        self.control = Control()
+        self.expected_end = time.monotonic() + seconds
+        self.recording: Recording | None = None
+        self.ended = threading.Event()
+        self._lease = lease or math.inf
+        self._asked_at = time.monotonic()
+        self._hurry = threading.Event()
+        self._hosts: tuple[HostResult, ...] = ()
+        self._spooled_at = math.inf
+        self._obstacle: Problem | None = None
+
+    def result(self) -> CaptureResult:
+        if self.ended.is_set():
+            return outcome.combine(self.id, self.run, self._hosts)
+        if time.monotonic() < self._spooled_at:
+            return CaptureResult(self.id, "running", self.run)
+        cause = self._obstacle or Problem(Code.LOGDIR_UNAVAILABLE, "it does not answer", "check the logdir's storage")
+        error = replace(
+            cause,
+            message=f"the trace is safe in the sidecar's spool, but the logdir has not taken it: {cause.message}",
+            fix=f"{cause.fix}. Shipping goes on, and meanwhile it can be downloaded from /v1/runs/{self.run}",
+        )
+        return CaptureResult(self.id, "spooled", self.run, error, tuple(replace(h, error=error) for h in self._hosts))
+
+    def renew(self) -> None:
+        self._asked_at = time.monotonic()
+
+    def is_abandoned(self) -> bool:
+        return self.recording is None and time.monotonic() - self._asked_at > self._lease
+
+    def cancel(self) -> None:
+        self.control.cancel(linger=10)
+        self.hurry()
+
+    def hurry(self) -> None:
+        self._hurry.set()
+
+    def carry_out(
+        self, host: str, record: Callable[[], Recording], logdir: Store, policy: Policy, journal: Journal
+    ) -> None:
+        try:
+            self.recording = record()
+            result = self._publish(self.recording, logdir, policy, journal)
+        except Exception as error:
+            result = outcome.failed_host(host, error)
+        if self.recording:
+            if result.error and not result.logdir and self.control.leave_by is None:
+                self.recording.job.release()  # The scan ships it if it can, and else sets it aside.
+            else:
+                self.recording.job.remove()
+        self._hosts, self.recording = (result,), None
+        state = outcome.combine(self.id, self.run, self._hosts).state
+        journal.count(f"captures_{state}")
+        if result.error and state == "failed":
+            journal.error(result.error)
+        self.ended.set()
+
+    def _publish(self, recording: Recording, logdir: Store, policy: Policy, journal: Journal) -> HostResult:
+        recorded = outcome.recorded_host(recording)
+        self._hosts = (recorded,)
+        self._spooled_at = time.monotonic() + _PATIENCE + recording.trace.stat().st_size / _SLOWEST_BYTES_PER_SECOND
+        # The originals go first, so that a conversion that fails or takes long holds nothing up.
+        delivery = self._deliver(recording, logdir, replace(policy, derive=False), journal)
+        if delivery.underived:
+            if time.monotonic() < self._spooled_at:
+                self._spooled_at = math.inf
+            delivery = self._deliver(recording, logdir, policy, journal)
+        return outcome.published_host(recorded, delivery, logdir)
+
+    def _deliver(self, recording: Recording, logdir: Store, policy: Policy, journal: Journal) -> Delivery:
+        failures = 0
+        while True:
+            self.control.raise_if_cancelled()
+            try:
+                delivery = outcome.deliver_recording(recording, logdir, policy)
+            except LogdirError as error:
+                failures += 1
+                self._obstacle = error.problem
+                self._spooled_at = min(self._spooled_at, time.monotonic() + _PATIENCE)
+                journal.count("shipping_errors")
+                journal.error(error.problem, topic=error.code.value)
+                self._hurry.wait(backoff(failures))
+                self._hurry.clear()
+            else:
+                journal.delivered(Run("", self.run), delivery)
+                return delivery

@@ -1,0 +1,183 @@
+"""The sidecar's captures: one at a time, a bounded history, and the jobs that a dead process left behind."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from profsync import names
+from profsync.capturing.hunt import take
+from profsync.capturing.recorder import Recorder, Recording, Start
+from profsync.capturing.settings import Settings
+from profsync.capturing.spool import JobFolder, Spool
+from profsync.errors import Code, ProfsyncError, TraceError
+from profsync.limits import MIB
+from profsync.logdir.layout import CHROME, XPLANE
+from profsync.shipping import caps
+from profsync.shipping.check import check
+from profsync.shipping.isolation import Isolation
+from profsync.shipping.journal import Journal
+from profsync.shipping.watch import Watcher
+from profsync.sidecar.config import Config
+from profsync.sidecar.job import Job
+from profsync.units import format_size, format_time
+from profsync.worker.profiler import Profiler
+
+log = logging.getLogger(__name__)
+
+_HISTORY = 100
+_MOST_SPOOLED = 50
+_REFUSE_AFTER_DRAIN = 300.0  # Longer than a pod takes to end, but not for ever if someone drained it by hand.
+_ORPHAN_QUIET = 10.0
+
+
+class Busy(ProfsyncError):
+    def __init__(self, message: str, retry_after: float) -> None:
+        self.retry_after = max(math.ceil(retry_after), 1)
+        super().__init__(Code.BUSY, message, f"try again in {format_time(self.retry_after)}")
+
+
+class Jobs:
+    def __init__(self, config: Config, watcher: Watcher, journal: Journal, isolation: Isolation) -> None:
+        self.pod = names.safe_name(config.pod or os.uname().nodename)
+        self.spool = Spool(config.spool, config.worker_spool, required=True)
+        self._host = names.safe_name(config.pod or config.worker.as_name)
+        self._config = config
+        self._watcher = watcher
+        self._journal = journal
+        self._isolation = isolation
+        self._policy = replace(watcher.courier.policy, skip_pruned=False, count_up_to=256 * MIB)
+        self._lock = threading.RLock()
+        self._jobs: dict[str, Job] = {}
+        self._latest: Job | None = None
+        self._cool_at = self._draining_until = 0.0
+
+    @property
+    def is_draining(self) -> bool:
+        return time.monotonic() < self._draining_until
+
+    def running(self) -> Job | None:
+        latest = self._latest
+        return latest if latest and latest.result().state == "running" else None
+
+    def recent(self) -> list[Job]:
+        with self._lock:
+            return list(reversed(self._jobs.values()))
+
+    def unshipped(self) -> list[Recording]:
+        return [recording for job in self.recent() if (recording := job.recording)]
+
+    def find(self, capture_id: str) -> Job:
+        if job := self._jobs.get(capture_id):
+            job.renew()
+            return job
+        match = re.fullmatch(rf"({names.NAME_PATTERN})-[0-9a-z]{{8}}", capture_id)
+        if match and match[1] != self.pod:
+            raise ProfsyncError(
+                Code.WRONG_POD,
+                f"this capture belongs to the pod {match[1]}, and {self.pod} answered",
+                "ask that pod itself, or keep one connection open: a Service sends each new one to any pod",
+            )
+        raise ProfsyncError(
+            Code.NOT_FOUND,
+            f"{self.pod} knows no such capture",
+            f"it remembers its last {_HISTORY} until it restarts; the run may be under /v1/runs",
+        )
+
+    def check_free(self) -> None:
+        """Raise the reason why no capture can start now."""
+        now, cap = time.monotonic(), self._watcher.spool_cap
+        if self.is_draining:
+            raise ProfsyncError(Code.DRAINING, f"{self.pod} is shutting down", "capture from another pod")
+        if job := self.running():
+            raise Busy(f"the capture {job.id} is running", job.expected_end + self._config.cooldown - now)
+        if now < self._cool_at:
+            raise Busy(f"{self.pod} is cooling down after a capture", self._cool_at - now)
+        fix = "mend the logdir if shipping is stuck (see /v1/status), use --remove-shipped, or raise --spool-cap"
+        if cap and self._watcher.spool_bytes >= cap * caps.NEARLY_FULL:
+            used = f"{format_size(self._watcher.spool_bytes)} of its cap of {format_size(cap)}"
+            raise ProfsyncError(Code.SPOOL_FULL, f"the spool on {self.pod} holds {used}", fix)
+        if len(self.unshipped()) >= _MOST_SPOOLED:
+            raise ProfsyncError(Code.SPOOL_FULL, f"{_MOST_SPOOLED} captures wait in the spool on {self.pod}", fix)
+
+    def start(self, settings: Settings, start: Start | None = None, lease: float | None = None) -> Job:
+        with self._lock:
+            self.check_free()
+            job = self._latest = Job(f"{self.pod}-{names.random_id(8)}", settings.run, settings.window, lease)
+            log.info("capture %s started, for the run %s", job.id, job.run)
+            self._launch(job, self._host, partial(self._record, job, settings, start), settings.chrome_trace)
+            return job
+
+    def keep_house(self) -> None:
+        """Cancel a capture whose caller has gone, and finish or discard those of dead processes."""
+        if (job := self.running()) and job.is_abandoned():
+            log.warning("capture %s is cancelled: its caller has stopped asking about it", job.id)
+            job.cancel()
+        if self.spool.path.is_dir():
+            with suppress(OSError):
+                self.spool.prepare()
+        for folder in self.spool.orphans():
+            self._adopt(folder)
+            if len(self.unshipped()) >= _MOST_SPOOLED:
+                break
+
+    def drain(self, deadline: float) -> bool:
+        """End a running capture early, refuse new ones, and wait until the logdir has them all."""
+        with self._lock:
+            self._draining_until = time.monotonic() + _REFUSE_AFTER_DRAIN
+        jobs = self.recent()
+        for job in jobs:
+            job.control.stop()
+            job.hurry()
+        return all(job.ended.wait(max(deadline - time.monotonic(), 0)) for job in jobs)
+
+    def _launch(self, job: Job, host: str, record: Callable[[], Recording], chrome_trace: bool) -> None:
+        with self._lock:
+            self._jobs[job.id] = job
+            for old in [old for old in self._jobs.values() if old.ended.is_set()][: max(len(self._jobs) - _HISTORY, 0)]:
+                del self._jobs[old.id]
+        policy = replace(self._policy, chrome_trace=chrome_trace or self._policy.chrome_trace)
+        arguments = (host, record, self._watcher.courier.logdir, policy, self._journal)
+        threading.Thread(target=job.carry_out, args=arguments, name="capture", daemon=True).start()
+
+    def _record(self, job: Job, settings: Settings, start: Start | None) -> Recording:
+        profiler = Profiler(self._config.worker, self._config.worker_tls)
+        try:
+            recorder = Recorder(profiler, self.spool, settings, job.id, self._host, inline=False)
+            return take(recorder, job.control, start, self._examine)
+        finally:
+            self._cool_at = time.monotonic() + self._config.cooldown
+            profiler.close()
+
+    def _examine(self, trace: Path, threshold_ms: float) -> Any:
+        return self._isolation.call("profsync.analysis.slowest:slowest_request", trace, threshold_ms=threshold_ms)
+
+    def _adopt(self, folder: JobFolder) -> None:
+        intent, files = folder.intent, folder.files()
+        suffix = next((suffix for suffix in (XPLANE, CHROME) if suffix in files), None) if intent.keep else None
+        try:
+            if suffix:
+                check(files[suffix], suffix, count_up_to=0)
+        except TraceError as error:
+            if error.code is Code.TRUNCATED and time.time() - files[suffix or ""].stat().st_mtime < _ORPHAN_QUIET:
+                folder.put_back()  # The worker may still be writing.
+                return
+            suffix = None
+        if suffix is None:
+            log.warning("discarding the unfinished capture %s", intent.id)
+            folder.remove()
+            return
+        log.info("finishing the capture %s, which an earlier process recorded", intent.id)
+        job = Job(intent.id, intent.run, 0)
+        recording = job.recording = Recording(folder, files[suffix], "spool")
+        self._launch(job, intent.host, lambda: recording, chrome_trace=False)
