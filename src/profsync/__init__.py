@@ -1,3 +1,78 @@
-"""Get a profile off a serving pod and into TensorBoard, and learn why the slow requests were slow."""
+"""Get a profile off a serving pod and into TensorBoard, and learn why the slow requests were slow.
+
+The names in `__all__`, and `profsync.annotate`, are public; all else is private. Each is imported at its first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+_HOMES = {
+    "capturing.capture": ("capture",),
+    "shipping.sync": ("sync",),
+    "trace.convert": ("convert",),
+    "analysis.report": ("report",),
+    "analysis.results": ("Report",),
+    "results": (
+        "CaptureResult",
+        "ConvertResult",
+        "FailedFile",
+        "HostResult",
+        "HuntResult",
+        "ShippedHost",
+        "SyncResult",
+    ),
+    "errors": ("CaptureError", "Code", "LogdirError", "Problem", "ProfsyncError", "TraceError", "UsageError"),
+}
+
+__all__ = [
+    "CaptureError",
+    "CaptureResult",
+    "Code",
+    "ConvertResult",
+    "FailedFile",
+    "HostResult",
+    "HuntResult",
+    "LogdirError",
+    "Problem",
+    "ProfsyncError",
+    "Report",
+    "ShippedHost",
+    "SyncResult",
+    "TraceError",
+    "UsageError",
+    "capture",
+    "convert",
+    "report",
+    "sync",
+]
+
+if TYPE_CHECKING:
+    from profsync.analysis.report import report
+    from profsync.analysis.results import Report
+    from profsync.capturing.capture import capture
+    from profsync.errors import CaptureError, Code, LogdirError, Problem, ProfsyncError, TraceError, UsageError
+    from profsync.results import (
+        CaptureResult,
+        ConvertResult,
+        FailedFile,
+        HostResult,
+        HuntResult,
+        ShippedHost,
+        SyncResult,
+    )
+    from profsync.shipping.sync import sync
+    from profsync.trace.convert import convert
+else:
+
+    def __getattr__(name):
+        if name == "annotate":
+            return importlib.import_module("profsync.annotate")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"profsync.{home}"), name)
+        raise AttributeError(f"module 'profsync' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

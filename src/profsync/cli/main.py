@@ -89,4 +89,6 @@ def run(args: list[str]) -> int:
 def main() -> NoReturn:
     # Unwind on SIGTERM as on Ctrl-C, so that temporary files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats, less clearly, what profsync reports.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, and none is used.
     sys.exit(run(sys.argv[1:]))

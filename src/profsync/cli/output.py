@@ -58,6 +58,12 @@ def complain(problem: Problem) -> None:
     note(f"  fix  {problem.fix}")
 
 
+def failure(subject: str, problem: Problem) -> None:
+    """Report one of several things that were tried."""
+    note(f"failed: {problem.message}" if subject in problem.message else f"failed: {subject}: {problem.message}")
+    note(f"  fix  {problem.fix}")
+
+
 def finish(result: R, as_json: bool, render: Callable[[R], None]) -> NoReturn:
     """Print a command's result, and exit with the status of its error."""
     if as_json:

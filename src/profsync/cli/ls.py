@@ -1,0 +1,46 @@
+"""`profsync ls`"""
+
+from dataclasses import dataclass
+
+from profsync.cli import options, output
+from profsync.errors import Problem
+from profsync.logdir.catalog import RunInfo, list_runs
+from profsync.logdir.location import open_logdir, require_folder
+from profsync.names import command_line
+from profsync.units import format_size
+
+_MOST_HOSTS = 3
+
+
+@dataclass(frozen=True)
+class RunList:
+    logdir: str
+    runs: list[RunInfo]
+    error: Problem | None = None
+
+
+def command(logdir: options.LogdirArgument, as_json: options.AsJson = False) -> None:
+    """List the runs in a logdir, newest first."""
+    store = require_folder(open_logdir(logdir))
+    output.finish(RunList(store.location, list_runs(store)), as_json, _render)
+
+
+def _render(result: RunList) -> None:
+    if not result.runs:
+        output.note(f"{result.logdir} has no runs; to learn why: {command_line('doctor', '--logdir', result.logdir)}")
+        return
+    output.say_table(("RUN", "TIME (UTC)", "HOSTS", "EVENTS", "SIZE", "LABELS"), map(_row, result.runs), numeric=(3, 4))
+    for run in result.runs:
+        for warning in run.warnings:
+            output.warn(warning)
+
+
+def _row(run: RunInfo) -> tuple[str, ...]:
+    return (
+        run.run,
+        (run.time or "")[:19].replace("T", " "),
+        ", ".join(host.host for host in run.hosts) if len(run.hosts) <= _MOST_HOSTS else f"{len(run.hosts)} hosts",
+        "-" if run.events is None else f"{run.events:,}",
+        format_size(run.size),
+        " ".join(f"{key}={value}" for key, value in run.labels.items()),
+    )

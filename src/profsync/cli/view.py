@@ -1,0 +1,96 @@
+"""`profsync view`"""
+
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from profsync.cli import lifetime, options, output, tensorboard
+from profsync.errors import ProfsyncError
+from profsync.logdir.catalog import list_runs
+from profsync.logdir.folder import FolderStore
+from profsync.logdir.layout import TRACES, XPLANE
+from profsync.logdir.location import is_url, open_logdir, require_folder
+from profsync.logdir.store import Store
+from profsync.names import command_line
+from profsync.results import SyncResult
+from profsync.shipping.scan import Source
+from profsync.shipping.sync import sync
+from profsync.shipping.watch import watching
+from profsync.units import parse_size
+
+_MIRROR_SECONDS = 5.0
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="LOGDIR|FILE", help="A folder, a bucket's URL or a trace file.")],
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=65535, help="Default: 6006, or any port if that is taken.")
+    ] = None,
+    max_json_size: options.MaxJsonSize = options.DEFAULT_MAX_JSON_SIZE,
+) -> None:
+    """Start TensorBoard on loopback, and print the link to the newest trace."""
+    tensorboard.require_installed()
+    with ExitStack() as stack:
+        logdir = _viewable(source, parse_size(max_json_size, "--max-json-size"), stack)
+        viewer = stack.enter_context(tensorboard.running(logdir, port))
+        newest = ((run.run, host.host) for run in list_runs(FolderStore(logdir)) for host in run.hosts
+                  if any(file.name.endswith(XPLANE) for file in host.files))  # fmt: skip
+        if found := next(newest, None):
+            output.say(viewer.trace_link(*found))
+        else:
+            output.warn(f"there is no trace yet; to learn why: {command_line('doctor', '--logdir', source)}")
+            output.say(f"{viewer.url}/#profile")
+        output.note(f"TensorBoard is at {viewer.url}/#profile until you press Ctrl-C")
+        _wait(viewer, lifetime.until_signalled())
+
+
+def _wait(viewer: tensorboard.Viewer, ending: threading.Event) -> None:
+    while not ending.wait(0.5):
+        viewer.check_alive()
+
+
+def _viewable(source: str, max_json_bytes: int, stack: ExitStack) -> Path:
+    """Return a folder that TensorBoard can read: the source itself, or else a temporary copy."""
+    is_file = not is_url(source) and Path(source).is_file()
+    if not is_file:
+        store = require_folder(open_logdir(source))
+        if store.root and not _needs_mending(store):
+            return store.root
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="profsync-view-")))
+    with output.progress("preparing a copy for TensorBoard") as update:
+        if is_file:
+            from profsync.shipping.importing import import_files
+
+            result = import_files([Path(source)], copy, max_json_bytes=max_json_bytes, progress=update)
+        else:
+            result = sync(source, copy, max_json_bytes=max_json_bytes)
+    _report(result)
+    if not is_file:
+        output.note(f"showing a temporary copy; to keep one: {command_line('sync', source, './logs')}")
+        stack.enter_context(watching(source, copy, interval=_MIRROR_SECONDS, max_json_bytes=max_json_bytes, grace=0))
+    return copy
+
+
+def _needs_mending(store: Store) -> bool:
+    """Is there a trace that TensorBoard would not show as it lies, and that was not mended in place?"""
+    wanted, shown = set(), set()
+    for _, bundles in Source(store).scan(lambda folder, error: None):
+        for bundle in bundles:
+            if not bundle.files.keys().isdisjoint(TRACES):
+                wanted.add((bundle.run, bundle.host))
+            if bundle.folder == bundle.run.folder and XPLANE in bundle.files:
+                shown.add((bundle.run, bundle.host))
+    return not wanted <= shown
+
+
+def _report(result: SyncResult) -> None:
+    if result.error and not result.shipped:
+        raise ProfsyncError(result.error.code, result.error.message, result.error.fix)
+    for warning in result.warnings:
+        output.warn(warning)
+    for failed in result.failed:
+        output.failure(failed.path, failed.error)

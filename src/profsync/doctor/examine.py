@@ -1,0 +1,91 @@
+"""Why is there no trace viewer? Runs the checks that the given worker, spool and logdir allow."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from profsync.capturing.spool import DEFAULT_SPOOL, Spool
+from profsync.doctor import viewer
+from profsync.doctor.files import Files
+from profsync.doctor.mount import examine_mount
+from profsync.doctor.results import Diagnosis, DoctorResult
+from profsync.doctor.worker import examine_worker
+from profsync.errors import Code, Problem, ProfsyncError
+from profsync.logdir.location import open_logdir, open_store, require_folder
+from profsync.names import command_line
+from profsync.shipping.sync import sync
+from profsync.units import format_count
+from profsync.worker.address import Address, Tls
+
+
+def examine(
+    *,
+    host: Address | None,
+    tls: Tls | None,
+    spool: str | None,
+    worker_spool: str | None,
+    logdir: str | None,
+    tensorboard_logdir: str | None,
+    plugin_version: str | None,
+) -> DoctorResult:
+    folder = Spool(spool or DEFAULT_SPOOL, worker_spool)
+    outcomes: list[str | Diagnosis] = []
+    if host:
+        outcomes += examine_worker(host, tls, folder)
+    if logdir:
+        outcomes += _examine_logdir(logdir, str(folder.path), plugin_version or viewer.installed_plugin())
+    if spool:
+        outcomes += _examine_spool(folder, logdir)
+    for spelled in _spellings(logdir, tensorboard_logdir):
+        outcomes += viewer.examine_button(spelled, folder.worker_path if spool or worker_spool else None)
+    findings = tuple(outcome for outcome in outcomes if isinstance(outcome, Diagnosis))
+    return DoctorResult(
+        tuple(outcome for outcome in outcomes if isinstance(outcome, str)), findings, _verdict(findings)
+    )
+
+
+def _examine_logdir(logdir: str, spool: str, plugin: str | None) -> Iterator[str | Diagnosis]:
+    store = open_logdir(logdir)
+    if store.location != open_store(logdir).location:
+        message = f"{logdir} is a logdir's plugins/profile, and TensorBoard must be given the logdir itself"
+        yield Diagnosis("doubled_path", message, f"tensorboard --logdir {store.location}")
+    try:
+        require_folder(store)
+        yield from Files(store, spool, viewer.parse_version(plugin) if plugin else None).examine()
+    except ProfsyncError as error:
+        yield Diagnosis.of(error.problem)
+    else:
+        yield from examine_mount(store)
+
+
+def _examine_spool(spool: Spool, logdir: str | None) -> Iterator[str | Diagnosis]:
+    if not spool.path.is_dir():
+        fix = "give the folder where the worker's volume is mounted; if it has never been profiled, all may be well"
+        yield Diagnosis("no_spool", f"the spool {spool.path} does not exist", fix, "warning")
+        return
+    if not os.access(spool.path, os.W_OK):
+        message = f"uid {os.geteuid()} cannot write to the spool {spool.path}, so the sidecar cannot capture"
+        yield Diagnosis(Code.SPOOL_UNWRITABLE.value, message, f"chmod 1777 {spool.path}", "warning")
+    else:
+        yield f"the spool {spool.path} can be read and written"
+    if logdir and os.path.realpath(logdir) != os.path.realpath(spool.path):
+        with suppress(ProfsyncError):  # The logdir's own checks have said why.
+            if waiting := sync(spool.path, logdir, dry_run=True).shipped:
+                message = f"the logdir lacks {format_count(len(waiting), 'host')} of the spool, as in {waiting[0].run}"
+                yield Diagnosis("not_shipped", message, command_line("sync", str(spool.path), logdir))
+
+
+def _spellings(logdir: str | None, given: str | None) -> list[str]:
+    """TensorBoard's --logdir: as the user says, else as a running TensorBoard has it."""
+    root = open_logdir(logdir).root if logdir else None
+    return [given] if given else sorted(viewer.running_logdirs(root)) if root else []
+
+
+def _verdict(findings: tuple[Diagnosis, ...]) -> Problem | None:
+    """A worker's trouble keeps its own code, and so the exit status that `capture` would have."""
+    first = next((finding for finding in findings if finding.severity == "error"), None)
+    if first is None:
+        return None
+    return Problem(next((code for code in Code if code.value == first.code), Code.NO_VIEWER), first.message, first.fix)

@@ -1,0 +1,126 @@
+"""Checking what lies in a logdir. Nothing is changed."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from profsync.doctor.results import Diagnosis
+from profsync.doctor.viewer import Version
+from profsync.errors import Code, LogdirError, TraceError
+from profsync.logdir import layout
+from profsync.logdir.layout import CHROME, PROFILE, PYTORCH, TRACES, XPLANE, Run, join
+from profsync.logdir.store import Entry, Store
+from profsync.names import command_line
+from profsync.shipping.check import check
+from profsync.shipping.scan import Bundle, Source
+from profsync.trace.formats import viewers_show
+from profsync.trace.framing import check_xplane
+from profsync.units import format_count
+
+_FIRST_TO_READ_XPLANES = (2, 4)
+_FIRST_TO_IGNORE_JSON = (2, 16)
+
+
+class Files:
+    def __init__(self, store: Store, spool: str, plugin: Version | None) -> None:
+        self._store = store
+        self._spool = spool
+        self._plugin = plugin
+        self._mend = command_line("sync", store.location, store.location)
+
+    def examine(self) -> Iterator[str | Diagnosis]:
+        unreadable: list[LogdirError] = []
+        found = [b for _, bundles in Source(self._store).scan(lambda _, e: unreadable.append(e)) for b in bundles]
+        yield from (Diagnosis.of(error.problem) for error in unreadable)
+        placed = {(bundle.run, bundle.host): bundle for bundle in found if bundle.folder == bundle.run.folder}
+        diagnoses = [
+            *(d for bundle in found if bundle.folder != bundle.run.folder for d in self._misplaced(bundle, placed)),
+            *(d for bundle in placed.values() for d in self._host(bundle)),
+            *(d for folder in dict.fromkeys(bundle.folder for bundle in placed.values()) for d in self._caches(folder)),
+        ]
+        yield from diagnoses
+        if not found and not unreadable:
+            fix = f"ship what the worker wrote, with: {self._ship}; or take one: profsync capture --host HOST:PORT"
+            yield Diagnosis("no_runs", f"{self._store.location} has no {PROFILE} with a run in it", fix)
+        elif found and not diagnoses:
+            runs = format_count(len({run for run, _ in placed}), "run")
+            yield f"every host in {runs} has a trace that the viewer reads"
+
+    @property
+    def _ship(self) -> str:
+        return command_line("sync", self._spool, self._store.location)
+
+    def _path(self, key: str) -> str:
+        return join(self._store.location, key)
+
+    def _misplaced(self, bundle: Bundle, placed: dict[tuple[Run, str], Bundle]) -> Iterator[Diagnosis]:
+        copy = placed.get((bundle.run, bundle.host))
+        if copy and bundle.files.keys() <= copy.files.keys():
+            return  # It was mended in place, which removes nothing.
+        where = self._path(next(iter(bundle.files.values())).key)
+        if f"{PROFILE}/{PROFILE}/" in bundle.folder:
+            yield Diagnosis("doubled_path", f"{where} is under {PROFILE} twice, where no viewer looks", self._mend)
+        elif bundle.folder and layout.run_in(bundle.folder) is None:
+            yield Diagnosis("missing_plugins_profile", f"{where} is not under {PROFILE}/RUN", self._mend)
+        else:
+            yield Diagnosis("loose_file", f"{where} lies loose, and not in a run", self._mend)
+
+    def _host(self, bundle: Bundle) -> Iterator[Diagnosis]:
+        files, who = bundle.files, f"{bundle.name} in the run {bundle.run.label}"
+        if files.keys().isdisjoint(TRACES):
+            if any(map(layout.known_suffix, (entry.name for entry in files.values()))):
+                message = f"{who} has the worker's reply but no trace, which stayed on the worker's own disk"
+                yield Diagnosis("reply_without_trace", message, f"where the worker's folder can be seen: {self._ship}")
+        elif XPLANE in files:
+            yield from self._xplane(files[XPLANE])
+            if self._plugin and self._plugin < _FIRST_TO_READ_XPLANES and CHROME not in files:
+                message = f"{who} has only an XPlane, which the plugin {'.'.join(map(str, self._plugin))} does not read"
+                yield Diagnosis("plugin_too_old", message, f"{self._mend} --chrome-trace")
+        elif not files.keys().isdisjoint((CHROME, *PYTORCH)):
+            reads_it = CHROME in files and self._plugin is not None and self._plugin < _FIRST_TO_IGNORE_JSON
+            message = f"{who} has its trace only as JSON, which today's TensorBoard ignores"
+            yield Diagnosis("gzip_only", message, self._mend, "warning" if reads_it else "error")
+
+    def _xplane(self, entry: Entry) -> Iterator[Diagnosis]:
+        path = self._path(entry.key)
+        again = f"{self._remove(path)} && {self._ship}"
+        if entry.size == 0:
+            yield Diagnosis("empty_xplane", f"{path} is empty, so its trace viewer is blank", again)
+        if entry.size == 0 or self._store.root is None:  # Checking a bucket's files would download them all.
+            return
+        try:
+            check(self._store.root / entry.key, XPLANE, count_up_to=0)
+            planes = check_xplane(self._store.root / entry.key, count=False).planes
+        except TraceError as error:
+            if error.code is Code.NO_EVENTS:
+                yield Diagnosis("empty_xplane", error.message, f"{self._remove(path)}, and {error.fix}")
+            else:
+                code = "truncated_xplane" if error.code is Code.TRUNCATED else "damaged_xplane"
+                yield Diagnosis(code, f"{error.message}. One such file takes every tool from its run", again)
+        except OSError as error:
+            yield Diagnosis(
+                Code.IO_ERROR.value, f"cannot read {path}: {error.strerror}", f"chmod a+r {shlex.quote(path)}"
+            )
+        else:
+            if not viewers_show(planes):
+                message = f"{path} has no host plane, or planes whose names make viewers hide their events"
+                yield Diagnosis(
+                    "hidden_planes", message, command_line("import", path, "--logdir", self._store.location), "warning"
+                )
+
+    def _caches(self, folder: str) -> Iterator[Diagnosis]:
+        files = self._store.list(folder).files
+        xplanes = {name.removesuffix(XPLANE): entry for name, entry in files.items() if name.endswith(XPLANE)}
+        stale = [
+            self._path(cache.key)
+            for name, cache in sorted(files.items())
+            if layout.is_viewer_cache(name)
+            and any(layout.is_stale_after(name, host) and cache.modified < e.modified for host, e in xplanes.items())
+        ]
+        if stale:
+            message = f"the viewer's caches in {self._path(folder)} are older than a trace, so it shows old data"
+            yield Diagnosis("stale_cache", message, self._remove(*stale))
+
+    def _remove(self, *paths: str) -> str:
+        return shlex.join(["rm", *paths]) if self._store.root else f"remove {', '.join(paths)} from the bucket"
