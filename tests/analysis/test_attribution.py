@@ -108,6 +108,15 @@ def test_batches_are_found_by_time_where_the_trace_has_no_links(tmp_path):
     assert (host.requests.count, host.requests.running_ms, host.batching.queue_max_ms) == approx((10, 2, 10))
 
 
+def test_batch_of_tensorflow_2_3_owns_the_unlinked_function_that_it_runs(tmp_path):
+    queued = [session_run(1, 0, 20), span("Schedule:1", 1, 0.1, _pt=SCHEDULER, _p=1)]
+    running = [span("ProcessBatch:3", 11, 8, "batch_threads_", _ct=SCHEDULER, _c=1), *work(-5, 12, {"dense": 3})]
+    leftover = [*work(99, 2, {"cut": 1}, "tf_Compute/1"), *work(99, 11.5, {"cut": 1}, "tf_Compute/1")]
+    host = host_of(tmp_path, [*queued, *running, *leftover])
+    assert (host.requests.running_ms, host.unattributed_ms) == (3, 2)
+    assert (host.batching.mean_size, host.batching.queue_max_ms) == (3, 10)
+
+
 def test_request_is_charged_through_a_batch_within_a_batch(tmp_path):
     outer = [
         span("ProcessBatch", 2, 10, "batch_threads_ 1", _ct=SCHEDULER, _c=1),

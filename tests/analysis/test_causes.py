@@ -99,6 +99,11 @@ def test_one_long_stall_does_not_hide_the_cause_that_cost_more(tmp_path):
     assert "The slowest request took 404 ms" in verdict
 
 
+def test_verdict_says_when_it_counted_only_the_slowest(tmp_path):
+    host = host_of(tmp_path, traffic(600, {"embed": 1}, slow={index: {"embed": 50} for index in range(250)}))
+    assert "to at least 200 of 600 requests" in host.verdict
+
+
 def test_hunt_gets_a_verdict_only_over_its_threshold(tmp_path):
     path = write(tmp_path, traffic(100, jitter=0, slow={40: {"dense_1": 30}}))
     assert slowest_request(path, threshold_ms=35) == SlowestRequest(100, approx(34.1), approx(51), None)

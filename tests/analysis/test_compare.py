@@ -29,7 +29,7 @@ def test_changes_come_largest_first_with_ops_that_appeared_and_vanished(against)
     assert changes(result.comparison) == expected
     assert (result.comparison.ops[0].base_ms, result.comparison.ops[0].ms) == approx((1, 4), rel=0.02)
     assert result.error.code is Code.SLOWER_THAN_BASE
-    assert "op dense_1 went from" in result.verdict
+    assert "op dense_1 takes 4" in result.verdict
 
 
 @pytest.mark.parametrize(("gate", "fails"), [("10%", True), ("20%", False)])
@@ -37,6 +37,14 @@ def test_gate_fails_only_past_its_allowance(against, gate, fails):
     result = against(traffic(ops={**MODEL, "dense_1": 1.6}), gate=gate)
     assert (result.comparison.change, result.comparison.slower_by) == ("slower", approx(0.146, abs=0.01))
     assert bool(result.error) == fails
+
+
+def test_many_small_ops_that_each_got_slower_add_up_to_a_regression(against):
+    model = {f"{kind}_{index}": 0.1 for kind in ("conv", "norm", "relu") for index in range(15)}
+    slower = {name: 0.2 if name.startswith("conv") else length for name, length in model.items()}
+    result = against(traffic(30, slower), traffic(30, model, seed=1))
+    assert {op.name.split("_")[0] for op in result.comparison.ops} == {"conv"}
+    assert result.error.code is Code.SLOWER_THAN_BASE
 
 
 def test_faster_model_passes_the_gate(against):

@@ -138,7 +138,26 @@ def _ways_up(events: Events) -> tuple[Column, Column]:
         )
     up = events.parent.copy()
     up[consumers.rows] = at(producers.rows, match)
-    return up, mask_of(consumers.rows[(match < 0) & ~on_device], len(events))
+    orphans = (match < 0) & ~on_device
+    if orphans.any():
+        up[consumers.rows[orphans]] = _adopting_batches(events, consumers.rows[orphans], consumers.values[orphans])
+    return up, mask_of(consumers.rows[orphans], len(events)) & (up < 0)
+
+
+def _adopting_batches(events: Events, rows: Column, keys: Column) -> Column:
+    """Up to TensorFlow 2.3 a batch has no link to the function that it runs: take the first to begin during it."""
+    batches = np.setdiff1d(events.rows(Role.BATCH), events.parent[events.producers.rows])
+    if not len(batches):
+        return np.full(len(rows), -1)
+    _, function = np.unique(keys, return_inverse=True)
+    begins = np.full(function.max() + 1, np.iinfo(np.int64).max)
+    np.minimum.at(begins, function, np.where(events.role[rows] == Role.EXECUTOR, events.start[rows], begins[0]))
+    first = latest_match(np.zeros(len(batches)), -events.start[batches], np.zeros(len(begins)), -begins)
+    during = (first >= 0) & (begins[first] < events.end[batches])
+    adopter = np.full(len(begins), -1)
+    adopter[first[during]] = batches[during]
+    adopters: Column = adopter[function]
+    return adopters
 
 
 def _batches(events: Events, rounds: Rounds) -> Column:

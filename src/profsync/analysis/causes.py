@@ -32,7 +32,6 @@ from profsync.trace.model import Column
 ORDINARY = 1.2
 _SLOW = 1.5
 _TYPICAL_ROUNDS = 31
-_MOST_EXPLAINED = 500
 _SHORTEST_TAIL = 0.5  # Of the way from the median to p99.
 
 Key = tuple[PartKind, str]
@@ -111,9 +110,7 @@ class Causes:
         """Return the rounds that stand out, slowest first."""
         latency = self._attribution.latency
         halfway = self._median + _SHORTEST_TAIL * (np.percentile(latency, 99) - self._median)
-        return self.slowest_first[
-            : min(np.count_nonzero(latency > max(_SLOW * self._median, halfway)), _MOST_EXPLAINED)
-        ]
+        return self.slowest_first[: np.count_nonzero(latency > max(_SLOW * self._median, halfway))]
 
     def explain(self, round_: int) -> SlowRequest:
         attribution = self._attribution

@@ -93,9 +93,9 @@ class Cover:
     @classmethod
     def of(cls, start: Column, end: Column) -> Cover:
         start, end = np.sort(start), np.sort(end)  # Which end goes with which start makes no difference to the union.
-        opens = np.ones(len(start), bool)
-        opens[1:] = start[1:] > end[:-1]
-        start, end = start[opens], end[np.roll(opens, -1)]
+        gaps = np.ones(len(start) + 1, bool)
+        gaps[1:-1] = start[1:] > end[:-1]
+        start, end = start[gaps[:-1]], end[gaps[1:]]
         return cls(start, end, np.concatenate(([0], np.cumsum(end - start))))
 
     @property

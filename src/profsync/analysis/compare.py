@@ -33,7 +33,7 @@ _MOST_OUTLIERS = 10
 
 
 def compare(base: Sample, sample: Sample, base_name: str) -> Comparison:
-    enough = base.unit == sample.unit and min(len(base.latency), len(sample.latency)) >= FEWEST_ROUNDS
+    enough = min(len(base.latency), len(sample.latency)) >= FEWEST_ROUNDS
     change: Change = "unclear"
     percentile: Literal["p50", "p99"] = "p50"
     slower_by = noise = None
@@ -98,7 +98,8 @@ def _changed_parts(base: Sample, sample: Sample) -> dict[str, float]:
     shifts = {name: math.log(after[name][MEDIAN] / before[name][MEDIAN]) for name in before if name in after}
     drift = _drift(base, sample, shifts.values())
     least = _LEAST_OP_SHARE * float(np.median(base.latency))
-    changed = {}
+    changed: dict[str, float] = {}
+    minor: dict[str, float] = {}
     for name, shift in shifts.items():
         old, new = before[name], after[name]
         band = max(_DEVIATIONS * math.hypot(old[WANDER], new[WANDER]), _LEAST_OP_CHANGE)
@@ -106,9 +107,11 @@ def _changed_parts(base: Sample, sample: Sample) -> dict[str, float]:
         delta = (new[MEDIAN] - old[MEDIAN]) * min(old[SHARE], new[SHARE])
         runs = min(old[SHARE] * len(base.latency), new[SHARE] * len(sample.latency))
         real = round(runs) >= FEWEST_ROUNDS and not faster - band <= shift <= slower + band
-        matters = abs(delta) >= (least / 5 if abs(shift) > _STARK else least) and (new[MEAN] - old[MEAN]) * shift > 0
-        if real and matters:
-            changed[name] = delta
+        if real and (new[MEAN] - old[MEAN]) * shift > 0:
+            matters = abs(delta) >= (least / 5 if abs(shift) > _STARK else least)
+            (changed if matters else minor)[name] = delta
+    if abs(sum(minor.values())) >= 2 * least:
+        changed |= minor
     for sign, here, there in ((1, sample, base), (-1, base, sample)):
         for name, figures in _only_in(here, there).items():
             if _chance_here(here, there) ** (figures[SHARE] * len(here.latency)) < _UNLIKELY:

@@ -17,6 +17,7 @@ from profsync.analysis.results import HostReport, Latency, Part, SlowRequest, St
 from profsync.analysis.sample import Sample, sample_of
 
 _MOST_LISTED = 5
+_MOST_EXPLAINED = 200
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,11 @@ def analyse_host(host: str, path: Path, *, max_json_bytes: int, with_charts: boo
     if rounds.unit:
         causes = Causes(attribution)
         slow_count = len(causes.slow_rounds())
-        explained = [causes.explain(each) for each in causes.slowest_first[: max(slow_count, _MOST_LISTED)].tolist()]
+        wanted = min(max(slow_count, _MOST_LISTED), _MOST_EXPLAINED)
+        explained = [causes.explain(each) for each in causes.slowest_first[:wanted].tolist()]
         slow = explained[:slow_count]
         typical, tail = causes.typical(_MOST_LISTED), group_by_cause(slow)
-        verdict = wording.host_verdict(rounds.unit, latency, typical, tail, explained[0])
+        verdict = wording.host_verdict(rounds.unit, latency, typical, tail, explained[0], more=slow_count > wanted)
         if with_charts:
             charts = draw_charts(attribution, causes, explained[0].cause)
     else:

@@ -68,7 +68,7 @@ _NOT_KERNELS = (NVTX, "gpu_user_annotation", "cuda_sync", "overhead")
 _OP = re.compile(r"(.*[^:\s]):([A-Z_]\w*)", re.DOTALL)
 _RUNTIME = re.compile(
     r".*\w::\w|TFE_|TF_|Eager(Execute|LocalExecute|CopyToDevice|KernelExecute)|Executor[A-Z]|ScheduleWith"
-    r"|ScheduleOutputTask|(Concat|Merge)InputTensors|RemoteCallOp|RunGraph|[A-Z]\w+(Produce|Consume)$|tf\.constant$"
+    r"|ScheduleOutputTask|Schedule:\d|(Concat|Merge)InputTensors|RemoteCallOp|RunGraph|[A-Z]\w+(Produce|Consume)$|tf\.constant$"
     r"|convert_to_tensor$|ValidateInputTypeAndPlacement|Wait for \w+ holds|end: |DevicePut|shard_args?$|np\.asarray"
     r"|ArrayImpl\."
 )
@@ -77,7 +77,9 @@ _RUNTIME_THREAD = re.compile(
 )
 _DERIVED_LINE = re.compile(r"(TensorFlow|Framework|XLA|Async XLA|Sparse Core) |Steps$|Source|Launch Stats|Overlay")
 _NVTX_COUNTER = re.compile(r", (seq|op_id) = .*", re.DOTALL)  # PyTorch's emit_nvtx makes every name unique.
-_TIMELINE_STREAM = re.compile(r"(?i).*gpu:(\d+)/(stream:\w+|memcpy)")
+# timeline.Timeline has a process for the host's side of a GPU's ops, and one that repeats all its streams.
+_TIMELINE_LAUNCHES = re.compile(r"gpu:\d+ Compute", re.IGNORECASE)
+_TIMELINE_ALL_STREAMS = "/stream:all"
 
 XLA_OPS, XLA_MODULES = "XLA Ops", "XLA Modules"
 
@@ -90,6 +92,8 @@ def host_role(name: Name) -> Role:
         return _BY_CATEGORY[name.category]
     if text in _BY_NAME:
         return _BY_NAME[text]
+    if batch_size(text) is not None:
+        return Role.BATCH
     if text.startswith("$"):  # Python's own frames.
         return Role.IGNORED
     if text.startswith("Iterator::"):
@@ -99,6 +103,12 @@ def host_role(name: Name) -> Role:
     if _OP.fullmatch(text):
         return Role.OP
     return Role.RUNTIME if _RUNTIME.match(text) else Role.UNKNOWN
+
+
+def batch_size(label: str) -> int | None:
+    """Return the size in the name that TensorFlow 2.2 and 2.3 give to a batch."""
+    match = re.fullmatch(r"ProcessBatch:(\d{1,9})", label)
+    return int(match[1]) if match else None
 
 
 def device_role(name: Name) -> Role:
@@ -134,10 +144,11 @@ def track_devices(trace: Trace) -> list[str | None]:
     streamed = {track.plane for track in trace.tracks if track.name.startswith("Stream #")}
     for track in trace.tracks:
         plane = trace.planes[track.plane]
-        if stream := _TIMELINE_STREAM.match(plane.name):
-            devices.append("" if stream[2] == "stream:all" else f"GPU:{stream[1]}")
-        elif plane.device is None or plane.device.startswith("CUSTOM:"):
+        place = f"{plane.name} {track.name}"  # Converting a file can move a process's name into its tracks'.
+        if plane.device is None or plane.device.startswith("CUSTOM:") or _TIMELINE_LAUNCHES.search(place):
             devices.append(None)
+        elif _TIMELINE_ALL_STREAMS in place:
+            devices.append("")
         elif track.name in (XLA_OPS, XLA_MODULES):
             devices.append("" if track.plane in streamed else plane.device)
         else:

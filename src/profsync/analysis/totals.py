@@ -24,7 +24,8 @@ def window_of(events: Events) -> int:
     seen = int(events.end.max() - events.start.min()) if len(events) else 0
     for plane in events.trace.planes:
         start, stop = plane.stats.get("profile_start_time"), plane.stats.get("profile_stop_time")
-        if isinstance(start, int) and isinstance(stop, int):
+        # A converted file has these times too, but there they are only its clock's zero and its last event.
+        if isinstance(start, int) and isinstance(stop, int) and "profile_options" in plane.stats:
             return max(stop - start, seen)
     return seen
 
@@ -47,7 +48,7 @@ def latency_of(latency: Column, window: float, running: Column | None = None) ->
 
 
 def batching_of(attribution: Attribution) -> Batching | None:
-    args, seats = attribution.events.args, attribution.seats
+    events, args, seats = attribution.events, attribution.events.args, attribution.seats
     padded = args["batch_size_after_padding"].values
     padding = args["padding_amount"].values
     batches = len(attribution.start) - attribution.count
@@ -55,6 +56,9 @@ def batching_of(attribution: Attribution) -> Batching | None:
         return None
     known = len(padded) == len(padding) and padded.sum() > 0
     sizes = padded - padding if known else args["batch_size_before_padding"].values
+    if not len(sizes):
+        named = (roles.batch_size(events.labels[label]) for label in events.label[events.rows(Role.BATCH)].tolist())
+        sizes = np.array([size for size in named if size is not None])
     queued = seats.taken - seats.queued
     return Batching(
         batches=batches or len(padded),

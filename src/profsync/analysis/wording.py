@@ -88,8 +88,8 @@ def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary:
     return _sentence(f"{lead}: {phrase(cause)} added {time(cause.extra_ms)}")
 
 
-def _tail_sentence(cause: TailCause, unit: str, count: int, median_ms: float) -> str:
-    some = f"{cause.count:,} of {format_count(count, unit)}"
+def _tail_sentence(cause: TailCause, unit: str, count: int, median_ms: float, more: bool) -> str:
+    some = f"{'at least ' if more else ''}{cause.count:,} of {format_count(count, unit)}"
     longest = f" (one {time(cause.max_ms)})" if cause.max_ms > 1.5 * cause.latency_ms else ""
     took = f"{time(cause.latency_ms)}{longest} against a median of {time(median_ms)}"
     if cause.extra_ms < _MAIN_SHARE * (cause.latency_ms - median_ms):
@@ -100,9 +100,12 @@ def _tail_sentence(cause: TailCause, unit: str, count: int, median_ms: float) ->
 
 
 def host_verdict(
-    unit: str, latency: Latency, typical: Sequence[Part], tail: Sequence[TailCause], slowest: SlowRequest
+    unit: str, latency: Latency, typical: Sequence[Part], tail: Sequence[TailCause], slowest: SlowRequest, more: bool
 ) -> str:
-    """Say why the slow ones were slow, and where the time of the usual one goes, the weightier first."""
+    """Say why the slow ones were slow, and where the time of the usual one goes, the weightier first.
+
+    `more` says that there were more slow ones than `tail` explains.
+    """
     median = latency.p50_ms or 0.0
     usual = f"the {'median' if latency.count > 1 else 'only'} {unit} took {time(median)}"
     if typical and typical[0].ms > median / 2:
@@ -114,7 +117,7 @@ def host_verdict(
         rest = f" No {unit} stands out: the slowest took {time(latency.max_ms)}." if latency.count > 1 else ""
         return _sentence(usual) + rest
 
-    sentences = [_tail_sentence(tail[0], unit, latency.count, median)]
+    sentences = [_tail_sentence(tail[0], unit, latency.count, median, more)]
     same_cause = (slowest.cause.kind, slowest.cause.name) == (tail[0].kind, tail[0].name)
     if not same_cause and slowest.latency_ms > 1.5 * tail[0].latency_ms:
         sentences.append(request_verdict(slowest, unit, median, ordinary=False))
@@ -170,14 +173,14 @@ def device_line(device: Device) -> str:
 def finding_line(finding: Finding, hosts_in_run: int) -> str:
     if hosts_in_run == 1 or not finding.hosts:
         return finding.message
-    others = f" and {len(finding.hosts) - 1:,} more" if len(finding.hosts) > 1 else ""
-    return f"on {finding.hosts[0]}{others}, {finding.message}"
+    others = f" (likewise on {format_count(len(finding.hosts) - 1, 'other host')})" if finding.hosts[1:] else ""
+    return f"on {finding.hosts[0]}, {finding.message}{others}"
 
 
 def _change_line(change: OpChange, unit: str | None) -> str:
     if change.change in ("appeared", "vanished"):
         return f"{phrase(change)} {change.change}, at {time(abs(change.delta_ms))} a {unit}"
-    return f"{phrase(change)} went from {time(change.base_ms)} to {time(change.ms)} a {unit}"
+    return f"{phrase(change)} takes {time(change.ms)} a {unit} against {time(change.base_ms)}"
 
 
 def _against(comparison: Comparison, base: str) -> str:
@@ -202,7 +205,8 @@ def _reason(comparison: Comparison) -> str:
     culprits = [change for change in comparison.ops if change.delta_ms * sign > 0]
     if culprits:
         large = [change for change in culprits[:2] if abs(change.delta_ms) >= abs(culprits[0].delta_ms) / 4]
-        return ", and ".join(_change_line(change, comparison.unit) for change in large)
+        more = f" ({len(culprits) - len(large)} more changed)" if len(culprits) > len(large) > 1 else ""
+        return ", and ".join(_change_line(change, comparison.unit) for change in large) + more
     before, after = comparison.base_latency, comparison.latency
     return (
         f"no one op accounts for it; time in ops went from {time(before.running_ms)} to {time(after.running_ms)},"
@@ -213,7 +217,7 @@ def _reason(comparison: Comparison) -> str:
 def comparison_verdict(comparison: Comparison, fewest: int) -> str:
     if comparison.slower_by is None or comparison.noise is None:
         counts = f"the base has {comparison.base_latency.count:,} and this has {comparison.latency.count:,}"
-        return f"Cannot compare latency: that takes {fewest} requests on each side, or {fewest} steps, and {counts}."
+        return f"Cannot compare latency: that takes {fewest} requests or steps on each side, and {counts}."
     if comparison.change == "same":
         but = f" But {_change_line(comparison.ops[0], comparison.unit)}." if comparison.ops else ""
         return f"No change from the base: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"

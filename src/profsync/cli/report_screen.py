@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -53,12 +54,16 @@ def _lay_out(blocks: Sequence[_Block], width: int, most: int) -> list[str]:
             lines += block.lines(width, most)
         else:
             for text in block:
-                indent = "" if block is blocks[0] else " " * (12 if text.startswith(" ") else 2)
-                lines += textwrap.wrap(
-                    printable(text), width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
-                )
+                lines += _wrap(text, width, indent=0 if block is blocks[0] else 12 if text.startswith(" ") else 2)
         lines.append("")
     return lines[:-1]
+
+
+def _wrap(text: str, width: int, indent: int) -> list[str]:
+    """Break lines, but not inside a name or a path, nor between a number and its unit."""
+    glued = re.sub(r"(?<=\d) (?=[num]?s\b)", "\0", printable(text))
+    lines = textwrap.wrap(glued, width, subsequent_indent=" " * indent, break_on_hyphens=False, break_long_words=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _blocks(report: Report) -> Iterator[_Block]:
