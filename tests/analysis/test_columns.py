@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from profsync.analysis.columns import Cover, covered_by_group, enclosing, latest_match, medians, nearest
+from profsync.analysis.columns import Cover, covered_by_group, enclosing, latest_match, nearest, quantiles
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 intervals = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30), st.integers(0, 15)), max_size=30)
@@ -62,7 +62,7 @@ def test_match_is_the_latest_equal_key_so_far(asked, among):
 @given(pairs)
 def test_each_group_has_its_own_median(rows):
     expected = {key: statistics.median(value for other, value in rows if other == key) for key, _ in rows}
-    assert dict(zip(*medians(*columns(rows, 2)), strict=True)) == expected
+    assert dict(zip(*quantiles(*columns(rows, 2)), strict=True)) == expected
 
 
 @seeded

@@ -71,6 +71,11 @@ def test_unchanged_model_is_never_a_regression_on_a_machine_whose_speed_and_load
     assert [result.verdict for result in results if result.error] == []
 
 
+def test_op_that_load_stretches_in_most_requests_but_not_the_fastest_has_not_changed(against):
+    result = against(traffic(slow={index: {"dense_2": 3} for index in range(120) if index % 4}))
+    assert (result.comparison.ops, result.error) == ((), None)
+
+
 def test_rise_that_a_slower_machine_could_explain_passes_with_a_note(against):
     result = against(traffic(scale=lambda index: 1.3))
     assert (result.comparison.change, result.comparison.ops, result.error) == ("unclear", (), None)

@@ -73,13 +73,13 @@ def latest_match(keys: Column, times: Column, among_keys: Column, among_times: C
     return np.where((before >= 0) & (among_keys[match] == keys), match, -1)
 
 
-def medians(group: Column, values: Column) -> tuple[Column, Column]:
-    """Return the distinct groups, and the median of each one's values."""
+def quantiles(group: Column, values: Column, share: float = 0.5) -> tuple[Column, Column]:
+    """Return the distinct groups, and a quantile of each one's values: by default the median."""
     order = np.lexsort((values, group))
     group, values = group[order], values[order]
     first = np.flatnonzero(firsts(group))
-    size = np.diff(first, append=len(group))
-    return group[first], (values[first + (size - 1) // 2] + values[first + size // 2]) / 2
+    place = first + (np.diff(first, append=len(group)) - 1) * share
+    return group[first], (values[np.floor(place).astype(int)] + values[np.ceil(place).astype(int)]) / 2
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from profsync.analysis import wording
 from profsync.analysis.columns import ms
 from profsync.analysis.results import BATCH_WAIT, Change, Comparison, OpChange, Outlier
-from profsync.analysis.sample import CALLS, FEWEST_ROUNDS, MEAN, MEDIAN, QUEUE, SHARE, WANDER, Sample
+from profsync.analysis.sample import CALLS, FEWEST_ROUNDS, MEAN, MEDIAN, P10, QUEUE, SHARE, WANDER, Sample
 from profsync.analysis.totals import latency_of
 from profsync.trace.model import Column
 
@@ -102,12 +102,9 @@ def _changed_parts(base: Sample, sample: Sample) -> dict[str, float]:
     minor: dict[str, float] = {}
     for name, shift in shifts.items():
         old, new = before[name], after[name]
-        band = max(_DEVIATIONS * math.hypot(old[WANDER], new[WANDER]), _LEAST_OP_CHANGE)
-        faster, slower = (0, 0) if name == QUEUE else drift
         delta = (new[MEDIAN] - old[MEDIAN]) * min(old[SHARE], new[SHARE])
         runs = min(old[SHARE] * len(base.latency), new[SHARE] * len(sample.latency))
-        real = round(runs) >= FEWEST_ROUNDS and not faster - band <= shift <= slower + band
-        if real and (new[MEAN] - old[MEAN]) * shift > 0:
+        if round(runs) >= FEWEST_ROUNDS and _moved(old, new, (0, 0) if name == QUEUE else drift):
             matters = abs(delta) >= (least / 5 if abs(shift) > _STARK else least)
             (changed if matters else minor)[name] = delta
     if abs(sum(minor.values())) >= 2 * least:
@@ -117,6 +114,18 @@ def _changed_parts(base: Sample, sample: Sample) -> dict[str, float]:
             if _chance_here(here, there) ** (figures[SHARE] * len(here.latency)) < _UNLIKELY:
                 changed[name] = sign * _usual(figures)
     return changed
+
+
+def _moved(old: Column, new: Column, drift: tuple[float, float]) -> bool:
+    """Whether a part's time changed by more than noise and the machine can explain."""
+    sign = 1 if new[MEDIAN] > old[MEDIAN] else -1
+    allowed = abs(drift[sign > 0])
+    median, fastest = (sign * math.log(new[column] / old[column]) - allowed for column in (MEDIAN, P10))
+    if sign * (new[MEAN] - old[MEAN]) <= 0 or median <= _LEAST_OP_CHANGE:
+        return False
+    # Losing the core can stretch most runs of an op, and makes them wander, but leaves the fastest alone.
+    beyond_noise = median > _DEVIATIONS * math.hypot(old[WANDER], new[WANDER])
+    return fastest > _STARK or (beyond_noise and (fastest > median / 2 or median > 2 * _STARK))
 
 
 def _only_in(here: Sample, there: Sample) -> dict[str, Column]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profsync.analysis import roles
-from profsync.analysis.columns import at, firsts, mask_of, medians, nearest
+from profsync.analysis.columns import at, firsts, mask_of, nearest, quantiles
 from profsync.analysis.events import Events
 from profsync.analysis.results import Unit
 from profsync.analysis.roles import Role
@@ -94,7 +94,7 @@ def _loop_spans(events: Events) -> Column:
     extent[events.track[rows[first]]] = np.maximum.reduceat(events.end[rows], first) - events.start[rows[first]]
     count = np.bincount(name)
     duration = events.duration(rows)
-    regular = medians(name, duration)[1] * count >= np.bincount(name, duration) / 4
+    regular = quantiles(name, duration)[1] * count >= np.bincount(name, duration) / 4
     threads = np.bincount(np.unique(name * len(extent) + events.track[rows]) // len(extent))
     fills = np.bincount(name, duration / np.maximum(extent[events.track[rows]], 1)) >= threads / 2
     named = np.array([bool(_STEP_NAME.fullmatch(text)) for text in names])

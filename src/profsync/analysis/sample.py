@@ -15,7 +15,7 @@ import numpy as np
 
 from profsync.analysis import roles
 from profsync.analysis.attribution import Attribution
-from profsync.analysis.columns import at, medians
+from profsync.analysis.columns import at, quantiles
 from profsync.analysis.results import SlowRequest, Unit
 from profsync.trace.model import Column
 
@@ -24,7 +24,7 @@ _STRETCHES = 8
 _FEWEST_IN_A_STRETCH = 2
 
 # The columns of Sample.figures. MEAN is over all rounds. SHARE of them had the part, and the rest are over those.
-MEAN, MEDIAN, WANDER, SHARE, CALLS = _COLUMNS = range(5)
+MEAN, MEDIAN, P10, WANDER, SHARE, CALLS = _COLUMNS = range(6)
 QUEUE = ""  # The name of the one part that is not an op: the wait for a batch.
 
 
@@ -73,6 +73,8 @@ def sample_of(attribution: Attribution, window: float, slow: Sequence[SlowReques
     figures[:, MEAN] = np.bincount(name, time * served[owner], len(names)) / max(count, 1)
     figures[:, SHARE] = np.minimum(np.bincount(name, served[owner], len(names)) / max(count, 1), 1)
     figures[:, MEDIAN], figures[:, WANDER] = _level(name, stretch[owner], time, len(names))
+    timed, fastest = quantiles(name, time, 0.1)
+    figures[timed, P10] = np.maximum(fastest, 1)
     figures[:, CALLS] = calls / np.maximum(np.bincount(name, minlength=len(names)), 1)
     _, wander = _level(np.zeros(count, np.int64), stretch[:count], attribution.latency, 1)
     seen = figures[:, SHARE] > 0
@@ -90,10 +92,10 @@ def _sum_by(cell: Column, time: Column) -> tuple[Column, Column]:
 
 def _level(name: Column, stretch: Column, time: Column, size: int) -> tuple[Column, Column]:
     """Return each name's median over its stretches' medians, and its wander."""
-    cell, middle = medians(name * _STRETCHES + stretch, time)
+    cell, middle = quantiles(name * _STRETCHES + stretch, time)
     name, logs = cell // _STRETCHES, np.log(np.maximum(middle, 1))
     level = np.zeros(size)
-    seen, typical = medians(name, logs)
+    seen, typical = quantiles(name, logs)
     level[seen] = typical
     squares = np.bincount(name, (logs - level[name]) ** 2, size)
     return np.exp(level), np.sqrt(squares / np.maximum(np.bincount(name, minlength=size) - 1, 1))
