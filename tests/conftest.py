@@ -126,3 +126,14 @@ def cluster(tmp_path_factory):
     """A `Cluster`. Work in a `cluster.new_namespace()`."""
     with services.kubernetes(tmp_path_factory.mktemp("kubernetes")) as started:
         yield started
+
+
+@pytest.fixture
+def spool(tmp_path):
+    (tmp_path / "spool").mkdir()
+    return tmp_path / "spool"
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return tmp_path / "logs"

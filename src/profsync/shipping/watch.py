@@ -189,7 +189,10 @@ class Watcher:
         self._journal.error(Problem(Code.IO_ERROR, error.message, error.fix), topic="scan")
 
     def _enforce_caps(self) -> None:
-        if self.courier.in_place or not (self.spool_cap or self._remove_shipped):
+        if self.courier.in_place and (self.spool_cap or self._remove_shipped):
+            log.warning("the spool is the logdir itself, so nothing is removed from it; use profsync prune")
+            self.spool_cap, self._remove_shipped = None, False
+        if not (self.spool_cap or self._remove_shipped):
             return
         with self._changed:
             bad = self._backlog.set_aside()
