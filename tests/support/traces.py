@@ -9,7 +9,8 @@ from profsync.messages import declare
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
-XSpace = declare(
+# Protobuf 4 crashes if the class of a nested message is freed, so all of them are kept.
+_MESSAGES = declare(
     "tests.xplane",
     {
         "XSpace": {1: "repeated XPlane planes", 2: "repeated string errors", 3: "repeated string warnings"},
@@ -41,7 +42,8 @@ XSpace = declare(
         "Entry": {1: "int64 key", 2: "Metadata value"},
         "Metadata": {1: "int64 id", 2: "string name", 4: "string display_name", 5: "repeated XStat stats"},
     },
-)["XSpace"]
+)
+XSpace = _MESSAGES["XSpace"]
 
 
 class Span(NamedTuple):

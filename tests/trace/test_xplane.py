@@ -1,6 +1,7 @@
 import pytest
 
 from profsync.errors import Code
+from profsync.trace import xplane_reader
 from profsync.trace.formats import open_trace, viewers_show
 from profsync.trace.framing import check_xplane
 from tests.support.traces import FIXTURES, Span, XSpace, json_events, spans_in_xplane, xplane_bytes, xspace_of
@@ -8,7 +9,9 @@ from tests.support.traces import FIXTURES, Span, XSpace, json_events, spans_in_x
 REAL = FIXTURES / "tf-2.15.xplane.pb"
 
 
-def test_the_model_gives_what_protobuf_reads_on_every_pass():
+@pytest.mark.parametrize("remembered", [0, 20, 1000])
+def test_the_model_gives_what_protobuf_reads_on_every_pass(monkeypatch, remembered):
+    monkeypatch.setattr(xplane_reader, "_REMEMBERED_SIZES", remembered)
     with open_trace(REAL) as trace:
         for _ in range(2):
             spans = [

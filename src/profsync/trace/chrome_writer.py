@@ -162,7 +162,7 @@ class ChromeWriter:
         pieces[arg_at + 1] = self._values(args, rows)
         closers = _objects([b"}", b"}}"])
         pieces[at + 6 + 2 * counts] = closers.take(opened | (ordinary & (counts > 0)))
-        # A join needs 80 bytes for each piece, and one long name can be many pieces.
+        # In parts, since a join needs 80 bytes of its own for each piece.
         for offset in range(0, len(pieces), 8192):
             yield b"".join(pieces[offset : offset + 8192].tolist())
 

@@ -51,8 +51,7 @@ class EventRun(NamedTuple):
     """Consecutive events of a line, with their tags and lengths."""
 
     start: int
-    end: int
-    events: int
+    ends: list[int]  # Of each event, counted from `start`.
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ def line_parts(file: BinaryIO, line: Field) -> Iterator[Field | EventRun]:
             raise Malformed(f"the tag at byte {at:,} is padded")
         file.seek(at)
         ends = event_ends(file.read(min(RUN_BYTES, line.end - at))) or [field.end - at]
-        yield EventRun(at, at + ends[-1], len(ends))
+        yield EventRun(at, ends)
         at += ends[-1]
 
 
@@ -247,7 +246,7 @@ def check_xplane(path: Path, *, count: bool) -> XPlaneSummary:
                 if part.number == NAME:
                     name = text(file, part)
                 elif part.number == LINES and count:
-                    events += sum(run.events for run in line_parts(file, part) if isinstance(run, EventRun))
+                    events += sum(len(run.ends) for run in line_parts(file, part) if isinstance(run, EventRun))
                 elif part.number == LINES:
                     has_events |= any(inner.number == EVENTS for inner in fields(file, part, XLINE))
             if len(planes) < _MOST_LISTED:

@@ -24,7 +24,7 @@ _PHASE_KEY = re.compile(rb'"ph"\s*:')
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?(\d{1,19})\D')
 _OTHER_DATA = re.compile(rb'"(systemTraceEvents|samples|stackFrames)"\s*:\s*(?:"[^"]|\[\s*[^\s\]]|\{\s*")')
 _REMEMBERED = 512
-_MOST_LISTS = 10_000
+_MOST_LISTS = 1000
 
 
 def not_a_trace(path: Path, detail: str) -> TraceError:

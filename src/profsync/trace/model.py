@@ -27,6 +27,7 @@ Progress = Callable[[float], None]
 
 NVTX = "NVTX"  # The category of NVTX ranges and marks.
 FULL_NAME_ARG = "long_name"  # Where Chrome JSON has an event's full name, if it shows another.
+NO_STATS: Mapping[str, Value] = {}
 
 PS_PER_NS = 1000
 # Times are int64 picoseconds, which end after 106 days. Readers drop, and count, events beyond this.
@@ -87,14 +88,14 @@ class Track:
     concurrent: bool = False  # Its spans are not a call stack: they overlap freely, as async events do.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # There can be one for each event, where names carry serial numbers.
 class Name:
     """What events of one name share: an XEventMetadata. The same text can have several entries."""
 
     name: str  # In full, such as "dense_0:MatMul". From TensorFlow's JSON, this is the arg `long_name`.
     display: str = ""  # What viewers show instead, such as "MatMul". Often empty.
     category: str = ""  # Chrome's `cat`.
-    stats: Mapping[str, Value] = field(default_factory=dict)
+    stats: Mapping[str, Value] = field(default_factory=lambda: NO_STATS)
     payload: bytes = b""  # XEventMetadata.metadata.
 
     @property

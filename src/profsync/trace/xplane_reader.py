@@ -20,6 +20,7 @@ from profsync.trace import xplane_schema as schema
 from profsync.trace.framing import EventRun, Field, Malformed
 from profsync.trace.model import (
     LONGEST_NS,
+    NO_STATS,
     PS_PER_NS,
     Args,
     ArgType,
@@ -36,6 +37,8 @@ from profsync.trace.plane_names import device_of
 from profsync.trace.timebase import FAR_EVENTS, choose_origin
 from profsync.trace.wire import Buffer
 
+# Finding where events end is the slowest part of a pass. Remembering it costs a byte or two for each, up to this many.
+_REMEMBERED_SIZES = 10_000_000
 _VALUE_TYPES = np.zeros(256, np.uint8)  # By tag.
 _VALUE_TYPES[list(schema.VALUE_TAGS.values())] = list(schema.VALUE_TAGS)
 
@@ -57,10 +60,18 @@ class _Lookup:
 
 
 @dataclass(frozen=True)
+class _Run:
+    start: int
+    end: int
+    events: int
+    sizes: Column | None  # Each event's, if they are remembered.
+
+
+@dataclass(frozen=True)
 class _Line:
     track: int
     timestamp_ns: int
-    runs: list[EventRun]
+    runs: list[_Run]
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,10 @@ class _PlaneEvents:
     lines: list[_Line]
     names: _Lookup
     keys: _Lookup
+
+
+def _sizes(ends: list[int]) -> Column:
+    return np.diff(np.fromiter(ends, np.int64, len(ends)), prepend=0)
 
 
 def _signed(value: int) -> int:
@@ -96,6 +111,7 @@ class _Reader:
         self.keys: dict[str, int] = {"": 0}
         self.events: list[_PlaneEvents] = []
         self.dropped: Counter[str] = Counter()
+        self.rows = 0
 
     def read(self) -> Trace:
         texts: dict[int, list[str]] = {framing.ERRORS: [], framing.WARNINGS: [], framing.HOSTNAMES: []}
@@ -116,7 +132,7 @@ class _Reader:
             self.names,
             list(self.keys),
             partial(self._batches, zero),
-            rows=sum(counts),
+            rows=self.rows,
             origin_ns=zero or (began if isinstance(began, int) else 0),
             hostnames=tuple(texts[framing.HOSTNAMES]),
             errors=tuple(texts[framing.ERRORS]),
@@ -149,12 +165,12 @@ class _Reader:
 
     def _read_line(self, line: Field) -> list[_Line]:
         """Add the line's track and return the line, unless it has no events."""
-        runs: list[EventRun] = []
+        runs: list[_Run] = []
         numbers: dict[int, int] = {}
         texts: dict[int, str] = {}
         for part in framing.line_parts(self.file, line):
             if isinstance(part, EventRun):
-                runs.append(part)
+                runs.append(self._note_run(part))
             elif part.number in (framing.NAME, framing.DISPLAY_NAME):
                 texts[part.number] = framing.text(self.file, part)
             else:
@@ -168,6 +184,14 @@ class _Reader:
         self.tracks.append(Track(len(self.planes), id_, texts.get(framing.DISPLAY_NAME) or texts.get(framing.NAME, "")))
         return [_Line(len(self.tracks) - 1, numbers.get(framing.TIMESTAMP_NS, 0), runs)]
 
+    def _note_run(self, run: EventRun) -> _Run:
+        self.rows += len(run.ends)
+        sizes = None
+        if self.rows <= _REMEMBERED_SIZES:
+            sizes = _sizes(run.ends)
+            sizes = sizes.astype(np.min_scalar_type(sizes.max()))
+        return _Run(run.start, run.start + run.ends[-1], len(run.ends), sizes)
+
     def _read_names(self, plane: Field, keys: Mapping[int, str]) -> _Lookup:
         indexes = {}
         for field in framing.fields(self.file, plane, framing.XPLANE):
@@ -180,7 +204,7 @@ class _Reader:
                 )
                 name, display = metadata.name.decode(errors="replace"), metadata.display.decode(errors="replace")
                 indexes[entry.id] = len(self.names)
-                self.names.append(Name(name, display, category, stats, metadata.payload))
+                self.names.append(Name(name, display, category, stats or NO_STATS, metadata.payload))
                 if metadata.children:
                     self.dropped["links between event names"] += len(metadata.children)
         self.names.append(Name(""))
@@ -199,7 +223,7 @@ class _Reader:
     def _batches(self, zero_ns: int) -> Iterator[Batch]:
         dropped: Counter[str] = Counter()
         for plane in self.events:
-            group: list[tuple[_Line, EventRun]] = []
+            group: list[tuple[_Line, _Run]] = []
             size = 0
             for line in plane.lines:
                 if abs(line.timestamp_ns - zero_ns) > LONGEST_NS:
@@ -216,13 +240,15 @@ class _Reader:
         self.dropped |= dropped
 
     def _decode(
-        self, plane: _PlaneEvents, group: list[tuple[_Line, EventRun]], zero_ns: int, dropped: Counter[str]
+        self, plane: _PlaneEvents, group: list[tuple[_Line, _Run]], zero_ns: int, dropped: Counter[str]
     ) -> Batch:
-        data = b"".join(framing.content(self.file, Field(0, run.start, run.end)) for _, run in group)
+        parts = [(framing.content(self.file, Field(0, run.start, run.end)), run.sizes) for _, run in group]
+        data = b"".join(part for part, _ in parts)
         counts = [run.events for _, run in group]
         with framing.diagnosed(self.path):
-            ends = np.array(framing.event_ends(data), np.int64)
-            if len(ends) != sum(counts):
+            sizes = [_sizes(framing.event_ends(part)) if known is None else known for part, known in parts]
+            ends = np.cumsum(np.concatenate(sizes), dtype=np.int64)
+            if len(ends) != sum(counts) or ends[-1] != len(data):
                 raise Malformed("it changed while it was being read")
             buffer = Buffer(data)
             _, starts = buffer.varints(np.concatenate(([0], ends[:-1])) + 1)
