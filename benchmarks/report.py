@@ -24,5 +24,6 @@ def main():
             repeats=3,
         )
     harness.report_ratio("report of 1 M events, time against XProf's op stats", ours.wall_s, xprof.wall_s, at_most=0.5)
+    harness.report_ratio("report of 1 M events, CPU time against the same", ours.cpu_s, xprof.cpu_s)
     note = f"XProf: {max(xprof.peak_mib):.0f} MiB"
     harness.report("report of 1 M events, peak memory", ours.peak_mib, "MiB", at_most=200, note=note)

@@ -151,7 +151,19 @@ def test_host_with_a_slow_tail_is_an_outlier_though_its_median_is_the_middle_one
     assert [(each.host, each.comparison.percentile) for each in report(run).outliers] == [("b", "p99")]
 
 
-def test_like_hosts_have_no_outlier_and_one_request_makes_none(tmp_path):
-    result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(seed=2), c=traffic(seed=3), d=traffic(1, wait=50)))
+def test_host_on_a_slower_machine_is_an_outlier_though_no_one_op_is_to_blame(tmp_path):
+    result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(scale=lambda _: 1.4), c=traffic(seed=2)))
+    assert [(each.host, each.comparison.ops) for each in result.outliers] == [("b", ())]
+    assert "no one op stands out" in result.verdict
+
+
+def test_like_hosts_have_no_outlier(tmp_path):
+    result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(seed=2), c=traffic(seed=3)))
     assert result.outliers == ()
-    assert result.verdict.startswith("None of the 4 hosts is clearly slower")
+    assert result.verdict.startswith("None of the 3 hosts is clearly slower")
+
+
+def test_host_with_too_few_requests_is_neither_blamed_nor_cleared(tmp_path):
+    result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(seed=2), c=traffic(1, wait=50)))
+    assert result.outliers == ()
+    assert "1 of 3 hosts had too little traffic to judge. On c:" in result.verdict

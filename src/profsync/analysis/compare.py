@@ -32,7 +32,8 @@ _MOST_OPS = 50
 _MOST_OUTLIERS = 10
 
 
-def compare(base: Sample, sample: Sample, base_name: str) -> Comparison:
+def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: bool = False) -> Comparison:
+    """With `machine_counts`, a slower or busier machine is a change too, as it is between hosts."""
     enough = min(len(base.latency), len(sample.latency)) >= FEWEST_ROUNDS
     change: Change = "unclear"
     percentile: Literal["p50", "p99"] = "p50"
@@ -41,6 +42,8 @@ def compare(base: Sample, sample: Sample, base_name: str) -> Comparison:
         changed = _changed_parts(base, sample)
         band = max(_DEVIATIONS * math.hypot(base.wander, sample.wander), _LEAST_CHANGE)
         change = _median_change(base, sample, changed, band)
+        if change == "unclear" and machine_counts:
+            change = "slower" if _shift(base, sample, 50) > 0 else "faster"
         worse_in_tail = change != "slower" or _shift(base, sample, 99) > _shift(base, sample, 50) + _STARK
         if worse_in_tail and (op := _new_tail(base, sample)) is not None:
             change, percentile = "slower", "p99"
@@ -63,20 +66,23 @@ def find_outliers(samples: Mapping[str, Sample]) -> tuple[Outlier, ...]:
     judged = {host: sample for host, sample in samples.items() if len(sample.latency) >= FEWEST_ROUNDS}
     if len(judged) < 2:
         return ()
-    ranked = sorted(judged, key=lambda host: float(np.median(judged[host].latency)))
-    by_tail = sorted(judged, key=lambda host: float(np.percentile(judged[host].latency, 99)))
-    middle = (len(ranked) - 1) // 2
+    # A host with a slow tail can well be the median host by p50, so each percentile has its own.
+    peers = {percentile: _median_host(judged, percentile) for percentile in (50, 99)}
     outliers = []
     for host, sample in judged.items():
-        # A host with a slow tail can well be the median host by p50, so each measure has its own.
-        for peer, percentile in ((ranked[middle], 50), (by_tail[middle], 99)):
+        for percentile, peer in peers.items():
             if _shift(judged[peer], sample, percentile) > math.log1p(_OUTLIER):
-                comparison = compare(judged[peer], sample, peer)
+                comparison = compare(judged[peer], sample, peer, machine_counts=True)
                 if comparison.change == "slower" and (comparison.slower_by or 0) > _OUTLIER:
                     outliers.append(Outlier(host, comparison))
                     break
     outliers.sort(key=lambda outlier: -(outlier.comparison.slower_by or 0))
     return tuple(outliers[:_MOST_OUTLIERS])
+
+
+def _median_host(samples: Mapping[str, Sample], percentile: int) -> str:
+    ranked = sorted(samples, key=lambda host: float(np.percentile(samples[host].latency, percentile)))
+    return ranked[(len(ranked) - 1) // 2]
 
 
 def _shift(base: Sample, sample: Sample, percentile: int) -> float:

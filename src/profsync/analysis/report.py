@@ -13,7 +13,7 @@ from profsync.analysis.compare import compare, find_outliers
 from profsync.analysis.findings import merge_findings
 from profsync.analysis.host import Host, analyse_host
 from profsync.analysis.results import Comparison, Finding, HostReport, Outlier, Report
-from profsync.analysis.sample import pool
+from profsync.analysis.sample import FEWEST_ROUNDS, pool
 from profsync.analysis.sources import find_traces
 from profsync.errors import Code, Problem, ProfsyncError, UsageError, problem_of
 from profsync.results import FailedFile
@@ -109,7 +109,12 @@ def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier]) -> str:
         return wording.outlier_verdict(outliers)
     if len(hosts) == 1:
         return hosts[0].verdict
-    return f"None of the {len(hosts):,} hosts is clearly slower than the rest. On {hosts[0].host}: {hosts[0].verdict}"
+    judged = sum(host.latency.count >= FEWEST_ROUNDS for host in hosts)
+    if judged == len(hosts):
+        lead = f"None of the {len(hosts):,} hosts is clearly slower than the rest."
+    else:
+        lead = f"No outlier was found, but {len(hosts) - judged:,} of {len(hosts):,} hosts had too little traffic to judge."
+    return f"{lead} On {hosts[0].host}: {hosts[0].verdict}"
 
 
 def _gate(comparison: Comparison | None, allowance: float | None) -> Problem | None:

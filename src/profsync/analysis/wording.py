@@ -209,7 +209,7 @@ def _reason(comparison: Comparison) -> str:
         return ", and ".join(_change_line(change, comparison.unit) for change in large) + more
     before, after = comparison.base_latency, comparison.latency
     return (
-        f"no one op accounts for it; time in ops went from {time(before.running_ms)} to {time(after.running_ms)},"
+        f"no one op stands out, as time in ops went from {time(before.running_ms)} to {time(after.running_ms)},"
         f" and waiting from {time(before.waiting_ms)} to {time(after.waiting_ms)}"
     )
 
@@ -223,7 +223,8 @@ def comparison_verdict(comparison: Comparison, fewest: int) -> str:
         return f"No change from the base: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"
     if comparison.change == "unclear":
         return (
-            f"No change that the machine's load could not explain: {movement(comparison)}, and {_reason(comparison)}."
+            f"No clear change: {movement(comparison)}, which the machine's speed or load could explain."
+            f" {_sentence(_reason(comparison))}"
         )
     return _sentence(f"{_against(comparison, 'the base')}: {_reason(comparison)}")
 
