@@ -45,6 +45,7 @@ class Image:
         steps = [["mount", "--bind", self.root, self.root]]
         for mount in [Mount(Path("/proc"), "/proc"), Mount(Path("/dev"), "/dev"), *mounts]:
             target = self.root / mount.target.lstrip("/")
+            assert target.resolve().is_relative_to(self.root.resolve()), f"{mount.target} is behind a symlink"
             target.mkdir(parents=True, exist_ok=True)
             steps.append(["mount", "--rbind", *(["--read-only"] if mount.read_only else []), mount.source, target])
         steps.append(["mount", "-o", "remount,bind,ro", self.root])

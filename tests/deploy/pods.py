@@ -126,7 +126,7 @@ class Pod:
         (folder / "namespace").write_text(self.namespace.name)
         (folder / "ca.crt").write_bytes(cluster.certificate.read_bytes())
         env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": cluster.url.rpartition(":")[2]}
-        return [Mount(folder, "/var/run/secrets/kubernetes.io/serviceaccount", read_only=True)], env
+        return [Mount(folder, "/run/secrets/kubernetes.io/serviceaccount", read_only=True)], env
 
     def mounts(self, name):
         return [

@@ -7,6 +7,7 @@ import hmac
 import json
 import secrets
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tests.support.environments import program
 from tests.support.processes import Process, answers, free_port, http_client, listening, run
@@ -46,12 +47,19 @@ def seaweedfs(folder):
     with (
         Process(command, env=keys, cwd=folder) as server,
         http_client(f"http://127.0.0.1:{ports['filer.port']}") as filer,
+        http_client(f"http://127.0.0.1:{ports['master.port']}") as master,
     ):
         server.wait_until(lambda: listening(ports["s3.port"]) and answers(filer, "/"))
         # A folder under /buckets is a bucket, and the filer makes one without a signed request.
         filer.post(f"/buckets/{BUCKET}/").raise_for_status()
+        # It takes one write, and then none for its first 15 s. Sit that out here, and not in some test.
+        for _ in range(2):
+            server.wait_until(lambda: answers(master, f"/dir/assign?collection={BUCKET}"))
         env = {**keys, "AWS_ENDPOINT_URL": endpoint, "AWS_REGION": "us-east-1", "AWS_ALLOW_HTTP": "true"}
         yield Bucket(f"s3://{BUCKET}", env, endpoint)
+    for port in ports.values():
+        for socket in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            socket.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

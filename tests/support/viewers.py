@@ -67,6 +67,12 @@ class TensorBoard(Process):
         events = self.trace_events(run, host)
         return [event for event in events if event.get("ph") == "X" and name in (None, event.get("name"))]
 
+    def requests(self, run, host=None):
+        """The span of each request to an example worker of any generation."""
+        # TensorFlow 2.3 gives each SessionRun a step name, which is its number, and the viewer shows that instead.
+        spans = self.spans(run, host)
+        return [span for span in spans if span["name"] in ("SessionRun", "predict") or span["name"].isdigit()]
+
     def trace_url(self, run, host=None):
         """The page that draws the timeline."""
         return f"{self.url}{PLUGIN}/index.html?{urlencode(self._trace_query(run, host))}"

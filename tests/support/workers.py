@@ -51,14 +51,13 @@ class Spool:
 class Worker(Process):
     """A worker of one of `environments.GENERATIONS`. It starts idle: call `serve` for traffic.
 
-    `address` is for --host and `metrics_url` for --metrics-url. `request_event` names the span of one request.
+    `address` is for --host and `metrics_url` for --metrics-url.
     Any folder outside its private disk, such as `tmp_path`, is shared with it. What it writes to a relative path
     lands in `cwd`. `wrapper` is a command to run it under.
     """
 
     def __init__(self, generation="tf-newest", *, port=None, wrapper=()):
         self.generation = generation
-        self.request_event = "predict" if generation == "jax" else "SessionRun"
         self.port, http_port = port or free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.metrics_url = f"http://127.0.0.1:{http_port}/monitoring/prometheus/metrics"
@@ -93,6 +92,12 @@ class Worker(Process):
     def latencies_ms(self):
         """The true latency of each request since the last call."""
         return self.http.get("/latencies").json()
+
+    def wait_for_requests(self, count=10):
+        """Return once this many more requests have ended."""
+        self.latencies_ms()
+        ended = []
+        self.wait_until(lambda: ended.extend(self.latencies_ms()) or len(ended) >= count, f"{count} requests")
 
     def private_spool(self):
         """A new `Spool`."""
