@@ -24,9 +24,10 @@ ENVIRONMENTS = {
     "tf-2.2": ("3.8", f"tensorflow-cpu==2.2.0 tensorboard==2.2.2 tensorboard_plugin_profile==2.2.0 {_OLD}"),
     "jax": ("3.11", "jax"),
     "python-3.10": ("3.10", "pip"),
+    "viewer": ("3.11", "--editable .[viewer,cloud]"),  # profsync and TensorBoard, with no TensorFlow.
 }
 # These pin no release, so this Python will do where that one cannot be had.
-ANY_PYTHON = {"tf-newest", "jax"}
+ANY_PYTHON = {"tf-newest", "jax", "viewer"}
 
 
 class CannotBuild(Exception):
@@ -34,7 +35,9 @@ class CannotBuild(Exception):
 
 
 def uv(*args):
-    done = subprocess.run([find_uv_bin(), "--no-config", "--quiet", *map(str, args)], capture_output=True, text=True)
+    done = subprocess.run(
+        [find_uv_bin(), "--no-config", "--quiet", *map(str, args)], cwd=ENVS.parent, capture_output=True, text=True
+    )
     if done.returncode:
         raise CannotBuild(" ".join(done.stderr.split()))
 

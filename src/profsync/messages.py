@@ -15,7 +15,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 def declare(package: str, messages: Mapping[str, Mapping[int, str]]) -> dict[str, Any]:
     """Build message classes from `{"Name": {1: "repeated string tools", 2: "Other opts"}}`.
 
-    The syntax is proto2, so `HasField` works on every field that is not repeated.
+    The syntax is proto2, so `HasField` works on every field that is not repeated. Keep the whole dict: on protobuf 4, a
+    message crashes the process once the class of one of its parts has been collected.
     """
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package, syntax="proto2")

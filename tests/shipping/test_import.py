@@ -1,4 +1,4 @@
-from tests.support.folders import RUN, files, put, snapshot
+from tests.support.folders import RUN, files, put, receipt, snapshot
 from tests.support.processes import run_profsync
 from tests.support.traces import XSpace, trace_json_bytes, xplane_bytes
 
@@ -15,6 +15,8 @@ def test_each_file_becomes_a_host_and_its_original_is_kept(tmp_path, logs):
     before = snapshot(logs)
     run_profsync("import", *given, "--logdir", logs, "--name", "run")
     assert snapshot(logs) == before
+    run_profsync("import", *given, "--logdir", logs, "--name", "run", "--label", "keep=true")
+    assert receipt(logs, "rank_0")["labels"] == {"keep": "true"}
 
 
 def test_an_xplane_that_would_crash_a_viewer_gets_a_host_plane(tmp_path, logs):

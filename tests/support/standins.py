@@ -92,12 +92,13 @@ class FaultyProxy(socketserver.ThreadingTCPServer):
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), None)
-        self.fault, self.seen = None, []
+        self.fault, self.seen, self.connections = None, [], 0
         self._upstream = urlsplit(upstream)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def finish_request(self, client, address):
+        self.connections += 1
         with (
             contextlib.suppress(OSError),
             socket.create_connection((self._upstream.hostname, self._upstream.port)) as server,

@@ -150,7 +150,8 @@ class RunFolder:
         base = old or replace(parcel.about, files={}, derive_attempts=0)
         standing = {name: record for name, record in base.files.items() if self._standing_record(base, name)}
         files = {name: record for name, record in (standing | plan.present).items() if name not in plan.outdated}
-        if old and old.complete and not plan.writes and files == standing:
+        labels = base.labels | parcel.about.labels
+        if old and old.complete and not plan.writes and files == standing and labels == old.labels:
             return Placement(host, replace(old, files=files), ())
 
         # Derived files are named ahead: after a crash, one with no record would pass for a real one.
@@ -177,7 +178,7 @@ class RunFolder:
             if layout.is_stale_after(name, host):
                 self.store.delete(self._key(name))
         events = base.events if parcel.about.events is None else parcel.about.events
-        done = replace(base, complete=True, files=files, labels=base.labels | parcel.about.labels, events=events)
+        done = replace(base, complete=True, files=files, labels=labels, events=events)
         return Placement(host, self.amend(host, done), tuple(plan.writes))
 
     def _withdraw(self, host: str, old: Receipt | None) -> None:

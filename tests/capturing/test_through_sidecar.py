@@ -1,0 +1,78 @@
+import signal
+
+import pytest
+
+from tests.support.certificates import certificate
+from tests.support.folders import files, receipt
+from tests.support.processes import PROFSYNC, free_port, run_profsync
+from tests.support.standins import FaultyProxy, StandInWorker
+from tests.support.traces import xplane_bytes
+
+# The sidecar is looked for on its usual port, so this pod has a loopback address of its own.
+POD = "127.0.85.10"
+
+
+@pytest.fixture
+def stand_in():
+    with StandInWorker(host=POD) as worker:
+        yield worker
+
+
+def capture(*flags, **options):
+    return run_profsync("capture", "--duration", "50", "--name", "run", "--json", *flags, **options).json
+
+
+def test_a_sidecar_beside_the_host_is_found_and_the_run_downloaded_only_on_request(
+    stand_in, spool, logs, tmp_path, start_sidecar
+):
+    start_sidecar(spool, logs, "--pod", "pod-a", host=stand_in.address, listen=f"{POD}:8510")
+    (tmp_path / "cwd").mkdir()
+    (host,) = capture("--host", stand_in.address, cwd=tmp_path / "cwd")["hosts"]
+    assert (host["host"], host["via"], host["logdir"], files(tmp_path / "cwd")) == ("pod-a", "sidecar", str(logs), [])
+
+    stand_in.trace = xplane_bytes(6)
+    (host,) = capture("--host", stand_in.address, "--logdir", tmp_path / "copy", "--label", "a=b")["hosts"]
+    assert (host["host"], host["logdir"]) == ("pod-a__2", str(tmp_path / "copy"))
+    assert receipt(tmp_path / "copy", "pod-a__2")["labels"] == {"a": "b"}
+    assert (tmp_path / "copy/plugins/profile/run/pod-a__2.xplane.pb").read_bytes() == stand_in.trace
+    assert [request.emit_xspace for request in stand_in.requests] == [False, False]
+
+    direct = ["--host", stand_in.address, "--logdir", tmp_path / "direct", "--spool", tmp_path / "own"]
+    assert capture(*direct, "--no-sidecar")["hosts"][0]["via"] == "reply"
+
+
+def test_another_workers_sidecar_is_not_used(stand_in, spool, logs, tmp_path, start_sidecar):
+    start_sidecar(spool, logs, listen=f"{POD}:8510")
+    assert capture("--host", stand_in.address, "--spool", spool, cwd=tmp_path)["hosts"][0]["via"] == "reply"
+
+
+def test_a_401_names_the_variable_and_is_no_reason_to_capture_directly(stand_in, spool, logs, tmp_path, start_sidecar):
+    start_sidecar(spool, logs, host=stand_in.address, listen=f"{POD}:8510", env={"PROFSYNC_TOKEN": "secret"})
+    error = capture("--host", stand_in.address, status=1, cwd=tmp_path)["error"]
+    assert (error["code"], stand_in.requests) == ("unauthorized", [])
+    assert "PROFSYNC_TOKEN" in error["fix"]
+    assert capture("--host", stand_in.address, env={"PROFSYNC_TOKEN": "secret\n"})["state"] == "succeeded"
+
+
+def test_a_sidecar_over_tls_is_verified(stand_in, spool, logs, tmp_path, start_sidecar):
+    cert, key = certificate(tmp_path, "sidecar")
+    sidecar = start_sidecar(spool, logs, "--tls-cert", cert, "--tls-key", key, host=stand_in.address)
+    assert "certificate" in capture("--sidecar", sidecar.url, status=3)["error"]["message"]
+    assert capture("--sidecar", sidecar.url, "--sidecar-ca", cert)["state"] == "succeeded"
+
+
+def test_a_workers_failure_keeps_its_exit_status_through_the_sidecar(spool, logs, start_sidecar):
+    assert capture("--sidecar", start_sidecar(spool, logs).url, status=3)["error"]["code"] == "unreachable"
+    assert capture("--sidecar", f"127.0.0.1:{free_port()}", status=3)["error"]["code"] == "sidecar_unreachable"
+
+
+def test_the_command_keeps_one_connection_and_ctrl_c_keeps_the_trace(
+    stand_in, spool, logs, start_sidecar, start_process
+):
+    sidecar = start_sidecar(spool, logs, host=stand_in.address)
+    with FaultyProxy(sidecar.url) as proxy:
+        command = start_process([*PROFSYNC, "capture", "--sidecar", proxy.url, "--duration", "50s"])
+        command.wait_until(lambda: len(proxy.seen) > 3)
+        command.send(signal.SIGINT)
+        assert (command.wait(30), proxy.connections) == (0, 1)
+    assert "ended early" in command.log
