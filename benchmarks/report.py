@@ -1,5 +1,6 @@
 """A full report of a million events from real TensorFlow, beside XProf's table of ops for the same file."""
 
+import compileall
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,12 +17,14 @@ assert xspace_to_tool_data([sys.argv[1]], "framework_op_stats", {"use_saved_resu
 
 
 def main():
+    # As an install does, and as XProf's has, in case PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(environments.ROOT / "src", quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         trace = shutil.copy(harness.large_trace(), folder)  # XProf writes its caches beside the file.
         ours, xprof = harness.compare(
             [*PROFSYNC, "report", trace, "--html", Path(folder, "report.html")],
             [environments.python("tf-newest"), "-c", XPROF, trace],
-            repeats=3,
+            repeats=5,
         )
     harness.report_ratio("report of 1 M events, time against XProf's op stats", ours.wall_s, xprof.wall_s, at_most=0.5)
     harness.report_ratio("report of 1 M events, CPU time against the same", ours.cpu_s, xprof.cpu_s)

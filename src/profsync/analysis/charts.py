@@ -15,7 +15,7 @@ from profsync.analysis.results import EXECUTOR, IDLE, OTHER_WORK, Cause, Part
 from profsync.trace.model import Column
 
 _BINS = 40
-_DOT_GRID = (240, 60)  # Dots that fall in one cell are drawn once, which bounds the page's size.
+_DOT_GRID = (120, 40)  # Dots that fall in one cell are drawn once, which bounds the page's size.
 _BAR_GRID = 400
 _TIMELINE_ROWS = 7
 _MOST_SQUEEZE = 10  # On the scale of a round that is more times slower than this, the median one cannot be read.

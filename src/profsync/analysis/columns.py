@@ -75,7 +75,10 @@ def latest_match(keys: Column, times: Column, among_keys: Column, among_times: C
 
 def quantiles(group: Column, values: Column, share: float = 0.5) -> tuple[Column, Column]:
     """Return the distinct groups, and a quantile of each one's values: by default the median."""
-    order = np.lexsort((values, group))
+    order = np.argsort(values)
+    # As np.lexsort would, but several times as fast: NumPy sorts narrow integers by radix.
+    narrow = group.astype(np.min_scalar_type(group.max(initial=0))) if group.min(initial=0) >= 0 else group
+    order = order[np.argsort(narrow[order], kind="stable")]
     group, values = group[order], values[order]
     first = np.flatnonzero(firsts(group))
     place = first + (np.diff(first, append=len(group)) - 1) * share

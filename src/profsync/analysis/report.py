@@ -109,11 +109,9 @@ def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier]) -> str:
         return wording.outlier_verdict(outliers)
     if len(hosts) == 1:
         return hosts[0].verdict
-    judged = sum(host.latency.count >= FEWEST_ROUNDS for host in hosts)
-    if judged == len(hosts):
-        lead = f"None of the {len(hosts):,} hosts is clearly slower than the rest."
-    else:
-        lead = f"No outlier was found, but {len(hosts) - judged:,} of {len(hosts):,} hosts had too little traffic to judge."
+    lead = f"None of the {len(hosts):,} hosts is clearly slower than the rest."
+    if quiet := sum(host.latency.count < FEWEST_ROUNDS for host in hosts):
+        lead = f"No outlier was found, but {quiet:,} of {len(hosts):,} hosts had too little traffic to judge."
     return f"{lead} On {hosts[0].host}: {hosts[0].verdict}"
 
 
