@@ -53,6 +53,7 @@ class Code(str, Enum):
     FORBIDDEN = "forbidden"
     WRONG_POD = "wrong_pod"
     DRAINING = "draining"
+    ALREADY_ENDED = "already_ended"
     SIDECAR_UNREACHABLE = "sidecar_unreachable"
 
     @property

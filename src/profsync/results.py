@@ -23,7 +23,7 @@ class HuntResult:
 
 @dataclass(frozen=True)
 class HostResult:
-    """One worker's part in a capture."""
+    """One worker's part in a capture. `trace_url` is set by a sidecar that knows its TensorBoard."""
 
     host: str
     via: Literal["reply", "spool", "sidecar"] | None = None
@@ -33,6 +33,7 @@ class HostResult:
     warnings: tuple[str, ...] = ()
     error: Problem | None = None
     hunt: HuntResult | None = None
+    trace_url: str | None = None
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,10 @@ class Recorder:
         if reply.empty:
             return None
         address = self.profiler.address
+        if reply.too_big:
+            warnings += (
+                "the worker's reply was too big for the sidecar, so the run has only what it wrote to the spool",
+            )
         for tool, data in reply.files.items():
             job.save(f".{names.safe_name(tool)}", data)
         files = job.files()
@@ -146,7 +150,7 @@ class Recorder:
                 Code.WORKER_TOO_OLD, f"{address} runs TensorFlow 2.1 or older", "upgrade the worker to 2.2 or later"
             )
         if suffix is None:
-            raise self._left_on_worker(job, doubled=bool(reply.files))
+            raise self._left_on_worker(job, doubled=bool(reply.files) or reply.too_big)
         try:
             check(files[suffix], suffix, count_up_to=0)
         except TraceError as error:

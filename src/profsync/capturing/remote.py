@@ -173,7 +173,12 @@ class RemoteSession:
         with control.alarm() as alarm:
             while result.state == "running":
                 if control.leave_by is not None:
-                    self.client.capture("DELETE", path)
+                    try:
+                        self.client.capture("DELETE", path)
+                    except CaptureError as error:
+                        if error.code is not Code.ALREADY_ENDED:
+                            raise
+                        return self.client.capture("GET", path)
                     raise cancelled()
                 if control.stopping and not asked_to_stop:
                     asked_to_stop, ends = True, time.monotonic()

@@ -172,13 +172,15 @@ def _render(result: CaptureResult, *, is_local: bool) -> None:
         elif is_here:
             output.say(f"  open    {names.command_line('view', logdir)}")
             output.say(f"  report  {names.command_line('report', join(logdir, Run('', result.run).folder))}")
-        else:
+        elif not any(host.trace_url for host in kept):
             output.say(f"  open    the Profile tab of the TensorBoard that reads {logdir}; --logdir also downloads it")
 
 
 def _render_host(host: HostResult) -> None:
     events = "events not counted" if host.events is None else format_count(host.events, "event")
     output.say(f"  host    {host.host}: {events}, {_WAYS[host.via or 'spool']}")
+    if host.trace_url:
+        output.say(f"  open    {host.trace_url}")
     if hunt := host.hunt:
         output.say(
             f"  caught  a request of {format_time((hunt.worst_ms or 0) / 1000)} at {hunt.offset_ms or 0:.1f} ms, after "

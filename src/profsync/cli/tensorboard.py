@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
-from urllib.parse import urlencode
 
 from profsync.errors import Code, ProfsyncError, missing_extra
 
@@ -27,11 +26,6 @@ class Viewer:
     url: str
     process: subprocess.Popen[bytes]
     log: IO[bytes]
-
-    def trace_link(self, run: str, host: str) -> str:
-        return (
-            f"{self.url}/data/plugin/profile/index.html?{urlencode({'run': run, 'tag': 'trace_viewer@', 'host': host})}"
-        )
 
     def check_alive(self) -> None:
         if self.process.poll() is not None:

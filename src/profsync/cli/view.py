@@ -12,7 +12,7 @@ from profsync.cli import lifetime, options, output, tensorboard
 from profsync.errors import ProfsyncError
 from profsync.logdir.catalog import list_runs
 from profsync.logdir.folder import FolderStore
-from profsync.logdir.layout import TRACES, XPLANE
+from profsync.logdir.layout import TRACES, XPLANE, trace_link
 from profsync.logdir.location import is_url, open_logdir, require_folder
 from profsync.logdir.store import Store
 from profsync.names import command_line
@@ -37,15 +37,21 @@ def command(
     with ExitStack() as stack:
         logdir = _viewable(source, parse_size(max_json_size, "--max-json-size"), stack)
         viewer = stack.enter_context(tensorboard.running(logdir, port))
-        newest = ((run.run, host.host) for run in list_runs(FolderStore(logdir)) for host in run.hosts
-                  if any(file.name.endswith(XPLANE) for file in host.files))  # fmt: skip
-        if found := next(newest, None):
-            output.say(viewer.trace_link(*found))
+        if found := _newest_trace(logdir):
+            output.say(trace_link(viewer.url, *found))
         else:
             output.warn(f"there is no trace yet; to learn why: {command_line('doctor', '--logdir', source)}")
             output.say(f"{viewer.url}/#profile")
         output.note(f"TensorBoard is at {viewer.url}/#profile until you press Ctrl-C")
         _wait(viewer, lifetime.until_signalled())
+
+
+def _newest_trace(logdir: Path) -> tuple[str, str] | None:
+    for run in list_runs(FolderStore(logdir)):
+        for host in run.hosts:
+            if any(file.name.endswith(XPLANE) for file in host.files):
+                return run.run, host.host
+    return None
 
 
 def _wait(viewer: tensorboard.Viewer, ending: threading.Event) -> None:

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
 PROFILE = "plugins/profile"
 STATE = ".profsync"
@@ -59,6 +60,11 @@ def run_in(folder: str) -> Run | None:
     while rest.startswith(f"{PROFILE}/"):  # Today's clients make 2.2 and 2.3 write the path twice.
         rest = rest.removeprefix(f"{PROFILE}/")
     return Run(prefix.strip("/"), rest.strip("/").replace("/", "_"))
+
+
+def trace_link(tensorboard_url: str, run: str, host: str) -> str:
+    query = urlencode({"run": run, "tag": "trace_viewer@", "host": host})
+    return f"{tensorboard_url}/data/plugin/profile/index.html?{query}"
 
 
 def showable(name: str) -> str:

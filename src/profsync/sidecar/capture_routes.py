@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator
 
 from profsync import limits, names
 from profsync.capturing.recorder import Start
 from profsync.capturing.settings import Hunt, Settings
+from profsync.errors import Code, ProfsyncError
 from profsync.results import CaptureResult
 from profsync.sidecar.job import Job
 from profsync.sidecar.jobs import Jobs
@@ -55,6 +56,12 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
         give_up_after_ms: int = Field(round(Hunt.give_up_after * 1000), ge=1, le=_DAY_MS, description="Of a hunt.")
         trace_share: float = Field(Hunt.share, ge=0.001, le=1, description="The share of the time that a hunt traces.")
         lease_ms: int | None = Field(None, ge=1000, le=_DAY_MS, description="Cancel if not polled for this long.")
+
+        @field_validator("*", mode="before")
+        @classmethod
+        def whole_numbers(cls, value: object) -> object:
+            """In JSON Schema, 2.0 is an integer."""
+            return int(value) if isinstance(value, float) and value.is_integer() else value
 
     def settings_of(body: CaptureRequest) -> Settings:
         slow_ms = body.until_slower_than_ms
@@ -110,12 +117,16 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
         job.control.stop()
         return AsciiJson(job.result())
 
-    @router.delete("/{id}", response_model=CaptureResult, responses=documented(404, 421))
+    @router.delete("/{id}", response_model=CaptureResult, responses=documented(404, 409, 421))
     async def cancel_capture(id: str) -> Response:
-        """Cancel a running or spooled capture and keep nothing. One that has ended is left as it is."""
+        """Cancel a running or spooled capture, and keep none of its files. It stays in the history."""
         job = jobs.find(id)
         job.cancel()
-        return AsciiJson(await _settled(job, ("running", "spooled"), 2))
+        result = await _settled(job, ("running", "spooled"), 2)
+        if result.state in ("succeeded", "failed"):
+            message = f"the capture {job.id} had already {result.state}"
+            raise ProfsyncError(Code.ALREADY_ENDED, message, "to remove runs, use: profsync prune")
+        return AsciiJson(result)
 
     return router
 

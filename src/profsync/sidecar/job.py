@@ -6,14 +6,14 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from profsync.capturing import outcome
 from profsync.capturing.control import Control
 from profsync.capturing.recorder import Recording
 from profsync.errors import Code, LogdirError, Problem
 from profsync.limits import MIB
-from profsync.logdir.layout import Run
+from profsync.logdir.layout import Run, trace_link
 from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult
 from profsync.shipping.backlog import backoff
@@ -25,8 +25,19 @@ _PATIENCE = 5.0
 _SLOWEST_BYTES_PER_SECOND = 10 * MIB
 
 
+@dataclass(frozen=True)
+class Outlet:
+    """Where and how a job publishes."""
+
+    logdir: Store
+    policy: Policy
+    journal: Journal
+    tensorboard_url: str | None
+
+
 class Job:
-    def __init__(self, capture_id: str, run: str, seconds: float, lease: float | None = None) -> None:
+    def __init__(self, capture_id: str, run: str, outlet: Outlet, seconds: float, lease: float | None = None) -> None:
+        self._outlet = outlet
         self.id = capture_id
         self.run = run
         self.control = Control()
@@ -66,12 +77,10 @@ class Job:
     def hurry(self) -> None:
         self._hurry.set()
 
-    def carry_out(
-        self, host: str, record: Callable[[], Recording], logdir: Store, policy: Policy, journal: Journal
-    ) -> None:
+    def carry_out(self, host: str, record: Callable[[], Recording]) -> None:
         try:
             self.recording = record()
-            result = self._publish(self.recording, logdir, policy, journal)
+            result = self._publish(self.recording)
         except Exception as error:
             result = outcome.failed_host(host, error)
         if self.recording:
@@ -81,29 +90,32 @@ class Job:
                 self.recording.job.remove()
         self._hosts, self.recording = (result,), None
         state = outcome.combine(self.id, self.run, self._hosts).state
-        journal.count(f"captures_{state}")
+        self._outlet.journal.count(f"captures_{state}")
         if result.error and state == "failed":
-            journal.error(result.error)
+            self._outlet.journal.error(result.error)
         self.ended.set()
 
-    def _publish(self, recording: Recording, logdir: Store, policy: Policy, journal: Journal) -> HostResult:
-        recorded = outcome.recorded_host(recording)
+    def _publish(self, recording: Recording) -> HostResult:
+        outlet, recorded = self._outlet, outcome.recorded_host(recording)
         self._hosts = (recorded,)
         self._spooled_at = time.monotonic() + _PATIENCE + recording.trace.stat().st_size / _SLOWEST_BYTES_PER_SECOND
         # The originals go first, so that a conversion that fails or takes long holds nothing up.
-        delivery = self._deliver(recording, logdir, replace(policy, derive=False), journal)
+        delivery = self._deliver(recording, replace(outlet.policy, derive=False))
         if delivery.underived:
             if time.monotonic() < self._spooled_at:
                 self._spooled_at = math.inf
-            delivery = self._deliver(recording, logdir, policy, journal)
-        return outcome.published_host(recorded, delivery, logdir)
+            delivery = self._deliver(recording, outlet.policy)
+        host = outcome.published_host(recorded, delivery, outlet.logdir)
+        if outlet.tensorboard_url and not host.error:
+            return replace(host, trace_url=trace_link(outlet.tensorboard_url, self.run, host.host))
+        return host
 
-    def _deliver(self, recording: Recording, logdir: Store, policy: Policy, journal: Journal) -> Delivery:
-        failures = 0
+    def _deliver(self, recording: Recording, policy: Policy) -> Delivery:
+        journal, failures = self._outlet.journal, 0
         while True:
             self.control.raise_if_cancelled()
             try:
-                delivery = outcome.deliver_recording(recording, logdir, policy)
+                delivery = outcome.deliver_recording(recording, self._outlet.logdir, policy)
             except LogdirError as error:
                 failures += 1
                 self._obstacle = error.problem

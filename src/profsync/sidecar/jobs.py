@@ -29,7 +29,7 @@ from profsync.shipping.isolation import Isolation
 from profsync.shipping.journal import Journal
 from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
-from profsync.sidecar.job import Job
+from profsync.sidecar.job import Job, Outlet
 from profsync.units import format_size, format_time
 from profsync.worker.profiler import Profiler
 
@@ -39,6 +39,8 @@ _HISTORY = 100
 _MOST_SPOOLED = 50
 _REFUSE_AFTER_DRAIN = 300.0  # Longer than a pod takes to end, but not for ever if someone drained it by hand.
 _ORPHAN_QUIET = 10.0
+_COUNTED_BYTES = 256 * MIB
+_REPLY_BYTES = 16 * MIB  # TensorFlow 2.3 puts its XPlane in the reply, asked or not.
 
 
 class Busy(ProfsyncError):
@@ -56,7 +58,6 @@ class Jobs:
         self._watcher = watcher
         self._journal = journal
         self._isolation = isolation
-        self._policy = replace(watcher.courier.policy, skip_pruned=False, count_up_to=256 * MIB)
         self._lock = threading.RLock()
         self._jobs: dict[str, Job] = {}
         self._latest: Job | None = None
@@ -113,9 +114,12 @@ class Jobs:
     def start(self, settings: Settings, start: Start | None = None, lease: float | None = None) -> Job:
         with self._lock:
             self.check_free()
-            job = self._latest = Job(f"{self.pod}-{names.random_id(8)}", settings.run, settings.window, lease)
+            capture_id = f"{self.pod}-{names.random_id(8)}"
+            job = self._latest = Job(
+                capture_id, settings.run, self._outlet(settings.chrome_trace), settings.window, lease
+            )
             log.info("capture %s started, for the run %s", job.id, job.run)
-            self._launch(job, self._host, partial(self._record, job, settings, start), settings.chrome_trace)
+            self._launch(job, self._host, partial(self._record, job, settings, start))
             return job
 
     def keep_house(self) -> None:
@@ -141,17 +145,20 @@ class Jobs:
             job.hurry()
         return all(job.ended.wait(max(deadline - time.monotonic(), 0)) for job in jobs)
 
-    def _launch(self, job: Job, host: str, record: Callable[[], Recording], chrome_trace: bool) -> None:
+    def _outlet(self, chrome_trace: bool = False) -> Outlet:
+        courier, chrome_trace = self._watcher.courier, chrome_trace or self._config.chrome_trace
+        policy = replace(courier.policy, skip_pruned=False, count_up_to=_COUNTED_BYTES, chrome_trace=chrome_trace)
+        return Outlet(courier.logdir, policy, self._journal, self._config.tensorboard_url)
+
+    def _launch(self, job: Job, host: str, record: Callable[[], Recording]) -> None:
         with self._lock:
             self._jobs[job.id] = job
             for old in [old for old in self._jobs.values() if old.ended.is_set()][: max(len(self._jobs) - _HISTORY, 0)]:
                 del self._jobs[old.id]
-        policy = replace(self._policy, chrome_trace=chrome_trace or self._policy.chrome_trace)
-        arguments = (host, record, self._watcher.courier.logdir, policy, self._journal)
-        threading.Thread(target=job.carry_out, args=arguments, name="capture", daemon=True).start()
+        threading.Thread(target=job.carry_out, args=(host, record), name="capture", daemon=True).start()
 
     def _record(self, job: Job, settings: Settings, start: Start | None) -> Recording:
-        profiler = Profiler(self._config.worker, self._config.worker_tls)
+        profiler = Profiler(self._config.worker, self._config.worker_tls, max_reply_bytes=_REPLY_BYTES)
         try:
             recorder = Recorder(profiler, self.spool, settings, job.id, self._host, inline=False)
             return take(recorder, job.control, start, self._examine)
@@ -178,6 +185,6 @@ class Jobs:
             folder.remove()
             return
         log.info("finishing the capture %s, which an earlier process recorded", intent.id)
-        job = Job(intent.id, intent.run, 0)
+        job = Job(intent.id, intent.run, self._outlet(), 0)
         recording = job.recording = Recording(folder, files[suffix], "spool")
-        self._launch(job, intent.host, lambda: recording, chrome_trace=False)
+        self._launch(job, intent.host, lambda: recording)

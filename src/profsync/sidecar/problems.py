@@ -25,6 +25,7 @@ _STATUS = {
     Code.NOT_FOUND: 404,
     Code.BUSY: 409,
     Code.CANCELLED: 409,
+    Code.ALREADY_ENDED: 409,
     Code.WRONG_POD: 421,
     Code.USAGE: 422,
     **dict.fromkeys((Code.NO_EVENTS, Code.NO_SLOW_REQUEST, Code.NOT_A_TRACE, Code.TRUNCATED, Code.DAMAGED), 424),

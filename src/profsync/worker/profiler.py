@@ -48,7 +48,15 @@ _MESSAGES = messages.declare(
 _SERVICE = "/tensorflow.ProfilerService/"
 _CONNECT_SECONDS = 5.0
 # Only 2.2 and 2.3 read this list, and they report an empty window only if it has the trace viewer.
-_TOOLS = ("trace_viewer", "input_pipeline", "kernel_stats", "memory_profile", "overview_page", "tensorflow_stats")
+_TOOLS = (
+    "trace_viewer",
+    "input_pipeline",
+    "kernel_stats",
+    "memory_profile",
+    "overview_page",
+    "tensorflow_stats",
+    "xplane.pb",
+)
 _BUSY = re.compile(r"Another profil(er|ing) session")
 _DISK = re.compile(
     r"Permission denied|Read-only file|No space left|not a directory|No such file|File exists|quota", re.I
@@ -78,11 +86,12 @@ class Window:
 
 @dataclass(frozen=True)
 class Reply:
-    """`files` is by tool, as in `xplane.pb`."""
+    """`files` is by tool, as in `xplane.pb`. A reply that was `too_big` is lost, but not what the worker wrote."""
 
     files: dict[str, bytes]
-    empty: bool
-    too_old: bool
+    empty: bool = False
+    too_old: bool = False
+    too_big: bool = False
 
 
 class Call:
@@ -107,6 +116,8 @@ class Call:
         try:
             reply = self._future.result()
         except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in (error.details() or ""):
+                return Reply({}, too_big=True)
             raise self._explain(error.code(), error.details() or "") from error
         files = {tool.name.decode(errors="replace"): tool.data for tool in reply.tool_data}
         if xspace := reply.xspace:
@@ -150,10 +161,10 @@ class Call:
 class Profiler:
     """A connection to one worker. Making it raises CaptureError unless a gRPC server answers."""
 
-    def __init__(self, address: Address, tls: Tls | None) -> None:
+    def __init__(self, address: Address, tls: Tls | None, *, max_reply_bytes: int = -1) -> None:
         self.address = address
         options: list[tuple[str, Any]] = [
-            ("grpc.max_receive_message_length", -1),
+            ("grpc.max_receive_message_length", max_reply_bytes),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
             ("grpc.service_config_disable_resolution", 1),
@@ -180,7 +191,7 @@ class Profiler:
         request = _MESSAGES["Request"](
             duration_ms=milliseconds,  # Up to 2.3 read this one, and later workers the one in `opts`.
             max_events=1_000_000,
-            tools=(*_TOOLS, "xplane.pb") if window.inline else _TOOLS,
+            tools=_TOOLS,
             repository_root=window.root.encode(errors="surrogateescape"),
             session_id=window.run,
             host_name=window.host,

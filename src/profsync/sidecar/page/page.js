@@ -86,13 +86,12 @@ async function download(run, name) {
 }
 
 async function showReport(run) {
-  const [title, frame] = [$("#report h2"), $("#report iframe")];
-  Object.assign(title, { textContent: `Analysing ${run.run}…`, className: "" });
-  frame.hidden = true;
+  const title = element("h2", {}, `Analysing ${run.run}…`);
+  $("#report").replaceChildren(title);
   $("#report").hidden = false;
-  frame.srcdoc = await (await api(runPath(run, "report", { format: "html" }))).text();
-  frame.hidden = false;
+  const srcdoc = await (await api(runPath(run, "report", { format: "html" }))).text();
   title.textContent = `Report of ${run.run}`;
+  $("#report").replaceChildren(title, element("iframe", { sandbox: "", title: "Report", srcdoc }));
   $("#report").scrollIntoView();
 }
 

@@ -1,0 +1,61 @@
+import sys
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+import profsync
+from tests.support.folders import RUN, put
+from tests.support.processes import run
+from tests.support.traces import xplane_bytes
+
+# Waiting is left to other tests, since a generated hunt may last a day. Real names let some requests find a run.
+SCHEMATHESIS = b"""
+[[operations]]
+include-path = "/v1/captures"
+parameters = { wait = false }
+
+[[operations]]
+include-path-regex = "/v1/runs/.*files"
+parameters = { run = "run", name = "h.xplane.pb" }
+"""
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_runs_are_listed_in_pages_described_downloaded_and_analysed(
+    request, kind, spool, logs, tmp_path, start_sidecar
+):
+    logdir = logs if kind == "folder" else request.getfixturevalue(kind).url
+    for key in ("plugins/profile/a", "plugins/profile/b", "plugins/profile/c", f"team/x/{RUN}"):
+        put(spool, f'{key}/é "h".xplane.pb', xplane_bytes(4))
+    profsync.sync(spool, logdir)
+    get = start_sidecar(tmp_path / "empty", logdir).http.get
+
+    first = get("/v1/runs?limit=3").json()
+    second = get("/v1/runs", params={"limit": 3, "after": first["next"]}).json()
+    assert ([r["run"] for r in first["runs"] + second["runs"]], second["next"]) == (["team/x/run", "c", "b", "a"], None)
+    assert get("/v1/runs?prefix=team/x").json()["runs"] == [get("/v1/runs/run?prefix=team/x").json()]
+    assert get("/v1/runs/run").status_code == 404
+
+    name = quote('é "h".xplane.pb')
+    download = get(f"/v1/runs/a/files/{name}")
+    assert (download.content, download.headers["content-disposition"]) == (
+        xplane_bytes(4),
+        f"attachment; filename*=UTF-8''{name}",
+    )
+    report = get("/v1/runs/a/report").json()
+    assert (report["source"], report["hosts"][0]["requests"]["count"]) == (f"{logdir}/plugins/profile/a", 4)
+    page = get("/v1/runs/a/report", headers={"Accept": "text/html"})
+    assert page.headers["content-type"].startswith("text/html")
+    assert "default-src 'none'" in page.headers["content-security-policy"]
+
+
+def test_schemathesis_finds_no_fault_in_the_schema(stand_in, spool, logs, tmp_path, start_sidecar):
+    put(spool, f"{RUN}/h.xplane.pb", xplane_bytes())
+    profsync.sync(spool, logs)
+    sidecar = start_sidecar(spool, logs, "--max-duration", "10ms", host=stand_in.address, env={"PROFSYNC_TOKEN": "t"})
+    put(tmp_path, "schemathesis.toml", SCHEMATHESIS)
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{sidecar.url}/openapi.json", "--checks", "all"]
+    command += ["--exclude-checks", "use_after_free"]  # DELETE cancels a capture, which can then still be read.
+    said = run([*command, "-H", "Authorization: Bearer t", "--max-examples", "25", "--seed", "1"], cwd=tmp_path).stdout
+    assert "Tested: 13" in said

@@ -1,0 +1,123 @@
+import contextlib
+import http.server
+import threading
+import time
+
+import pytest
+
+from profsync.errors import UsageError
+from profsync.sidecar.rule import LatencyWindow, parse_rule
+from profsync.worker.metrics import BOUNDS, parse_latency
+from tests.support.folders import files
+from tests.support.processes import Sidecar, run_profsync, wait_until
+
+
+def page(latencies_ms, api="Predict", model="m"):
+    """A histogram as TF Serving prints it."""
+    return "".join(
+        f':tensorflow:serving:request_latency_bucket{{model_name="{model}",API="{api}",entrypoint="GRPC",'
+        f'le="{text}"}} {sum(ms * 1000 < float(text) for ms in latencies_ms)}\n'
+        for text in (*(f"{bound * 1e6:g}" for bound in BOUNDS), "+Inf")
+    )
+
+
+def counted(*pages):
+    window = LatencyWindow(threshold=0.1, seconds=60)
+    for second, text in enumerate(pages):
+        window.add(parse_latency(text), second)
+    return window.counts(len(pages))
+
+
+def test_only_requests_past_the_next_bound_are_known_to_be_slow():
+    assert parse_rule("p99 > 100ms").bound == pytest.approx(0.12144, abs=1e-5)
+    assert counted("", page([1, 110, 120, 122, 5000])) == (5, 2)
+
+
+def test_requests_from_before_the_first_reading_and_health_probes_do_not_count():
+    assert counted(page([500] * 9), page([500] * 9 + [1]) + page([500] * 7, api="")) == (1, 0)
+
+
+def test_a_restart_a_new_series_and_a_newline_in_a_label_are_survived():
+    assert counted(page([1] * 9), page([1, 500]), page([1, 500]) + page([500], model="a\nb")) == (3, 2)
+
+
+def test_old_requests_leave_the_window_and_a_long_gap_is_not_counted():
+    window = LatencyWindow(threshold=0.1, seconds=60)
+    for now, latencies in ((0, []), (5, [500]), (600, [500] * 9)):
+        window.add(parse_latency(page(latencies)), now)
+    assert window.counts(600) == (0, 0)
+
+
+def test_the_rule_fires_only_when_more_than_its_share_is_slow():
+    rule = parse_rule("p99.9>1s")
+    assert (rule.is_proven(1000, 1), rule.is_proven(1000, 2)) == (False, True)
+
+
+@pytest.mark.parametrize("text", ["p99", "p99>100", "p100>1s", "p0>1s", "mean>1s", "p99<1s"])
+def test_a_bad_rule_is_refused(text):
+    with pytest.raises(UsageError):
+        parse_rule(text)
+
+
+def trigger(sidecar):
+    return sidecar.http.get("/v1/status").json()["triggers"][0]
+
+
+def test_healthy_traffic_fires_nothing_and_a_slowdown_fires_once(worker, spool, logs, start_sidecar):
+    serving = worker(clients=4, rate=100)
+    flags = ["--trigger", "p95>200ms", "--trigger-window", "3s", "--trigger-min-requests", "30"]
+    sidecar = start_sidecar(spool, logs, *flags, "--metrics-url", serving.metrics_url, host=serving.address)
+    assert "longer than 219 ms" in sidecar.log
+    sidecar.wait_until(lambda: trigger(sidecar)["requests"] > 100)
+    assert (trigger(sidecar)["state"], trigger(sidecar)["fired"]) == ("armed", 0)
+
+    serving.serve(clients=4, rate=100, slow_every=8, slow_ms=300)
+    sidecar.wait_until(lambda: 'profsync_captures_total{outcome="succeeded"} 1' in sidecar.http.get("/metrics").text)
+    sidecar.wait_until(
+        lambda: (now := trigger(sidecar))["requests"] >= 30 and now["slow_requests"] > now["requests"] / 20
+    )
+    assert (trigger(sidecar)["state"], trigger(sidecar)["fired"]) == ("cooling_down", 1)
+    assert 'profsync_trigger_state{state="cooling_down"} 1' in sidecar.http.get("/metrics").text
+    (run,) = run_profsync("ls", logs, "--json").json["runs"]
+    assert run["labels"]["trigger"] == "p95>200ms"
+    assert "took longer than 219 ms" in run["labels"]["reason"]
+
+
+class SlowPage(http.server.BaseHTTPRequestHandler):
+    """Missing until the server is `up`, and then ever more slow requests."""
+
+    def do_GET(self):
+        self.server.requests += 5
+        self.send_response(200 if self.server.up else 404)
+        self.end_headers()
+        self.wfile.write(page([500]).replace("} 1\n", f"}} {self.server.requests}\n").encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def test_ten_sidecars_keep_to_one_budget(logs, tmp_path):
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowPage))
+        server.up, server.requests = False, 0
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        stack.callback(server.shutdown)
+        flags = [
+            "--trigger",
+            "p99>100ms",
+            "--trigger-window",
+            "2s",
+            "--trigger-min-requests",
+            "5",
+            "--trigger-budget",
+            "3",
+        ]
+        flags += ["--metrics-url", f"http://127.0.0.1:{server.server_port}/"]
+        sidecars = [
+            stack.enter_context(Sidecar(tmp_path / str(n), logs, "--pod", f"pod-{n}", *flags)) for n in range(10)
+        ]
+        assert {trigger(sidecar)["state"] for sidecar in sidecars} == {"no_metrics"}
+        wait_until(lambda: time.time() % 3600 < 3570, "an hour that will not end during the test")
+        server.up = True
+        wait_until(lambda: {trigger(sidecar)["state"] for sidecar in sidecars} == {"cooling_down", "out_of_budget"})
+        assert sum(trigger(sidecar)["fired"] for sidecar in sidecars) == len(files(logs / ".profsync/triggers")) == 3
