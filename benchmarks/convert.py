@@ -56,6 +56,7 @@ def main():
         )
 
     harness.report_ratio("XPlane to JSON, 1 M events: XProf's time over ours", xprof.wall_s, to_json.wall_s, at_least=8)
+    harness.report_ratio("XPlane to JSON, 1 M events: the same in CPU time", xprof.cpu_s, to_json.cpu_s)
     harness.report_ratio(
         "JSON to XPlane, 1 M events: time over json.load", to_xplane.wall_s, json_load.wall_s, at_most=1
     )

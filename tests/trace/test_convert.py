@@ -85,6 +85,11 @@ def test_spans_that_perfetto_would_drop_move_to_tracks_where_they_nest(converted
     assert "2 extra tracks" in output.result.warnings[0]
 
 
+def test_a_child_that_starts_with_its_parent_stays_on_their_track(converted):
+    spans = [Span("child", 0, 1000), Span("parent", 0, 9000), Span("last child", 5000, 4000)]
+    assert {span.track for span in converted(xspace_of(spans).SerializeToString(), "a.json").spans} == {"main"}
+
+
 def test_an_xplane_that_no_viewer_could_read_is_refused_with_the_way_out(refused, monkeypatch):
     monkeypatch.setattr(limits, "XPLANE_BYTES", 1000)
     assert "--start" in refused(trace_json_bytes(100)).fix

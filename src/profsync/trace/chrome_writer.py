@@ -24,12 +24,21 @@ def _objects(items: Sequence[Any]) -> Column:
 
 
 def _numbers(column: Column) -> Column:
-    distinct, which = np.unique(column, return_inverse=True)
-    return _objects(encode(distinct.tolist())[1:-1].split(b","))[which]
+    return _objects(encode(column.tolist())[1:-1].split(b","))
+
+
+_SMALL = _numbers(np.arange(1024))  # Most integer args are flags and types.
+
+
+def _integers(column: Column) -> Column:
+    pieces = _SMALL.take(column, mode="clip")
+    rest = np.flatnonzero((column < 0) | (column >= len(_SMALL)))
+    pieces[rest] = _numbers(column[rest])
+    return pieces
 
 
 def _microseconds(nanoseconds: Column) -> Column:
-    return _objects(encode((nanoseconds / 1000).tolist())[1:-1].split(b","))
+    return _numbers(nanoseconds / 1000)
 
 
 def _binary(raw: bytes) -> bytes:
@@ -73,7 +82,7 @@ class _Pieces:
         self.sizes = np.full(len(table), -1, np.int32)
 
     def __getitem__(self, indexes: Column) -> Column:
-        for index in np.unique(indexes[self.sizes[indexes] < 0]).tolist():
+        for index in set(indexes[self.sizes.take(indexes) < 0].tolist()):
             self._pieces[index] = piece = self._make(self._table[index])
             self.sizes[index] = len(piece)
         return self._pieces.take(indexes)
@@ -140,7 +149,8 @@ class ChromeWriter:
         counts = np.bincount(event, minlength=len(batch))
         args_before = np.cumsum(counts) - counts
         at = _PIECES * np.arange(len(batch)) + 2 * args_before
-        pieces = np.full(_PIECES * len(batch) + 2 * len(rows), b"", object)
+        pieces = np.empty(_PIECES * len(batch) + 2 * len(rows), object)
+        pieces.fill(b"")
 
         # Rounding both ends, rather than the start and the length, keeps children inside their parents.
         start, end = ((time + PS_PER_NS // 2) // PS_PER_NS for time in (batch.start, batch.start + batch.duration))
@@ -173,8 +183,10 @@ class ChromeWriter:
             these = np.flatnonzero(type_ == code)
             if code == ArgType.REF:
                 pieces[these] = self._refs[value[these]]
-            elif code in (ArgType.INT, ArgType.UINT):
-                pieces[these] = _numbers(value[these].view(np.uint64 if code == ArgType.UINT else np.int64))
+            elif code == ArgType.INT:
+                pieces[these] = _integers(value[these])
+            elif code == ArgType.UINT:
+                pieces[these] = _numbers(value[these].view(np.uint64))
             elif code == ArgType.DIGITS:
                 pieces[these] = _objects([b'"%d"' % number for number in value[these].tolist()])
             elif code == ArgType.FLOAT:

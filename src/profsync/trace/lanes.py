@@ -12,7 +12,7 @@ import numpy as np
 from profsync.trace.model import Batch, Column, Kind, Trace
 from profsync.trace.scratch import Shelves, open_scratch
 
-_SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("row", "i8"), ("track", "i4")])
+_SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("row", "i8"), ("track", "i8")])
 _SORTED_AT_ONCE = 200_000
 _SAMPLE_EVERY = 500
 _MOST_LANES = 2**16 - 1
@@ -78,14 +78,25 @@ def _by_start(trace: Trace, tracks: Column) -> Iterator[Column]:
             samples.append(spans["start"][::_SAMPLE_EVERY].copy())
             row += len(batch)
         step = _SORTED_AT_ONCE // _SAMPLE_EVERY
-        bounds = np.unique(np.sort(np.concatenate(samples))[step::step])
+        bounds = np.sort(np.concatenate(samples))[step::step]
         for block in shelves.read(unsorted):
             spans = np.frombuffer(block, _SPAN)
-            spans = spans[np.argsort(spans["start"], kind="stable")]
+            spans = spans.take(np.argsort(spans["start"], kind="stable"))
             for bucket, part in enumerate(np.split(spans, np.searchsorted(spans["start"], bounds))):
                 shelves.add(bucket, part.tobytes())
         for bucket in range(len(bounds) + 1):
             spans = np.frombuffer(b"".join(shelves.read(bucket)), _SPAN)
-            order = np.lexsort((-spans["end"], spans["start"]))
+            order = _order(spans["start"], spans["end"])
             for at in range(0, len(order), 16384):
-                yield spans[order[at : at + 16384]]
+                yield spans.take(order[at : at + 16384])
+
+
+def _order(start: Column, end: Column) -> Column:
+    """Sorting by start alone is quick, since a bucket is a few sorted runs, and it leaves few ties to settle."""
+    order = np.argsort(start, kind="stable")
+    same = np.flatnonzero(np.diff(start[order]) == 0)
+    tied = np.zeros(len(order), bool)
+    tied[same] = tied[same + 1] = True
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((-end[rows], start[rows]))]
+    return order
