@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import signal
@@ -91,4 +92,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats, less clearly, what profsync reports.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, and none is used.
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    status = run(sys.argv[1:])
+    gc.freeze()  # Or the exit would go through them all again.
+    sys.exit(status)
