@@ -6,6 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def _assign_lanes(trace: Trace, tracks: Column, lanes: Column) -> dict[int, int]
     open_ends: list[list[int]] = [[] for _ in trace.tracks]
     extra: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # Heaps of lanes, by when each is free.
     for spans in _by_start(trace, tracks):
-        for start, end, row, track in zip(*(spans[name].tolist() for name in _SPAN.names or ()), strict=True):
+        for at, start, end, track in zip(count(), *(spans[name].tolist() for name in ("start", "end", "track"))):
             ends = open_ends[track]
             while ends and ends[-1] <= start:
                 ends.pop()
@@ -57,7 +58,7 @@ def _assign_lanes(trace: Trace, tracks: Column, lanes: Column) -> dict[int, int]
                 continue
             heap = extra[track]
             reuse = heap and (heap[0][0] <= start or len(heap) == _MOST_LANES)
-            lanes[row] = lane = heapq.heappop(heap)[1] if reuse else len(heap) + 1
+            lanes[spans["row"][at]] = lane = heapq.heappop(heap)[1] if reuse else len(heap) + 1
             heapq.heappush(heap, (end, lane))
     return {track: len(heap) for track, heap in extra.items()}
 

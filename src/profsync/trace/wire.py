@@ -25,6 +25,16 @@ class Fields(NamedTuple):
     value: Column
     end: Column
 
+    def by_tag(self) -> Iterator[tuple[int, Fields]]:
+        """Group the fields whose tag is one byte, as all known ones are. Mostly there is only one group."""
+        low, high = int(self.tag.min()), int(self.tag.max())
+        if low == high:
+            yield low, self
+            return
+        for tag in np.flatnonzero(np.bincount(self.tag.clip(0, 128))).tolist():
+            rows = np.flatnonzero(self.tag == tag)
+            yield tag, Fields(*(column.take(rows) for column in self))
+
 
 class Buffer:
     """Bytes from which a varint can be read at many positions at once."""
@@ -63,7 +73,12 @@ class Buffer:
             after[longer] += 1 + more.view(np.int64)
         return word.view(np.int64), after
 
-    def fields(self, at: Column, end: Column) -> Iterator[Fields]:
+    def fields(self, at: Column, end: Column) -> Iterator[tuple[int, Fields]]:
+        """Give the fields of the messages between these positions, in groups that share a tag."""
+        for fields in self._rounds(at, end):
+            yield from fields.by_tag()
+
+    def _rounds(self, at: Column, end: Column) -> Iterator[Fields]:
         """Give the first field of every message, then the second of those that have one, and so on."""
         message = np.flatnonzero(at < end)
         at, end = at[message], end[message]

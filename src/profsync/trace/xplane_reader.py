@@ -39,8 +39,7 @@ from profsync.trace.wire import Buffer
 
 # Finding where events end is the slowest part of a pass. Remembering it costs a byte or two for each, up to this many.
 _REMEMBERED_SIZES = 10_000_000
-_VALUE_TYPES = np.zeros(256, np.uint8)  # By tag.
-_VALUE_TYPES[list(schema.VALUE_TAGS.values())] = list(schema.VALUE_TAGS)
+_VALUE_TYPES = {tag: type_ for type_, tag in schema.VALUE_TAGS.items()}
 
 
 class _Lookup:
@@ -257,13 +256,13 @@ class _Reader:
             }
             timed = np.ones(len(ends), bool)
             stats = [(ends[:0], ends[:0], ends[:0])]
-            for event, tag, value, end in buffer.fields(starts, ends):
-                for wanted, column in columns.items():
-                    rows = tag == wanted
-                    column[event[rows]] = value[rows]
-                timed[event[tag == schema.OCCURRENCES_TAG]] = False
-                rows = tag == schema.STAT_TAG
-                stats.append((event[rows], value[rows], end[rows]))
+            for tag, found in buffer.fields(starts, ends):
+                if tag in columns:
+                    columns[tag][found.message] = found.value
+                elif tag == schema.STAT_TAG:
+                    stats.append((found.message, found.value, found.end))
+                elif tag == schema.OCCURRENCES_TAG:
+                    timed[found.message] = False
         if not timed.all():
             dropped["totals that have no start time"] += int((~timed).sum())
         track = np.repeat(np.array([line.track for line, _ in group], np.int32), counts)
@@ -287,13 +286,12 @@ class _Reader:
         key, value, end = (np.zeros(len(event), np.int64) for _ in range(3))
         type_ = np.zeros(len(event), np.uint8)
         with framing.diagnosed(self.path):
-            for found in buffer.fields(stop - length, stop):
-                rows = found.tag == schema.ID_TAG
-                key[found.message[rows]] = found.value[rows]
-                types = _VALUE_TYPES.take(found.tag, mode="clip")
-                rows = types != 0
-                stat = found.message[rows]
-                type_[stat], value[stat], end[stat] = types[rows], found.value[rows], found.end[rows]
+            for tag, found in buffer.fields(stop - length, stop):
+                stat = found.message
+                if tag == schema.ID_TAG:
+                    key[stat] = found.value
+                elif tag in _VALUE_TYPES:
+                    type_[stat], value[stat], end[stat] = _VALUE_TYPES[tag], found.value, found.end
         refs = np.flatnonzero(type_ == ArgType.REF)
         value[refs] = keys(value[refs])
         size = np.zeros(len(event), np.int32)
