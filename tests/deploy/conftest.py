@@ -9,6 +9,12 @@ from tests.support.processes import answers, http_client
 from tests.support.workers import with_mounts
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "image" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(1200))  # Whichever comes first also builds the images.
+
+
 @pytest.fixture(scope="session")
 def image():
     with images.built() as built:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 
 import pytest
 
@@ -24,9 +23,9 @@ def api():
 def start_serving_pod(image, start_server, start_sidecar_container):
     def start(namespace, generation):
         pod = Pod(namespace, "deployment/serving", "serving-0")
-        server = start_server(generation, pod.user("serving"), pod.mounts("serving"))
+        pod.server = start_server(generation, pod.user("serving"), pod.mounts("serving"))
         pod.sidecar = start_sidecar_container(pod.command("profsync", image))
-        server.serve()
+        pod.server.serve()
         return pod
 
     return start
@@ -43,7 +42,8 @@ def capture(*flags):
 
 
 def traces_in(folder):
-    return [*folder.rglob("*.trace.json.gz"), *folder.rglob("*.xplane.pb")]
+    # os.walk, unlike rglob, does not mind a folder being removed under it.
+    return [name for _, _, names in os.walk(folder) for name in names if name.endswith((".json.gz", ".xplane.pb"))]
 
 
 def test_with_a_volume_the_command_and_the_button_both_reach_tensorboard(
@@ -91,12 +91,12 @@ def test_the_prestop_hook_ends_a_capture_early_and_keeps_its_trace(namespace, im
     install(namespace, "overlays/volume")
     pod = start_serving_pod(namespace, "tf-2.15")
     location = api.post("/v1/captures", json={"duration_ms": 60_000}).raise_for_status().headers["Location"]
-    time.sleep(1)  # The window itself: a capture that is stopped at once has no events.
+    pod.server.wait_for_requests(50)
 
     run(pod.command("profsync", image, hook="preStop"), timeout=30)
 
     assert api.get(location).json()["state"] == "succeeded"
-    assert [path.name for path in traces_in(namespace.claim("profsync-logs"))] == ["serving-0.xplane.pb"]
+    assert traces_in(namespace.claim("profsync-logs")) == ["serving-0.xplane.pb"]
     assert pod.sidecar.stop(timeout=10) == 0
 
 

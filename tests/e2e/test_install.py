@@ -51,11 +51,12 @@ def test_the_wheel_captures_and_serves_on_python_3_10(wheel, worker, starter, tm
 
 
 def test_pip_installs_it_from_git_and_it_captures(worker, tmp_path):
-    # A copy of the files that git tracks, as they are now, so that this tests an uncommitted change too.
+    # A copy of the files that git does not ignore, so that this tests an uncommitted change too.
     clone, venv, git = tmp_path / "clone", tmp_path / "venv", environments.program("git")
     if not (ROOT / ".git").exists():
         environments.lacking("this is not a git checkout")
-    for name in run([git, "ls-files", "-z"], cwd=ROOT).stdout.split("\0"):
+    listing = run([git, "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
+    for name in listing.stdout.split("\0"):
         if (ROOT / name).is_file():
             (clone / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, clone / name)
