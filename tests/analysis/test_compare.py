@@ -77,9 +77,13 @@ def test_op_that_load_stretches_in_most_requests_but_not_the_fastest_has_not_cha
 
 
 def test_rise_that_a_slower_machine_could_explain_passes_with_a_note(against):
-    result = against(traffic(scale=lambda index: 1.3))
+    result = against(traffic(scale=lambda index: 1.3 * (1.03 if index // 15 % 2 else 0.97)))
     assert (result.comparison.change, result.comparison.ops, result.error) == ("unclear", (), None)
     assert "noisy_comparison" in codes(result)
+
+
+def test_the_same_rise_on_a_machine_that_holds_steady_is_a_regression(against):
+    assert against(traffic(scale=lambda index: 1.3)).error.code is Code.SLOWER_THAN_BASE
 
 
 def test_every_op_being_far_slower_is_a_regression(against):

@@ -21,6 +21,7 @@ _DEVIATIONS = 3.0
 _LEAST_CHANGE = math.log(1.03)
 _LEAST_OP_CHANGE = math.log(1.15)
 _MACHINE_DRIFT = math.log(1.5)  # How much slower all of a machine can be from one capture to the next.
+_DRIFT_PER_NOISE = 4  # A machine that held steady through both captures is not believed to have moved far between.
 _FEWEST_OPS_FOR_DRIFT = 5
 _LEAST_OP_SHARE = 0.05  # Of the base's median latency. A fifth of it will do for a change of _STARK.
 _STARK = math.log(3)
@@ -39,9 +40,10 @@ def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: boo
     percentile: Literal["p50", "p99"] = "p50"
     slower_by = noise = None
     if enough:
-        changed = _changed_parts(base, sample)
         band = max(_DEVIATIONS * math.hypot(base.wander, sample.wander), _LEAST_CHANGE)
-        change = _median_change(base, sample, changed, band)
+        most_drift = _MACHINE_DRIFT if machine_counts else min(_DRIFT_PER_NOISE * band, _MACHINE_DRIFT)
+        changed = _changed_parts(base, sample, most_drift)
+        change = _median_change(base, sample, changed, band, most_drift)
         if change == "unclear" and machine_counts:
             change = "slower" if _shift(base, sample, 50) > 0 else "faster"
         worse_in_tail = change != "slower" or _shift(base, sample, 99) > _shift(base, sample, 50) + _STARK
@@ -90,19 +92,19 @@ def _shift(base: Sample, sample: Sample, percentile: int) -> float:
     return math.log(after / before)
 
 
-def _drift(base: Sample, sample: Sample, shifts: Collection[float]) -> tuple[float, float]:
+def _drift(base: Sample, sample: Sample, shifts: Collection[float], most: float) -> tuple[float, float]:
     """Return how much faster and slower the machine may have been: ops move together, and load makes requests wait."""
     together = float(np.median(list(shifts))) if len(shifts) >= _FEWEST_OPS_FOR_DRIFT else 0.0
     before, after = (max(float(np.mean(side.latency - side.running)), 1) for side in (base, sample))
     signs = (0, together, math.log(after / before) / 2)
-    return max(min(signs), -_MACHINE_DRIFT), min(max(signs), _MACHINE_DRIFT)
+    return max(min(signs), -most), min(max(signs), most)
 
 
-def _changed_parts(base: Sample, sample: Sample) -> dict[str, float]:
+def _changed_parts(base: Sample, sample: Sample, most_drift: float) -> dict[str, float]:
     """Return the parts that changed beyond doubt, each with the time by which it moves the median round."""
     before, after = base.parts(), sample.parts()
     shifts = {name: math.log(after[name][MEDIAN] / before[name][MEDIAN]) for name in before if name in after}
-    drift = _drift(base, sample, shifts.values())
+    drift = _drift(base, sample, shifts.values(), most_drift)
     least = _LEAST_OP_SHARE * float(np.median(base.latency))
     changed: dict[str, float] = {}
     minor: dict[str, float] = {}
@@ -150,14 +152,16 @@ def _chance_here(here: Sample, there: Sample) -> float:
     return len(here.latency) / (len(here.latency) + len(there.latency))
 
 
-def _median_change(base: Sample, sample: Sample, changed: Mapping[str, float], band: float) -> Change:
+def _median_change(
+    base: Sample, sample: Sample, changed: Mapping[str, float], band: float, most_drift: float
+) -> Change:
     shift, fastest = _shift(base, sample, 50), _shift(base, sample, 10)
     low, high = sorted(float(np.median(side.latency)) for side in (base, sample))
     sign = math.copysign(1, shift)
     explained = sign * sum(changed.values())
     by_ops = explained >= min((high - low) / 4, low / 2) and (abs(shift) > band or explained >= low / 10)
     # Load makes some requests wait, but leaves the fastest alone.
-    throughout = min(abs(shift), sign * fastest) > band + _MACHINE_DRIFT
+    throughout = min(abs(shift), sign * fastest) > band + most_drift
     if abs(shift) > _LEAST_CHANGE and (by_ops or throughout):
         return "slower" if shift > 0 else "faster"
     return "unclear" if abs(shift) > band else "same"
