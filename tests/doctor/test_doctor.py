@@ -58,7 +58,8 @@ def test_a_short_capture_proves_whether_the_spool_is_shared(worker, generation, 
     [
         ("reply_without_trace", {f"{RUN}/h.overview_page.pb": b"x"}, []),
         ("gzip_only", {f"{RUN}/h.trace.json.gz": JSON_GZ}, []),
-        ("doubled_path", {f"plugins/profile/{RUN}/h.xplane.pb": XPLANE}, []),
+        ("gzip_only", {f"{RUN}/h:1.trace.json.gz": JSON_GZ, f"{RUN}/h_1.overview_page.pb": b"x"}, []),
+        ("doubled_path", {f"plugins/profile/{RUN}/h.xplane.pb": XPLANE, f"{RUN}/h.overview_page.pb": b"x"}, []),
         ("missing_plugins_profile", {"run/h.xplane.pb": XPLANE}, []),
         ("loose_file", {"h.xplane.pb": XPLANE}, []),
         ("empty_xplane", {f"{RUN}/h.xplane.pb": b""}, []),
@@ -74,8 +75,9 @@ def test_each_fault_in_a_logdir_is_found_and_its_command_mends_it(spool, tmp_pat
     if code in ("reply_without_trace", "empty_xplane", "truncated_xplane"):
         put(spool, f"{RUN}/h.xplane.pb", XPLANE)
     before = snapshot(logs)
-    finding, *_ = doctor("--logdir", logs, "--spool", spool, *flags, status=1)
+    finding, *others = doctor("--logdir", logs, "--spool", spool, *flags, status=1)
     assert (finding["code"], snapshot(logs)) == (code, before)
+    assert {other["code"] for other in others} <= {"not_shipped"}
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     run(["sh", "-c", finding["fix"].rpartition(": ")[2]], env=path)
     assert doctor("--logdir", logs, "--spool", spool, *flags, status=0) == []

@@ -47,7 +47,8 @@ def test_a_run_goes_only_when_it_is_past_every_rule(logs, rules, left):
 def test_a_pruned_run_is_not_shipped_again_but_new_data_under_its_name_is(store, spool):
     profsync.sync(spool, store.location)
     prune(store, keep=1, older_than=None, min_age=0, dry_run=False, now=time.time() + 5)
-    assert profsync.sync(spool, store.location).shipped == ()
+    again = profsync.sync(spool, store.location, remove_shipped=True)
+    assert (again.shipped, len(again.removed), "aged10 was pruned" in again.warnings[0]) == ((), 1, True)
     assert names(store.location) == ["aged1"]
     put(spool, "plugins/profile/aged40/h.xplane.pb", xplane_bytes(7))
     assert [host.run for host in profsync.sync(spool, store.location).shipped] == ["aged40"]

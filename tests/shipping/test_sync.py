@@ -238,3 +238,36 @@ def test_a_wrong_place_is_named(tmp_path, source, logdir, status, said):
     finished = run_profsync("sync", source, logdir, "--json", status=status, cwd=tmp_path)
     assert said in finished.stderr
     assert set(finished.json["error"]) == {"code", "message", "fix"}
+
+
+def test_a_run_given_as_its_own_logdir_is_mended_in_place(spool):
+    put(spool, f"{RUN}/h.trace.json.gz", JSON_GZ)
+    put(spool, f"{RUN}/shown:1.xplane.pb", XPLANE)
+    run_profsync("sync", spool / RUN, spool / RUN, "--remove-shipped", status=2)
+    run_profsync("sync", ".", ".", cwd=spool / RUN)
+    assert data_files(spool) == [f"{RUN}/h.trace.json.gz", f"{RUN}/h.xplane.pb", f"{RUN}/shown:1.xplane.pb"]
+
+
+def test_a_json_trace_that_has_grown_is_derived_again(spool, logs):
+    event = b'{"ph": "X", "name": "a", "pid": 1, "tid": 1, "ts": 1, "dur": 1}'
+    for data in (b"[" + event, b"[" + event + b"," + event + b"]"):
+        put(spool, f"{RUN}/h.trace.json", data)
+        profsync.sync(spool, logs)
+    assert len(spans_in_xplane((logs / RUN / "h.xplane.pb").read_bytes())) == receipt(logs, "h")["events"] == 2
+
+
+def test_a_file_that_differs_from_the_receipt_beside_it_fails_alone_and_is_not_removed(spool, logs, tmp_path):
+    put(tmp_path, f"first/{RUN}/h.xplane.pb", XPLANE)
+    put(tmp_path, f"first/{RUN}/h.tool.bin", b"right")
+    profsync.sync(tmp_path / "first", spool)
+    profsync.sync(spool, logs)
+    put(spool, f"{RUN}/h.tool.bin", b"wrong")
+    assert profsync.sync(spool, tmp_path / "other").error.code is Code.PARTIAL
+    assert data_files(tmp_path / "other") == [f"{RUN}/h.xplane.pb"]
+    assert profsync.sync(spool, logs, remove_shipped=True).error.code is Code.PARTIAL
+    assert data_files(spool) == [f"{RUN}/h.tool.bin"]
+
+
+def test_an_xplane_whose_events_viewers_hide_is_shipped_with_a_warning(spool, logs):
+    put(spool, f"{RUN}/h.xplane.pb", xplane_bytes(plane="/job:worker"))
+    assert "profsync import" in profsync.sync(spool, logs).warnings[0]

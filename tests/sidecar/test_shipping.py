@@ -230,8 +230,10 @@ def test_metrics_pass_promtool_and_logs_are_one_json_line_each(spool, logs, star
     assert all({"time", "level", "message"} <= json.loads(line).keys() for line in sidecar.log.splitlines())
 
 
-def test_sync_watch_ships_until_it_is_stopped(spool, logs, start_process):
-    watcher = start_process([*PROFSYNC, "sync", spool, spool / "logs", "--watch", "--remove-shipped"])
+def test_sync_watch_ships_into_a_logdir_inside_its_source_until_it_is_stopped(spool, tmp_path, start_process):
+    (tmp_path / "alias").symlink_to(spool)
+    flags = ["--watch", "--remove-shipped", "--scan-every", "1h"]
+    watcher = start_process([*PROFSYNC, "sync", tmp_path / "alias", spool / "logs", *flags])
     watcher.wait_for_log("watching")
     put(spool, f"{RUN}/h.xplane.pb", XPLANE, age=0)
     watcher.wait_until(lambda: files(spool) == [f"logs/{RUN}/h.profsync.json", f"logs/{RUN}/h.xplane.pb"])

@@ -12,7 +12,7 @@ from profsync import limits
 from profsync.errors import Code, ProfsyncError, UsageError
 from profsync.logdir import layout
 
-_ENDINGS = (layout.XPLANE, *layout.PYTORCH, layout.CHROME)  # The best first, and before any that it ends with.
+_ENDINGS = (layout.XPLANE, *layout.JSON_TRACES)  # The best first.
 _ORIGINAL = re.compile(r"(.+)\.source\..+", re.DOTALL)
 _RUNS_NAMED = 5
 _FOLDERS_SEARCHED = 5000

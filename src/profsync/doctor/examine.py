@@ -49,7 +49,7 @@ def examine(
 def _examine_logdir(logdir: str, spool: str, plugin: str | None) -> Iterator[str | Diagnosis]:
     store = open_logdir(logdir)
     if store.location != open_store(logdir).location:
-        message = f"{logdir} is a logdir's plugins/profile, and TensorBoard must be given the logdir itself"
+        message = f"{logdir} is inside a logdir, and TensorBoard must be given the logdir itself"
         yield Diagnosis("doubled_path", message, f"tensorboard --logdir {store.location}")
     try:
         require_folder(store)

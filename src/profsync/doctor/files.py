@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 
 from profsync.doctor.results import Diagnosis
 from profsync.doctor.viewer import Version
 from profsync.errors import Code, LogdirError, TraceError
 from profsync.logdir import layout
-from profsync.logdir.layout import CHROME, PROFILE, PYTORCH, TRACES, XPLANE, Run, join
+from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, TRACES, XPLANE, Run, join
 from profsync.logdir.store import Entry, Store
 from profsync.names import command_line
 from profsync.shipping.check import check
 from profsync.shipping.scan import Bundle, Source
 from profsync.trace.formats import viewers_show
-from profsync.trace.framing import check_xplane
 from profsync.units import format_count
 
 _FIRST_TO_READ_XPLANES = (2, 4)
@@ -34,16 +34,22 @@ class Files:
         found = [b for _, bundles in Source(self._store).scan(lambda _, e: unreadable.append(e)) for b in bundles]
         yield from (Diagnosis.of(error.problem) for error in unreadable)
         placed = {(bundle.run, bundle.host): bundle for bundle in found if bundle.folder == bundle.run.folder}
+        # A host's files can lie in two places, or under two spellings.
+        suffixes: defaultdict[tuple[Run, str], set[str]] = defaultdict(set)
+        for bundle in found:
+            suffixes[bundle.run, bundle.host] |= bundle.files.keys()
+        in_runs = [bundle for bundle in found if bundle.folder == bundle.run.folder]
         diagnoses = [
             *(d for bundle in found if bundle.folder != bundle.run.folder for d in self._misplaced(bundle, placed)),
-            *(d for bundle in placed.values() for d in self._host(bundle)),
+            *(d for bundle in in_runs for d in self._host(bundle, suffixes[bundle.run, bundle.host])),
             *(d for folder in dict.fromkeys(bundle.folder for bundle in placed.values()) for d in self._caches(folder)),
         ]
         yield from diagnoses
-        if not found and not unreadable:
+        traced = any(not kinds.isdisjoint(TRACES) for kinds in suffixes.values())
+        if not (traced or diagnoses or unreadable):
             fix = f"ship what the worker wrote, with: {self._ship}; or take one: profsync capture --host HOST:PORT"
-            yield Diagnosis("no_runs", f"{self._store.location} has no {PROFILE} with a run in it", fix)
-        elif found and not diagnoses:
+            yield Diagnosis("no_runs", f"{self._store.location} has no {PROFILE} with a trace in it", fix)
+        elif traced and not diagnoses:
             runs = format_count(len({run for run, _ in placed}), "run")
             yield f"every host in {runs} has a trace that the viewer reads"
 
@@ -66,18 +72,18 @@ class Files:
         else:
             yield Diagnosis("loose_file", f"{where} lies loose, and not in a run", self._mend)
 
-    def _host(self, bundle: Bundle) -> Iterator[Diagnosis]:
+    def _host(self, bundle: Bundle, anywhere: set[str]) -> Iterator[Diagnosis]:
         files, who = bundle.files, f"{bundle.name} in the run {bundle.run.label}"
-        if files.keys().isdisjoint(TRACES):
+        if anywhere.isdisjoint(TRACES):
             if any(map(layout.known_suffix, (entry.name for entry in files.values()))):
                 message = f"{who} has the worker's reply but no trace, which stayed on the worker's own disk"
                 yield Diagnosis("reply_without_trace", message, f"where the worker's folder can be seen: {self._ship}")
         elif XPLANE in files:
             yield from self._xplane(files[XPLANE])
-            if self._plugin and self._plugin < _FIRST_TO_READ_XPLANES and CHROME not in files:
+            if self._plugin and self._plugin < _FIRST_TO_READ_XPLANES and CHROME not in anywhere:
                 message = f"{who} has only an XPlane, which the plugin {'.'.join(map(str, self._plugin))} does not read"
                 yield Diagnosis("plugin_too_old", message, f"{self._mend} --chrome-trace")
-        elif not files.keys().isdisjoint((CHROME, *PYTORCH)):
+        elif XPLANE not in anywhere and not files.keys().isdisjoint(JSON_TRACES):
             reads_it = CHROME in files and self._plugin is not None and self._plugin < _FIRST_TO_IGNORE_JSON
             message = f"{who} has its trace only as JSON, which today's TensorBoard ignores"
             yield Diagnosis("gzip_only", message, self._mend, "warning" if reads_it else "error")
@@ -90,8 +96,7 @@ class Files:
         if entry.size == 0 or self._store.root is None:  # Checking a bucket's files would download them all.
             return
         try:
-            check(self._store.root / entry.key, XPLANE, count_up_to=0)
-            planes = check_xplane(self._store.root / entry.key, count=False).planes
+            summary = check(self._store.root / entry.key, XPLANE, count_up_to=0)
         except TraceError as error:
             if error.code is Code.NO_EVENTS:
                 yield Diagnosis("empty_xplane", error.message, f"{self._remove(path)}, and {error.fix}")
@@ -103,11 +108,10 @@ class Files:
                 Code.IO_ERROR.value, f"cannot read {path}: {error.strerror}", f"chmod a+r {shlex.quote(path)}"
             )
         else:
-            if not viewers_show(planes):
+            if summary and not viewers_show(summary.planes):
                 message = f"{path} has no host plane, or planes whose names make viewers hide their events"
-                yield Diagnosis(
-                    "hidden_planes", message, command_line("import", path, "--logdir", self._store.location), "warning"
-                )
+                fix = command_line("import", path, "--logdir", self._store.location)
+                yield Diagnosis("hidden_planes", message, fix, "warning" if "/host:CPU" in summary.planes else "error")
 
     def _caches(self, folder: str) -> Iterator[Diagnosis]:
         files = self._store.list(folder).files

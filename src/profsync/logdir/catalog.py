@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from profsync.errors import LogdirError, ProfsyncError
@@ -53,7 +54,8 @@ def find_runs(store: Store, prefix: str = "", *, nested: bool = True) -> Iterato
         yield from (Run(prefix, name) for name in store.list(join(prefix, PROFILE)).folders)
     for name in folders if nested else ():
         if name != "plugins" and not name.startswith(".") and name != "lost+found":
-            yield from find_runs(store, join(prefix, name))
+            with _unless_forbidden():
+                yield from find_runs(store, join(prefix, name))
 
 
 def describe(folder: RunFolder) -> RunInfo:
@@ -95,10 +97,26 @@ def describe(folder: RunFolder) -> RunInfo:
 
 def describe_all(store: Store, runs: Sequence[Run]) -> list[RunInfo]:
     """Describe runs in the order given, leaving out those with no files."""
+
+    def describe_one(run: Run) -> RunInfo | None:
+        with _unless_forbidden():
+            return describe(RunFolder(store, run))
+        return None
+
     with ThreadPoolExecutor(1 if store.root else 8, "describe") as pool:
-        return [info for info in pool.map(lambda run: describe(RunFolder(store, run)), runs) if info.hosts]
+        return [info for info in pool.map(describe_one, runs) if info and info.hosts]
 
 
 def list_runs(store: Store) -> list[RunInfo]:
     """Every run, newest first."""
     return sorted(describe_all(store, list(find_runs(store))), key=lambda info: (info.time, info.run), reverse=True)
+
+
+@contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    """Pass over another user's folder, as TensorBoard does."""
+    try:
+        yield
+    except LogdirError as error:
+        if not isinstance(error.__cause__, PermissionError):
+            raise

@@ -15,7 +15,8 @@ XPLANE = ".xplane.pb"
 CHROME = ".trace.json.gz"
 RECEIPT = ".profsync.json"
 PYTORCH = (".pt.trace.json.gz", ".pt.trace.json")
-TRACES = (*PYTORCH, XPLANE, CHROME, ".xplane.riegeli")
+JSON_TRACES = (*PYTORCH, CHROME, ".trace.json")  # Each before any that it ends with.
+TRACES = (XPLANE, *JSON_TRACES, ".xplane.riegeli")
 _KNOWN = (
     *TRACES,
     RECEIPT,
@@ -74,7 +75,8 @@ def showable(name: str) -> str:
 
 def host_name(name: str) -> str:
     """Spell a host as TensorBoard does when it saves a reply, so that the worker's files join those."""
-    return showable(name).replace(":", "_")
+    host = showable(name).replace(":", "_")
+    return "all_hosts" if host == "ALL_HOSTS" else host  # That is the viewer's name for its caches.
 
 
 def host_names(host: str) -> Iterator[str]:

@@ -14,6 +14,8 @@ from profsync.logdir.store import Store
 
 DEFAULT_LOGDIR = "./logs"
 
+INNER_PATH = re.compile(r"/(plugins(/profile(/[^/]+)?)?)$")
+
 Location = str | os.PathLike[str]
 
 
@@ -41,8 +43,11 @@ def open_store(location: Location) -> Store:
 
 
 def open_logdir(location: Location) -> Store:
-    """Like `open_store`, but `logs/plugins/profile` means `logs`: runs below the former would never be shown."""
-    return open_store(re.sub(rf"(?<=.)/{PROFILE}/*$", "", os.fspath(location)))
+    """Like `open_store`, but `logs/plugins/profile[/RUN]` means `logs`: runs below the former would never be shown."""
+    store = open_store(location)
+    real = os.path.realpath(store.root) if store.root else store.location
+    tail = INNER_PATH.search(real)
+    return open_store(real[: tail.start()] or "/") if tail and tail[2] else store
 
 
 def require_folder(store: Store) -> Store:

@@ -82,6 +82,12 @@ class Item:
         assert self.sha256 is not None
         return self.sha256
 
+    def verify(self) -> None:
+        """Raise TraceError if the file cannot be opened, or differs from the digest that came with it."""
+        for _ in self.chunks():
+            if self.sha256 is None:
+                return
+
     def extends(self, record: FileRecord) -> bool:
         """Is this the recorded file, grown since?"""
         if self.size <= record.size:

@@ -23,6 +23,7 @@ class Placement:
     host: str
     receipt: Receipt
     written: tuple[Item, ...]
+    outdated: tuple[str, ...] = ()  # Of a dry run: the derived files that would go, since their original has grown.
 
 
 @dataclass
@@ -74,7 +75,7 @@ class RunFolder:
                 if plan is None:
                     break
                 if dry_run:
-                    return Placement(host, receipt or parcel.about, tuple(plan.writes))
+                    return Placement(host, receipt or parcel.about, tuple(plan.writes), tuple(plan.outdated))
                 if placement := self._carry_out(host, receipt, parcel, plan):
                     return placement
                 self._refresh()

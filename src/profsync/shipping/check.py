@@ -7,8 +7,9 @@ from typing import Literal
 
 from profsync import limits
 from profsync.errors import Code, TraceError
-from profsync.logdir.layout import XPLANE
-from profsync.trace.framing import check_gzip, check_xplane
+from profsync.logdir.layout import JSON_TRACES, XPLANE
+from profsync.trace.formats import detect_format
+from profsync.trace.framing import XPlaneSummary, check_gzip, check_xplane
 
 Activity = Literal["writing", "closed"]
 
@@ -25,8 +26,10 @@ def quiet_needed(suffix: str, activity: Activity | None) -> float:
     return 1.0
 
 
-def check(path: Path, suffix: str, *, count_up_to: int, max_json_bytes: int = limits.JSON_BYTES) -> int | None:
-    """Raise TraceError unless the file is fit for a logdir. Return its event count, if that was taken."""
+def check(
+    path: Path, suffix: str, *, count_up_to: int, max_json_bytes: int = limits.JSON_BYTES
+) -> XPlaneSummary | None:
+    """Raise TraceError unless the file is fit for a logdir. An XPlane up to `count_up_to` bytes is counted."""
     if suffix == XPLANE:
         summary = check_xplane(path, count=path.stat().st_size <= count_up_to)
         if not summary.has_events:
@@ -35,11 +38,13 @@ def check(path: Path, suffix: str, *, count_up_to: int, max_json_bytes: int = li
                 f"{path} holds no events, so the viewer would show a blank page",
                 "capture again while the worker is serving requests",
             )
-        return summary.events
+        return summary
     if suffix.endswith(".gz"):
         check_gzip(path, max_bytes=max_json_bytes)
-    elif suffix.endswith(".trace.json"):
+    elif suffix in JSON_TRACES:
         _check_json_ends(path)
+    if suffix in JSON_TRACES:
+        detect_format(path)
     return None
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from profsync.errors import Code, LogdirError, ProfsyncError, TraceError, UsageError
 from profsync.logdir import receipts
-from profsync.logdir.layout import PROFILE, STATE, join
+from profsync.logdir.layout import PROFILE, STATE, XPLANE, join
 from profsync.logdir.location import identity, same_folder
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import Receipt
@@ -26,13 +26,15 @@ class Removal:
 class Courier:
     def __init__(self, source: Store, logdir: Store, policy: Policy) -> None:
         self.source = Source(source)
-        self.source.logdir_location = logdir.location
+        self.source.logdir_paths.add(logdir.location)
         self.logdir = logdir
         self.policy = replace(policy, skip_pruned=True)
         self.in_place = join(logdir.location, self.source.tail) == source.location
 
     def survey(self) -> None:
         """Learn how the logdir lies to the source. This touches the logdir, so it can hang."""
+        if self.logdir.root:
+            self.source.logdir_paths.add(os.path.realpath(self.logdir.root))  # Known before the folder exists.
         self.source.logdir_identity = identity(self.logdir.root)
         self.in_place = same_folder(self.source.store, "", self.logdir, self.source.tail)
 
@@ -46,13 +48,15 @@ class Courier:
     def path_of(self, entry: Entry) -> str:
         return join(self.source.store.location, entry.key)
 
-    def ship(self, bundle: Bundle, *, derive: bool = True) -> Delivery:
-        return deliver(self.logdir, bundle.run, self._parcel(bundle), replace(self.policy, derive=derive))
+    def ship(self, bundle: Bundle, *, derive: bool = True, before_removal: bool = False) -> Delivery:
+        # A receipt beside a file says what the file was, and not that it still is.
+        policy = replace(self.policy, derive=derive, reread=before_removal and bundle.receipt is not None)
+        return deliver(self.logdir, bundle.run, self._parcel(bundle), policy)
 
     def remove(self, bundle: Bundle, delivery: Delivery) -> Removal:
         """Remove the files that this delivery has just found durable, unless they have changed since."""
         store = self.source.store
-        if self.in_place or same_folder(store, bundle.folder, self.logdir, bundle.run.folder):
+        if not delivery.placement or self.in_place or same_folder(store, bundle.folder, self.logdir, bundle.run.folder):
             return Removal()
         shipped = [entry for suffix, entry in bundle.files.items() if suffix not in delivery.rejected]
         if bundle.receipt and not delivery.rejected:
@@ -82,7 +86,9 @@ class Courier:
                 items.append(Item(self.source.store, entry, suffix))
         recorded = receipts.timestamp(max(entry.modified for entry in bundle.files.values()))
         about = carried or Receipt(origin=f"{self.source.origin}#{bundle.host}", time=recorded)
-        return Parcel(bundle.host, tuple(items), about)
+        # Renaming a host that the viewer already shows would make it show two.
+        shown = self.in_place and XPLANE in bundle.files and join(self.source.tail, bundle.folder) == bundle.run.folder
+        return Parcel(bundle.name if shown else bundle.host, tuple(items), about)
 
     def _carried_receipt(self, bundle: Bundle) -> Receipt | None:
         """The receipt of a source that is itself a logdir. Its origin and labels travel with the files."""

@@ -10,13 +10,14 @@ from pathlib import Path
 from profsync import limits
 from profsync.errors import Code, Problem, ProfsyncError, TraceError, problem_of
 from profsync.logdir import tombstones
-from profsync.logdir.layout import CHROME, PYTORCH, XPLANE, Run
+from profsync.logdir.layout import CHROME, JSON_TRACES, XPLANE, Run
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.publish import Placement, RunFolder, holding
 from profsync.logdir.store import Store
 from profsync.results import ConvertResult
 from profsync.shipping.check import check
 from profsync.shipping.isolation import Isolation
+from profsync.trace.plane_names import viewers_show
 
 # What is wrong with the file itself. Trying again is pointless until it changes.
 CONTENT_CODES = (Code.TRUNCATED, Code.DAMAGED, Code.NOT_A_TRACE, Code.LIMIT_EXCEEDED, Code.NO_EVENTS)
@@ -36,6 +37,7 @@ class Policy:
     max_json_bytes: int = limits.JSON_BYTES
     count_up_to: int = 8 * limits.MIB
     skip_pruned: bool = False
+    reread: bool = False  # Check even the files that the logdir seems to have.
     dry_run: bool = False
 
 
@@ -64,7 +66,7 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
                 delivery.pruned = True
                 return delivery
             planned = folder.publish(parcel, dry_run=True)
-            wanted = _missing(folder, planned.host, parcel, policy)
+            wanted = _missing(folder, planned, parcel, policy)
             if not wanted or not policy.derive or policy.dry_run:
                 delivery.underived = wanted is not None
                 delivery.placement = planned if policy.dry_run else folder.publish(parcel)
@@ -79,9 +81,9 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
             path = original.local or original.download(scratch())
             result = attempts.run(lambda: _convert(path, scratch() / f"derived{suffix}", policy))
             derived = Item.of_file(Path(result.output), suffix, derived=True)
-            about = replace(parcel.about, events=parcel.about.events or planned.receipt.events or result.events)
+            about = replace(parcel.about, events=result.events if suffix == XPLANE else parcel.about.events)
             parcel = Parcel(parcel.host, (*parcel.items, derived), about)
-            delivery.warnings = result.warnings
+            delivery.warnings += result.warnings
         except TraceError as error:
             if error.code in CONTENT_CODES and original in planned.written and suffix == XPLANE:
                 delivery.rejected[original.suffix] = error.problem
@@ -118,12 +120,18 @@ def _checked(parcel: Parcel, known: set[str], policy: Policy, scratch: _Scratch,
     """Return the parcel without its bad files, which are noted in the delivery."""
     events = parcel.about.events
     for item in parcel.items:
-        if item.suffix in known:
+        if item.suffix in known and not policy.reread:
             continue
         try:
             path = item.local or item.download(scratch())
-            count = check(path, item.suffix, count_up_to=policy.count_up_to, max_json_bytes=policy.max_json_bytes)
-            events = events if count is None else count
+            summary = check(path, item.suffix, count_up_to=policy.count_up_to, max_json_bytes=policy.max_json_bytes)
+            item.verify()
+            if summary and summary.events is not None:
+                events = summary.events
+            if summary and not viewers_show(summary.planes):
+                delivery.warnings += (
+                    f"{item.source} has planes that viewers hide or fail on; `profsync import` mends a copy",
+                )
         except TraceError as error:
             message = error.message.replace(str(item.local), item.source)
             delivery.rejected[item.suffix] = replace(error.problem, message=message)
@@ -138,15 +146,15 @@ def _was_pruned(folder: RunFolder, parcel: Parcel) -> bool:
     return bool(digests) and all(item.digest() in digests for item in parcel.items if not item.derived)
 
 
-def _missing(folder: RunFolder, host: str, parcel: Parcel, policy: Policy) -> tuple[Item, str] | None:
+def _missing(folder: RunFolder, planned: Placement, parcel: Parcel, policy: Policy) -> tuple[Item, str] | None:
     """Return the item to derive from and the suffix to derive, if the host lacks a format."""
     items = {item.suffix: item for item in parcel.items}
 
     def has(suffix: str) -> bool:
-        return suffix in items or host + suffix in folder.files
+        return suffix in items or planned.host + suffix in folder.files.keys() - planned.outdated
 
     if not has(XPLANE):
-        return next(((items[suffix], XPLANE) for suffix in (CHROME, *PYTORCH) if suffix in items), None)
+        return next(((items[suffix], XPLANE) for suffix in JSON_TRACES if suffix in items), None)
     if policy.chrome_trace and XPLANE in items and not has(CHROME):
         return items[XPLANE], CHROME
     return None

@@ -12,7 +12,7 @@ from pathlib import Path
 from profsync import limits, names
 from profsync.errors import LogdirError, ProfsyncError, problem_of
 from profsync.logdir import receipts
-from profsync.logdir.layout import XPLANE, Run, host_names
+from profsync.logdir.layout import XPLANE, Run, host_name, host_names
 from profsync.logdir.location import Location, check_writable, open_logdir
 from profsync.logdir.parcel import Item, Parcel
 from profsync.results import SyncResult
@@ -40,7 +40,7 @@ def import_files(
     check_writable(store)
     tally, taken = Tally(store.location), set()
     for number, file in enumerate(files):
-        host = next(h for h in host_names(names.safe_name(_EXTENSIONS.sub("", file.name))) if h not in taken)
+        host = next(h for h in host_names(host_name(names.safe_name(_EXTENSIONS.sub("", file.name)))) if h not in taken)
         taken.add(host)
         try:
             with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from profsync.errors import LogdirError
 from profsync.logdir import layout
 from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, Run, join
-from profsync.logdir.location import identity
+from profsync.logdir.location import INNER_PATH, identity
 from profsync.logdir.store import Entry, Store
 
 INTENT = "intent.json"
@@ -40,12 +40,12 @@ class Source:
     def __init__(self, store: Store) -> None:
         self.store = store
         real = os.path.realpath(store.root) if store.root else store.location
-        tail = re.search(r"/(plugins(/profile(/[^/]+)?)?)$", real)
+        tail = INNER_PATH.search(real)
         self.tail = tail[1] if tail else ""
         self.origin = f"{os.uname().nodename}:{real}" if store.root else real
-        self._name = real.rpartition("/")[2]
+        self._real = real
         # A logdir inside the source must not be scanned, or each pass would ship the last one's output.
-        self.logdir_location = ""
+        self.logdir_paths: set[str] = set()
         self.logdir_identity: tuple[int, int] | None = None
 
     def scan(
@@ -78,7 +78,7 @@ class Source:
         return bundles
 
     def is_logdir(self, folder: str) -> bool:
-        if join(self.store.location, folder) == self.logdir_location:
+        if not self.logdir_paths.isdisjoint((join(self.store.location, folder), join(self._real, folder))):
             return True
         if self.store.root is None or self.logdir_identity is None or f"{PROFILE}/" in folder:
             return False
@@ -91,7 +91,7 @@ class Source:
         if path:
             prefix, _, name = path.rpartition("/")
             return Run(prefix, name)
-        return Run("", layout.host_name(host) if is_pytorch else self._name)
+        return Run("", layout.host_name(host) if is_pytorch else self._real.rpartition("/")[2])
 
     def _is_excluded(self, folder: str) -> bool:
         return any(map(self._skips, itertools.accumulate(filter(None, folder.split("/")), join)))

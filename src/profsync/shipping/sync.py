@@ -102,7 +102,7 @@ class _Pass:
             return _Outcome(bundle, unsettled)
         try:
             bundle = replace(bundle, files=settled)
-            delivery = self._courier.ship(bundle)
+            delivery = self._courier.ship(bundle, before_removal=self._remove_shipped)
             # A host's files leave together, and one that is cut short may yet be finished.
             removing = self._remove_shipped and not self._awaited(bundle, delivery)
             return _Outcome(bundle, unsettled, delivery, self._courier.remove(bundle, delivery) if removing else None)

@@ -25,6 +25,9 @@ class Tally:
     def add(self, run: Run, delivery: Delivery) -> None:
         """Count what was published. Failures are the caller's to add, since it may try again."""
         self.warnings += delivery.warnings
+        self.warnings += [
+            f"{run.label} was pruned, so it is not shipped again; `profsync import` restores it"
+        ] * delivery.pruned
         if (placement := delivery.placement) is None:
             return
         key = (run.label, placement.host)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from profsync.errors import Code, LogdirError, Problem, problem_of
+from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
 from profsync.logdir.location import Location, open_logdir, open_store
 from profsync.logdir.store import Entry
 from profsync.shipping import caps
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _SHIP_LANES = 3  # So that a huge file holds up no small one.
 _PATIENCE = 10.0  # A cut-short file that has stood still for this long is reported.
 _SCAN_SHARE = 0.002  # Of one core. A big spool is scanned less often.
+_MEASURE_SHARE = 0.02  # The same for measuring a capped spool while it is being written to.
 _LONGEST_INTERVAL = 60.0
 _STALLED = 120.0
 _GATHER = 0.01  # A burst of events makes one pass.
@@ -45,8 +46,17 @@ class BacklogStatus:
 
 class Watcher:
     def __init__(
-        self, courier: Courier, journal: Journal, *, interval: float, remove_shipped: bool, spool_cap: int | None = None
+        self,
+        courier: Courier,
+        journal: Journal,
+        *,
+        interval: float,
+        remove_shipped: bool,
+        is_spool: bool = False,
+        spool_cap: int | None = None,
     ) -> None:
+        """Only from a serving pod's spool is anything dropped that the logdir does not have."""
+        self._is_spool = is_spool
         self.courier = courier
         self.spool_cap = spool_cap
         self.spool_bytes = 0
@@ -65,7 +75,8 @@ class Watcher:
         self._surveyor: threading.Thread | None = None
         self._scanner = threading.Thread(target=self._scan_forever, name="scan", daemon=True)
         self._heartbeat = time.monotonic()
-        self._next_scan = 0.0
+        self._next_scan = self._next_measure = 0.0
+        self._spool_changed = False
 
     def start(self) -> None:
         for lane in (*[self._ship_lane] * _SHIP_LANES, self._derive_lane):
@@ -111,7 +122,8 @@ class Watcher:
                 self._stopping.wait(1)
             self._heartbeat = time.monotonic()
             with self._changed:
-                pause = min(self._next_scan - time.monotonic(), self._backlog.next_due() - time.time())
+                chore = min(self._next_scan, self._next_measure if self._spool_changed else math.inf)
+                pause = min(chore - time.monotonic(), self._backlog.next_due() - time.time())
             if self._wake.wait(max(pause, _GATHER)):
                 time.sleep(_GATHER)
         if self._listener:
@@ -145,8 +157,12 @@ class Watcher:
             if full:
                 self.last_scan = now
             self._changed.notify_all()
-        if full or (self.spool_cap and changes.files):
+        self._spool_changed |= bool(self.spool_cap and changes.files)
+        if full or (self._spool_changed and time.monotonic() >= self._next_measure):
+            began = time.thread_time()
             self._enforce_caps()
+            self._spool_changed = False
+            self._next_measure = time.monotonic() + (time.thread_time() - began) / _MEASURE_SHARE
 
     def _scan_everything(self) -> None:
         self._next_scan = time.monotonic() + self._interval
@@ -192,11 +208,10 @@ class Watcher:
         if self.courier.in_place and (self.spool_cap or self._remove_shipped):
             log.warning("the spool is the logdir itself, so nothing is removed from it; use profsync prune")
             self.spool_cap, self._remove_shipped = None, False
-        if not (self.spool_cap or self._remove_shipped):
-            return
-        with self._changed:
-            bad = self._backlog.set_aside()
-        self._drop(caps.past_set_aside_cap(bad), "too many bad files are set aside")
+        if self._is_spool and (self.spool_cap or self._remove_shipped):
+            with self._changed:
+                bad = self._backlog.set_aside()
+            self._drop(caps.past_set_aside_cap(bad), "too many bad files are set aside")
         if self.spool_cap:
             entries = caps.spool_entries(self.courier.source)
             self.spool_bytes = sum(entry.size for entry in entries)
@@ -241,8 +256,6 @@ class Watcher:
                     self._journal.error(problem, topic=problem.code.value)
                 # On the second, so that a long backlog is retried in few passes.
                 following, not_before = step, math.ceil(time.time() + backoff(tracked.failures))
-                if problem.code in (Code.DAMAGED, Code.NEWER_FORMAT):
-                    following, tracked.rejected = None, dict.fromkeys(bundle.files, problem)
             with self._changed:
                 self._backlog.finish(tracked, bundle, following, not_before)
                 self._changed.notify_all()
@@ -256,11 +269,13 @@ class Watcher:
                 self._journal.error(problem)
             return None, 0.0
 
-        delivery = self.courier.ship(bundle, derive=step == "derive")
+        delivery = self.courier.ship(bundle, derive=step == "derive", before_removal=step == "remove")
         self._journal.delivered(bundle.run, delivery)
+        if step == "ship" and delivery.underived:
+            return "derive", 0.0
         for problem in delivery.rejected.values():
-            if problem.code not in CONTENT_CODES:
-                raise LogdirError(problem.code, problem.message, problem.fix)
+            if problem.code not in CONTENT_CODES:  # It may yet become readable, without changing.
+                raise ProfsyncError(problem.code, problem.message, problem.fix)
         if delivery.derive_error:
             self._journal.count("bad_files")
             self._journal.error(delivery.derive_error)
@@ -272,8 +287,6 @@ class Watcher:
             paused = cut_short or "writing" in tracked.activity.values()
             still = tracked.last_change + (_PATIENCE if paused else LONGEST_QUIET)
 
-        if step == "ship" and delivery.underived:
-            return "derive", 0.0
         if step == "remove":
             if warning := self.courier.remove(bundle, delivery).warning:
                 self._kept(warning)
@@ -302,6 +315,8 @@ def watching(
         watcher.survey()
         courier.refuse_removal_in_place()
     log.info("watching %s, and shipping to %s", courier.source.store.location, courier.logdir.location)
+    if (root := courier.source.store.root) and not root.is_dir():
+        log.warning("%s does not exist yet; waiting for it", root)
     watcher.start()
     try:
         yield

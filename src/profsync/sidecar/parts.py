@@ -39,6 +39,7 @@ class Parts:
             self.journal,
             interval=config.scan_every,
             remove_shipped=config.remove_shipped,
+            is_spool=True,
             spool_cap=config.spool_cap,
         )
         self.jobs = Jobs(config, self.watcher, self.journal, self.isolation)

@@ -14,7 +14,7 @@ from profsync.capturing.recorder import Recording
 from profsync.errors import Code, ProfsyncError
 from profsync.logdir import catalog, receipts
 from profsync.logdir.catalog import FileInfo, HostInfo, RunInfo
-from profsync.logdir.layout import PROFILE, RECEIPT, TRACES, XPLANE, Run, is_profile_file, join
+from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, is_profile_file, join
 from profsync.logdir.parcel import Item
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.store import Store
@@ -132,7 +132,7 @@ class Runs:
         scratch.mkdir()
         for host in catalog.describe(folder).hosts:
             present = {file.name.removeprefix(host.host) for file in host.files}
-            if suffix := next((suffix for suffix in (XPLANE, *TRACES) if suffix in present), None):
+            if suffix := next((suffix for suffix in (XPLANE, *JSON_TRACES) if suffix in present), None):
                 item = Item(self._logdir, folder.files[host.host + suffix], suffix)
                 if item.local:
                     (scratch / item.local.name).symlink_to(item.local)
