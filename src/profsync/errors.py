@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -146,6 +147,10 @@ def problem_of(error: Exception) -> Problem:
         )
     if isinstance(error, MemoryError):
         return Problem(Code.OUT_OF_MEMORY, "profsync ran out of memory", "use a shorter trace, or allow more memory")
+    if os.environ.get("PROFSYNC_DEBUG"):
+        import traceback
+
+        traceback.print_exception(error)
     return Problem(
         Code.INTERNAL,
         f"unexpected {type(error).__name__}: {error}",

@@ -43,6 +43,8 @@ def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
         raise UsageError(f"{len(labels)} labels are more than the limit of {limits.LABELS}", "give fewer labels")
     for key, value in labels.items():
         check_name(key, "the label")
+        if re.search("[\ud800-\udfff]", value):
+            raise UsageError(f"the value of the label {key} is not valid UTF-8", "write it in UTF-8")
         if len(value) > limits.LABEL_VALUE_LENGTH:
             raise UsageError(
                 f"the value of the label {key} is longer than the limit of {limits.LABEL_VALUE_LENGTH} characters",

@@ -10,7 +10,7 @@ import profsync
 from tests.support.certificates import certificate
 from tests.support.folders import files, receipt
 from tests.support.processes import PROFSYNC, run_profsync, wait_until
-from tests.support.standins import Reply, StandInWorker, write_trace
+from tests.support.standins import Reply, StandInWorker, never_answer, write_trace
 from tests.support.traces import spans_in_xplane, xplane_bytes
 
 
@@ -150,3 +150,16 @@ def test_tls_works_and_each_mistake_with_it_is_named(tmp_path, spool, logs, mutu
         assert "handshake" in capture("--worker-ca", cert if mutual else client_cert, status=3)
         assert "does not speak TLS" in capture("--worker-ca", cert, address=plain.address, status=3)
         assert "cannot read" in capture("--worker-ca", tmp_path / "typo", status=2)
+
+
+def test_the_trace_of_a_killed_command_is_shipped_by_sync_but_a_live_ones_is_not(long_capture, spool, logs):
+    def write_and_hang(request, context):
+        write_trace(request, xplane_bytes())
+        return never_answer(request, context)
+
+    with StandInWorker(write_and_hang) as worker:
+        command = long_capture(worker.address, "10ms")
+        command.wait_until(lambda: len(files(spool)) == 2)
+        assert profsync.sync(spool, logs).shipped == ()
+        command.kill()
+    assert [host.events for host in profsync.sync(spool, logs).shipped] == [3]

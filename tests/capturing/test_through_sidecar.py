@@ -48,7 +48,8 @@ def test_a_sidecar_that_knows_its_tensorboard_gives_the_link(stand_in, spool, lo
 
 
 def test_another_workers_sidecar_is_not_used(stand_in, spool, logs, tmp_path, start_sidecar):
-    start_sidecar(spool, logs, listen=f"{POD}:8510")
+    another = start_sidecar(spool, logs, listen=f"{POD}:8510")
+    capture("--host", stand_in.address, "--sidecar", another.url, status=2)
     assert capture("--host", stand_in.address, "--spool", spool, cwd=tmp_path)["hosts"][0]["via"] == "reply"
 
 

@@ -1,4 +1,5 @@
 import os
+import socket
 import threading
 
 import pytest
@@ -182,3 +183,25 @@ def test_a_reply_too_big_for_the_sidecar_is_replaced_by_what_is_in_the_spool(sid
     stand_in.answer = like_tensorflow_2_3
     (host,) = sidecar.http.post("/v1/captures?wait=true", json={"duration_ms": 1}).json()["hosts"]
     assert (host["events"], "too big" in host["warnings"][0]) == (4, True)
+
+
+def test_what_a_worker_writes_after_its_capture_timed_out_is_removed_and_not_shipped(sidecar, stand_in, spool, logs):
+    failure = threading.Event()
+    stand_in.answer = lambda request, context: (failure.wait(30) and write_trace(request, xplane_bytes())) or Reply()
+    answer = sidecar.http.post("/v1/captures?wait=true", json={"duration_ms": 1, "timeout_ms": 500})
+    failure.set()
+    assert answer.json()["code"] == "timed_out"
+    sidecar.wait_for_log("discarding")
+    assert (sidecar.stop(), files(spool), logs.exists()) == (0, [], False)
+
+
+def test_a_caller_that_hangs_up_starts_nothing_and_keeps_no_hunt_alive(sidecar, stand_in):
+    body = b'{"until_slower_than_ms": 100, "lease_ms": 1000}'
+    head = b"POST /v1/captures?wait=true HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += b"Content-Length: %d\r\n\r\n" % len(body)
+    with socket.create_connection(("127.0.0.1", sidecar.port)) as connection:
+        connection.sendall(head)
+    with socket.create_connection(("127.0.0.1", sidecar.port)) as connection:
+        connection.sendall(head + body)
+        wait_until(lambda: stand_in.starts)
+    wait_until(lambda: [c["state"] for c in sidecar.http.get("/v1/captures").json()["captures"]] == ["cancelled"])

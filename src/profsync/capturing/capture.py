@@ -67,7 +67,8 @@ def capture(
     PROFSYNC_TOKEN. Returns once the run is durable; if only some hosts are in it, the state is `partial`.
     Raises CaptureError if no trace was published, and UsageError for a wrong argument.
     """
-    hosts = [host] if isinstance(host, str) else list(host)
+    # Commas too, as in TensorBoard's own dialog.
+    hosts = [part for given in ([host] if isinstance(host, str) else host) for part in given.split(",")]
     url = sidecar if isinstance(sidecar, str) else None
     _check_choice(hosts, url, selector, namespace, sample, port, all_addresses)
     settings = Settings(
@@ -139,8 +140,7 @@ def _hunt(threshold: Time | None, give_up_after: Time | None, share: str | None)
 def _find(
     hosts: list[str], selector: str | None, namespace: str | None, port: int | None, expand: bool, sample: int | None
 ) -> list[Worker]:
-    # Commas too, as in TensorBoard's own dialog.
-    addresses = [parse_address(part, "--host", port or WORKER_PORT) for host in hosts for part in host.split(",")]
+    addresses = [parse_address(host, "--host", port or WORKER_PORT) for host in hosts]
     found = discovery.ready_pods(selector, namespace, port) if selector else []
     for address in addresses:
         found += discovery.all_addresses(address) if expand else [Worker(address)]

@@ -33,6 +33,7 @@ class Control:
         self._stopping = False
         self._leave_by: float | None = None
         self.phase = Phase("connecting")
+        self.has_begun = False  # Until then, there is no trace to keep.
 
     @property
     def stopping(self) -> bool:

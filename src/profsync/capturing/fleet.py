@@ -19,7 +19,7 @@ from profsync.capturing.direct import DirectSession
 from profsync.capturing.recorder import Recorder, Start
 from profsync.capturing.settings import Settings
 from profsync.capturing.spool import Spool
-from profsync.errors import CaptureError
+from profsync.errors import CaptureError, UsageError
 from profsync.logdir.layout import host_names
 from profsync.logdir.location import check_writable
 from profsync.logdir.store import Store
@@ -113,8 +113,13 @@ class Fleet:
             if self.sidecar_url:
                 raise
             return None
-        if not self.sidecar_url and worker and health.worker_port != worker.address.port:
+        if worker and health.worker_port != worker.address.port:
             client.close()
+            if self.sidecar_url:
+                raise UsageError(
+                    f"the sidecar at {client.url} has its worker on port {health.worker_port}, not {worker.address}",
+                    "leave out --host, or else --sidecar and PROFSYNC_SIDECAR",
+                )
             return None
         if self.download:
             check_writable(self.logdir)
@@ -128,6 +133,7 @@ class Fleet:
             send_at = time.time() + 0.1 + 0.002 * len(sessions)
             start = Start(send_at, send_at + 0.003 * len(sessions) if len(sessions) > _SENT_AT_ONCE else None)
         shared = Control(control)
+        control.has_begun = True
 
         def record(session: Session) -> HostResult:
             host = session.run(shared, start)

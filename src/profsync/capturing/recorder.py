@@ -22,6 +22,7 @@ from profsync.units import format_count, format_time
 from profsync.worker.profiler import Call, Profiler, Reply, Window
 
 _EDGE = 0.05  # So close to the window's end, the worker may already be collecting.
+_LATEST_WRITE = 120.0
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Recorder:
         )
         intent = Intent(id=self.capture_id, run=settings.run, host=self.host, about=about, keep=not settings.hunt)
         job = self.spool.new_job(intent)
-        recording = None
+        call = recording = None
         try:
             window = Window(
                 seconds=seconds,
@@ -98,7 +99,12 @@ class Recorder:
             warnings = self._await(call, job, window, control)
             recording = self._gather(call.reply(), job, (*settings.warnings, *warnings))
         finally:
-            if recording is None:
+            unanswered = call and call.was_cut_off()
+            if recording is None and job.intent.late_until and unanswered and self.spool.required:
+                # The sidecar removes it later. Files in a folder with no intent would be shipped as a run.
+                job.note(replace(job.intent, keep=False))
+                job.put_back()
+            elif recording is None:
                 job.remove()
         return recording
 
@@ -110,6 +116,8 @@ class Recorder:
             while not call.done():
                 now, leave_by = time.monotonic(), control.leave_by
                 recording = now < ends - _EDGE
+                if not recording and not job.intent.late_until:
+                    job.note(replace(job.intent, late_until=time.time() + max(window.timeout, _LATEST_WRITE)))
                 if leave_by is not None:
                     job.note(replace(job.intent, keep=False))
                     # A worker that is collecting writes its files whatever happens, so wait and then remove them.

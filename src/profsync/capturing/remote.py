@@ -131,8 +131,17 @@ class RemoteSession:
 
     def run(self, control: Control, start: Start | None) -> HostResult:
         control.raise_if_cancelled()
-        result = self._follow(self.client.capture("POST", body=self._body(start)), control)
+        started = self.client.capture("POST", body=self._body(start))
+        try:
+            result = self._follow(started, control)
+        except CaptureError as error:
+            if error.code not in (Code.SIDECAR_UNREACHABLE, Code.WRONG_POD, Code.NOT_FOUND):
+                raise
+            fix = f"the capture had begun, so look for the run {started.run} in the sidecar's logdir"
+            raise CaptureError(error.code, error.message, fix) from error
         host = replace(result.hosts[0] if result.hosts else HostResult(self.name, error=result.error), via="sidecar")
+        if host.error and not host.logdir and result.state != "spooled":
+            host = replace(host, host=self.name)
         self.spooled = result.state == "spooled"
         if self.logdir is None or not (self.spooled or result.state == "succeeded"):
             return host
@@ -167,7 +176,7 @@ class RemoteSession:
     def _follow(self, result: CaptureResult, control: Control) -> CaptureResult:
         self.capture_id, path = result.id, f"/{quote(result.id, safe='')}"
         hunting = self.settings.hunt is not None
-        ends = time.monotonic() + (self.settings.hunt.give_up_after if self.settings.hunt else self.settings.duration)
+        ends = time.monotonic() + self.settings.longest
         control.report(f"{'hunting' if hunting else 'recording'} through the sidecar", ends - time.monotonic())
         asked_to_stop = False
         with control.alarm() as alarm:

@@ -69,6 +69,11 @@ class Settings:
         return self.hunt.window(self.max_duration) if self.hunt else self.duration
 
     @property
+    def longest(self) -> float:
+        """How long the recording is expected to go on."""
+        return self.hunt.give_up_after if self.hunt else self.duration
+
+    @property
     def collect_timeout(self) -> float:
         """Collecting a busy window has taken as long again as the window itself."""
         return self.timeout or 30 + 10 * self.window

@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +26,10 @@ DEFAULT_SPOOL = "/tmp/tensorboard"
 
 @dataclass(frozen=True, kw_only=True)
 class Intent:
-    """What a restart needs to finish the job. Without `keep`, it discards the job."""
+    """What a restart needs to finish the job. Without `keep`, it discards the job.
+
+    Once a window is over, the worker writes its files whatever becomes of the call. They can come up to `late_until`.
+    """
 
     version: int = receipts.VERSION
     id: str
@@ -33,6 +37,7 @@ class Intent:
     host: str
     about: Receipt
     keep: bool = True
+    late_until: float = 0.0
 
 
 class JobFolder:
@@ -104,7 +109,7 @@ class Spool:
     def __init__(self, path: str | os.PathLike[str], worker_path: str | None = None, *, required: bool = False) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.worker_path = (worker_path or str(self.path)).rstrip("/")
-        self._required = required
+        self.required = required
         self._made: set[Path] = set()
 
     def prepare(self) -> None:
@@ -136,7 +141,7 @@ class Spool:
                 os.chmod(folder, 0o777)
         except OSError as error:
             job.remove()
-            if self._required:
+            if self.required:
                 raise CaptureError(
                     Code.SPOOL_UNWRITABLE,
                     f"the sidecar on {os.uname().nodename} cannot write {error.filename or path}: {error.strerror}",
@@ -153,7 +158,11 @@ class Spool:
                     yield job
 
     def tidy(self) -> None:
-        """Remove the folders that were made only to hold jobs."""
+        """Remove what dead commands had meant to discard, and the folders that were made only to hold jobs."""
+        for job in self.orphans():
+            if time.time() > job.intent.late_until and not (job.intent.keep and job.files()):
+                job.remove()
+            job.put_back()
         for folder in sorted(self._made, reverse=True):
             with suppress(OSError):
                 folder.rmdir()

@@ -125,6 +125,8 @@ def _steered() -> Iterator[Control]:
     control, done = Control(), threading.Event()
 
     def on_signal(number: int, frame: object) -> None:
+        if not control.has_begun:
+            raise KeyboardInterrupt
         if control.stopping:
             control.cancel(linger=1.5)
         else:

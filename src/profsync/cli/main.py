@@ -78,8 +78,6 @@ def run(args: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails too.
         return 1
     except Exception as error:
-        if os.environ.get("PROFSYNC_DEBUG"):
-            raise
         problem = problem_of(error)
     if "--json" in args:
         output.say_json({"error": problem})

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from profsync.errors import LogdirError
 from profsync.logdir import layout
@@ -44,6 +47,7 @@ class Source:
         self.tail = tail[1] if tail else ""
         self.origin = f"{os.uname().nodename}:{real}" if store.root else real
         self._real = real
+        self.leaves_jobs = False  # The sidecar finishes dead processes' captures itself, labels and all.
         # A logdir inside the source must not be scanned, or each pass would ship the last one's output.
         self.logdir_paths: set[str] = set()
         self.logdir_identity: tuple[int, int] | None = None
@@ -101,5 +105,16 @@ class Source:
         if (name.startswith(".") and name != STATE) or name == "lost+found":
             return True
         if self.store.root and parent.rpartition("/")[2] == STATE:
-            return os.path.lexists(self.store.root / folder / INTENT)  # The capture's own process publishes it.
+            intent = self.store.root / folder / INTENT
+            return os.path.lexists(intent) and (self.leaves_jobs or not _is_orphan_to_keep(intent))
         return self.is_logdir(folder)
+
+
+def _is_orphan_to_keep(intent: Path) -> bool:
+    """A capture's own process publishes it, and holds a lock on its intent for as long as it lives."""
+    try:
+        with intent.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return json.load(file)["keep"] is True
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

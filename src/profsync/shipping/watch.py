@@ -56,7 +56,7 @@ class Watcher:
         spool_cap: int | None = None,
     ) -> None:
         """Only from a serving pod's spool is anything dropped that the logdir does not have."""
-        self._is_spool = is_spool
+        self._is_spool = courier.source.leaves_jobs = is_spool
         self.courier = courier
         self.spool_cap = spool_cap
         self.spool_bytes = 0

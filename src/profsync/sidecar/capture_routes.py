@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator
 
 from profsync import limits, names
@@ -87,6 +87,7 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
         "", response_model=CaptureResult, responses=accepted | documented(400, 409, 415, 424, 502, 503, 504, 507)
     )
     async def start_capture(
+        request: Request,
         body: CaptureRequest | None = None,
         wait: Annotated[bool, Query(description="Answer only when the capture has ended.")] = False,
     ) -> Response:
@@ -94,7 +95,7 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
         start = Start(min(body.start_at_ms / 1000, time.time() + _LONGEST_DELAY)) if body.start_at_ms else None
         job = jobs.start(settings_of(body), start, body.lease_ms / 1000 if body.lease_ms else None)
         location = f"/v1/captures/{job.id}"
-        result = await _settled(job, ("running",), float("inf")) if wait else job.result()
+        result = await _settled(job, request, ("running",), float("inf")) if wait else job.result()
         if not wait or result.state == "spooled":
             return AsciiJson(result, 202, {"Location": location})
         if result.error:
@@ -118,11 +119,11 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
         return AsciiJson(job.result())
 
     @router.delete("/{id}", response_model=CaptureResult, responses=documented(404, 409, 421))
-    async def cancel_capture(id: str) -> Response:
+    async def cancel_capture(id: str, request: Request) -> Response:
         """Cancel a running or spooled capture, and keep none of its files. It stays in the history."""
         job = jobs.find(id)
         job.cancel()
-        result = await _settled(job, ("running", "spooled"), 2)
+        result = await _settled(job, request, ("running", "spooled"), 2)
         if result.state in ("succeeded", "failed"):
             message = f"the capture {job.id} had already {result.state}"
             raise ProfsyncError(Code.ALREADY_ENDED, message, "to remove runs, use: profsync prune")
@@ -131,9 +132,11 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
     return router
 
 
-async def _settled(job: Job, unsettled: tuple[str, ...], timeout: float) -> CaptureResult:
+async def _settled(job: Job, request: Request, unsettled: tuple[str, ...], timeout: float) -> CaptureResult:
     deadline = time.monotonic() + timeout
     while (result := job.result()).state in unsettled and time.monotonic() < deadline:
+        if await request.is_disconnected():
+            break
         job.renew()
         await asyncio.sleep(_POLL)
     return result

@@ -122,12 +122,12 @@ def _hostname(host: str) -> str:
 
 
 async def _read_body(receive: Receive) -> bytes | None:
-    """Return None past the limit."""
+    """Return None past the limit, or if the caller has gone: what came by then is not its request."""
     body, more = bytearray(), True
     while more:
         message = await receive()
         body += message.get("body", b"")
-        if len(body) > limits.REQUEST_BODY_BYTES:
+        if len(body) > limits.REQUEST_BODY_BYTES or message["type"] == "http.disconnect":
             return None
         more = message.get("more_body", False)
     return bytes(body)

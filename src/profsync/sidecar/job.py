@@ -12,7 +12,7 @@ from profsync.capturing import outcome
 from profsync.capturing.control import Control
 from profsync.capturing.recorder import Recording
 from profsync.errors import Code, LogdirError, Problem
-from profsync.limits import MIB
+from profsync.limits import KIB, MIB
 from profsync.logdir.layout import Run, trace_link
 from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult
@@ -22,7 +22,9 @@ from profsync.shipping.journal import Journal
 
 # The time that a logdir has before the capture is called `spooled`.
 _PATIENCE = 5.0
-_SLOWEST_BYTES_PER_SECOND = 10 * MIB
+_SLOWEST_SHIPPING = 10 * MIB  # Bytes a second.
+_CONVERTER_PATIENCE = 30.0
+_SLOWEST_CONVERTING = 100 * KIB
 
 
 @dataclass(frozen=True)
@@ -98,22 +100,25 @@ class Job:
     def _publish(self, recording: Recording) -> HostResult:
         outlet, recorded = self._outlet, outcome.recorded_host(recording)
         self._hosts = (recorded,)
-        self._spooled_at = time.monotonic() + _PATIENCE + recording.trace.stat().st_size / _SLOWEST_BYTES_PER_SECOND
+        size = recording.trace.stat().st_size
+        self._spooled_at = time.monotonic() + _PATIENCE + size / _SLOWEST_SHIPPING
         # The originals go first, so that a conversion that fails or takes long holds nothing up.
-        delivery = self._deliver(recording, replace(outlet.policy, derive=False))
+        delivery = self._deliver(recording, replace(outlet.policy, derive=False), cancellable=True)
         if delivery.underived:
             if time.monotonic() < self._spooled_at:
-                self._spooled_at = math.inf
-            delivery = self._deliver(recording, outlet.policy)
+                self._spooled_at += _CONVERTER_PATIENCE + size / _SLOWEST_CONVERTING
+            # With the originals published, a cancel would leave a run that no viewer shows.
+            delivery = self._deliver(recording, outlet.policy, cancellable=False)
         host = outcome.published_host(recorded, delivery, outlet.logdir)
         if outlet.tensorboard_url and not host.error:
             return replace(host, trace_url=trace_link(outlet.tensorboard_url, self.run, host.host))
         return host
 
-    def _deliver(self, recording: Recording, policy: Policy) -> Delivery:
+    def _deliver(self, recording: Recording, policy: Policy, *, cancellable: bool) -> Delivery:
         journal, failures = self._outlet.journal, 0
         while True:
-            self.control.raise_if_cancelled()
+            if cancellable:
+                self.control.raise_if_cancelled()
             try:
                 delivery = outcome.deliver_recording(recording, self._outlet.logdir, policy)
             except LogdirError as error:

@@ -20,7 +20,7 @@ from profsync.capturing.hunt import take
 from profsync.capturing.recorder import Recorder, Recording, Start
 from profsync.capturing.settings import Settings
 from profsync.capturing.spool import JobFolder, Spool
-from profsync.errors import Code, ProfsyncError, TraceError
+from profsync.errors import CaptureError, Code, ProfsyncError, TraceError, UsageError
 from profsync.limits import MIB
 from profsync.logdir.layout import CHROME, XPLANE
 from profsync.shipping import caps
@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 _HISTORY = 100
 _MOST_SPOOLED = 50
 _REFUSE_AFTER_DRAIN = 300.0  # Longer than a pod takes to end, but not for ever if someone drained it by hand.
-_ORPHAN_QUIET = 10.0
 _COUNTED_BYTES = 256 * MIB
 _REPLY_BYTES = 16 * MIB  # TensorFlow 2.3 puts its XPlane in the reply, asked or not.
 
@@ -53,7 +52,9 @@ class Jobs:
     def __init__(self, config: Config, watcher: Watcher, journal: Journal, isolation: Isolation) -> None:
         self.pod = names.safe_name(config.pod or os.uname().nodename)
         self.spool = Spool(config.spool, config.worker_spool, required=True)
-        self._host = names.safe_name(config.pod or config.worker.as_name)
+        # Every replica's worker is at localhost, so that would name none of them.
+        address = replace(config.worker, host=self.pod) if config.worker.is_loopback else config.worker
+        self._host = config.pod or address.as_name
         self._config = config
         self._watcher = watcher
         self._journal = journal
@@ -158,10 +159,19 @@ class Jobs:
         threading.Thread(target=job.carry_out, args=(host, record), name="capture", daemon=True).start()
 
     def _record(self, job: Job, settings: Settings, start: Start | None) -> Recording:
-        profiler = Profiler(self._config.worker, self._config.worker_tls, max_reply_bytes=_REPLY_BYTES)
+        dropped = self._journal.counts()["dropped_files"]
+        try:
+            profiler = Profiler(self._config.worker, self._config.worker_tls, max_reply_bytes=_REPLY_BYTES)
+        except UsageError as error:  # The sidecar's own files are at fault, and not the caller.
+            raise CaptureError(Code.TLS_FAILED, f"the sidecar on {self.pod}: {error.message}", error.fix) from error
         try:
             recorder = Recorder(profiler, self.spool, settings, job.id, self._host, inline=False)
             return take(recorder, job.control, start, self._examine)
+        except CaptureError as error:
+            if error.code is Code.LEFT_ON_WORKER and self._journal.counts()["dropped_files"] > dropped:
+                message = f"the trace took the spool on {self.pod} past its cap, and was dropped"
+                raise CaptureError(Code.SPOOL_FULL, message, "use a shorter window, or raise --spool-cap") from error
+            raise
         finally:
             self._cool_at = time.monotonic() + self._config.cooldown
             profiler.close()
@@ -170,21 +180,24 @@ class Jobs:
         return self._isolation.call("profsync.analysis.slowest:slowest_request", trace, threshold_ms=threshold_ms)
 
     def _adopt(self, folder: JobFolder) -> None:
-        intent, files = folder.intent, folder.files()
-        suffix = next((suffix for suffix in (XPLANE, CHROME) if suffix in files), None) if intent.keep else None
-        try:
-            if suffix:
-                check(files[suffix], suffix, count_up_to=0)
-        except TraceError as error:
-            if error.code is Code.TRUNCATED and time.time() - files[suffix or ""].stat().st_mtime < _ORPHAN_QUIET:
-                folder.put_back()  # The worker may still be writing.
-                return
-            suffix = None
-        if suffix is None:
+        intent, trace = folder.intent, _whole_trace(folder)
+        if trace is None and time.time() < intent.late_until:
+            folder.put_back()  # The worker may still be collecting.
+            return
+        if trace is None or not intent.keep:
             log.warning("discarding the unfinished capture %s", intent.id)
             folder.remove()
             return
         log.info("finishing the capture %s, which an earlier process recorded", intent.id)
         job = Job(intent.id, intent.run, self._outlet(), 0)
-        recording = job.recording = Recording(folder, files[suffix], "spool")
+        recording = job.recording = Recording(folder, trace, "spool")
         self._launch(job, intent.host, lambda: recording)
+
+
+def _whole_trace(folder: JobFolder) -> Path | None:
+    files = folder.files()
+    for suffix in (XPLANE, CHROME):
+        with suppress(KeyError, TraceError):
+            check(files[suffix], suffix, count_up_to=0)
+            return files[suffix]
+    return None

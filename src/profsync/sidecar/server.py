@@ -7,6 +7,7 @@ import logging
 import socket
 import tempfile
 import threading
+import time
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,6 +22,7 @@ from profsync.sidecar.parts import Parts
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
+_LAST_POLL_SECONDS = 1.5
 
 
 class _Server(uvicorn.Server):
@@ -31,6 +33,8 @@ class _Server(uvicorn.Server):
 
 def serve(config: Config, ending: threading.Event) -> None:
     """Serve until `ending` is set, then drain. The API stays up while it drains."""
+    if config.worker_tls and not config.in_kubernetes:
+        config.worker_tls.read()  # In a pod, the Secret may come later.
     parts = Parts(config)
     app = build_app(parts)
     # In a pod, an exit would unready the server beside it, so there the API is retried while shipping goes on.
@@ -47,7 +51,10 @@ def serve(config: Config, ending: threading.Event) -> None:
             ending.wait(_RETRY_SECONDS)
     ending.wait()
 
+    was_capturing = parts.jobs.running()
     parts.drain(config.grace)
+    if was_capturing:
+        time.sleep(_LAST_POLL_SECONDS)  # For its caller to learn the result.
     parts.stop()
     if api:
         server, thread = api

@@ -64,6 +64,10 @@ class Tls:
     key: Path | None = None
     server_name: str | None = None
 
+    def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
+        """Return the CA, the key and the certificate."""
+        return _pem(self.ca), _pem(self.key), _pem(self.cert)
+
     @classmethod
     def from_options(
         cls, on: bool, ca: Path | None, cert: Path | None, key: Path | None, name: str | None
@@ -72,3 +76,13 @@ class Tls:
         if bool(cert) != bool(key):
             raise UsageError("mutual TLS needs both a certificate and its key", "give --worker-cert and --worker-key")
         return cls(ca, cert, key, name) if on or ca or cert or name else None
+
+
+def _pem(path: Path | None) -> bytes | None:
+    try:
+        data = Path(path).read_bytes() if path else None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "give the path of a PEM file") from error
+    if data is not None and b"-----BEGIN" not in data:
+        raise UsageError(f"{path} is not a PEM file", "give a certificate or key in PEM format")
+    return data

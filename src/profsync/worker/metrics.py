@@ -29,7 +29,10 @@ _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 def fetch_page(url: str, timeout: float = 2.0) -> str:
     """Raises OSError or ValueError if the page cannot be had."""
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=timeout) as response:
-        return str(response.read(_PAGE_BYTES).decode(errors="replace"))
+        page: str = response.read(_PAGE_BYTES).decode(errors="replace")
+    if page.strip() and ":tensorflow:" not in page:
+        raise ValueError("it has none of TensorFlow's metrics")
+    return page
 
 
 def parse_latency(page: str) -> Histograms:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import grpc
 
 from profsync import messages
-from profsync.errors import CaptureError, Code, UsageError
+from profsync.errors import CaptureError, Code
 from profsync.units import format_time
 from profsync.worker.address import Address, Tls
 from profsync.worker.diagnosis import why_unreachable
@@ -112,6 +111,10 @@ class Call:
         """During the window this frees the profiler at once, and the worker writes nothing."""
         self._future.cancel()
 
+    def was_cut_off(self) -> bool:
+        """Did the call end with no answer from the worker?"""
+        return self._future.cancelled() or (self.done() and self._future.code() is grpc.StatusCode.DEADLINE_EXCEEDED)
+
     def reply(self) -> Reply:
         try:
             reply = self._future.result()
@@ -141,7 +144,7 @@ class Call:
             return CaptureError(
                 Code.TIMED_OUT,
                 f"{address} had not answered {format_time(self._window.timeout)} after the window's end",
-                "use a shorter --duration, or allow more with --timeout",
+                "use a shorter window, or allow more with --timeout",
             )
         if status is grpc.StatusCode.UNAVAILABLE:
             return CaptureError(
@@ -173,7 +176,7 @@ class Profiler:
         self._channel: Any
         if tls:
             options += [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-            credentials = grpc.ssl_channel_credentials(_pem(tls.ca), _pem(tls.key), _pem(tls.cert))
+            credentials = grpc.ssl_channel_credentials(*tls.read())
             self._channel = grpc.secure_channel(f"dns:///{address}", credentials, options)
         else:
             self._channel = grpc.insecure_channel(f"dns:///{address}", options)
@@ -222,13 +225,3 @@ class Profiler:
 
     def close(self) -> None:
         self._channel.close()
-
-
-def _pem(path: Path | None) -> bytes | None:
-    try:
-        data = Path(path).read_bytes() if path else None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}", "give the path of a PEM file") from error
-    if data is not None and b"-----BEGIN" not in data:
-        raise UsageError(f"{path} is not a PEM file", "give a certificate or key in PEM format")
-    return data
