@@ -171,3 +171,18 @@ def test_host_with_too_few_requests_is_neither_blamed_nor_cleared(tmp_path):
     result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(seed=2), c=traffic(1, wait=50)))
     assert result.outliers == ()
     assert "1 of 3 hosts had too little traffic to judge. On c:" in result.verdict
+
+
+@pytest.mark.parametrize(
+    ("change", "percentile"),
+    [
+        ({"wait": lambda dice: 100 if dice.random() < 0.05 else 0.1}, "p99"),
+        ({"slow": {index: {"embed": 3.5} for index in range(0, 120, 3)}}, "p90"),
+    ],
+)
+def test_slower_tail_that_passes_the_gate_is_still_told(against, change, percentile):
+    result = against(traffic(**change))
+    assert result.error is None
+    assert f"{percentile} rose from" in result.verdict
+    assert "noisy_comparison" in codes(result)
+    assert "rose" not in against(traffic()).verdict

@@ -1,4 +1,5 @@
 import gzip
+import json
 import sys
 
 import pytest
@@ -82,3 +83,12 @@ def test_what_capture_imports_stays_light():
         "import profsync.analysis.findings, profsync.analysis.slowest; print('jinja2' in sys.modules)"
     )
     assert run([sys.executable, "-c", script]).stdout == "False\n"
+
+
+def test_events_that_could_not_be_read_are_counted(tmp_path):
+    events = [{"ph": "X", "name": "SessionRun", "ts": 2000 * index, "dur": 1000} for index in range(100)]
+    events += [events[0] | {"dur": "9ms"}] * 2 + [events[0] | {"ts": None}]
+    (tmp_path / "pod.json").write_text(json.dumps(events))
+    message = found(tmp_path / "pod.json")["irregular_file"]
+    assert "wrong type: 2" in message
+    assert "no valid time: 1" in message

@@ -69,7 +69,10 @@ def _recorded(events: Events) -> Iterator[Finding]:
         yield Finding(
             "profiler_warning", f"the profiler recorded a warning: {_quote(warnings)}", "see the worker's log"
         )
-    if remarks := [text for text in trace.remarks if f"{_JSON_EVENT_CAP:,}" not in text]:  # That has its own finding.
+    # What else a reader drops, such as arrows and tables of metrics, is in no figure anyway.
+    remarks = [f"left out {what}: {count:,}" for what, count in trace.dropped.items() if what.startswith("events ")]
+    remarks += [text for text in trace.remarks if f"{_JSON_EVENT_CAP:,}" not in text]  # That has its own finding.
+    if remarks:
         yield Finding("irregular_file", _quote(remarks), "if figures look wrong, export or capture it again")
 
 

@@ -129,9 +129,12 @@ def _gate(comparison: Comparison | None, allowance: float | None) -> Problem | N
 def _gate_findings(comparison: Comparison, allowance: float | None) -> list[Finding]:
     if allowance is None or comparison.slower_by is None or comparison.change == "slower":
         return []
-    if comparison.slower_by <= allowance:
+    rise = wording.tail_rise(comparison, allowance)
+    if comparison.slower_by > allowance:
+        rise = f"the median rose by {comparison.slower_by:.0%}"
+    if rise is None:
         return []
-    message = f"the median rose by {comparison.slower_by:.0%}, but these captures cannot tell that from noise"
+    message = f"{rise}, but these captures cannot tell that from noise"
     return [Finding("noisy_comparison", message, "capture both again for longer, on one quiet machine at one load")]
 
 

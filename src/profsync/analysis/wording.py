@@ -214,7 +214,23 @@ def _reason(comparison: Comparison) -> str:
     )
 
 
+def tail_rise(comparison: Comparison, allowance: float = 0) -> str | None:
+    """Describe a far slower tail that was not judged a regression, which a steady median must not hide."""
+    if comparison.slower_by is None or comparison.change == "slower":
+        return None
+    before, after = comparison.base_latency, comparison.latency
+    for name, old, new, times in (("p90", before.p90_ms, after.p90_ms, 1.5), ("p99", before.p99_ms, after.p99_ms, 2)):
+        if old and new and new > old * max(times, 1 + allowance):
+            return f"{name} rose from {time(old)} to {time(new)}"
+    return None
+
+
 def comparison_verdict(comparison: Comparison, fewest: int) -> str:
+    verdict, rise = _judgement(comparison, fewest), tail_rise(comparison)
+    return f"{verdict} However, {rise}: report this run alone to see why." if rise else verdict
+
+
+def _judgement(comparison: Comparison, fewest: int) -> str:
     if comparison.slower_by is None or comparison.noise is None:
         counts = f"the base has {comparison.base_latency.count:,} and this has {comparison.latency.count:,}"
         return f"Cannot compare latency: that takes {fewest} requests or steps on each side, and {counts}."
