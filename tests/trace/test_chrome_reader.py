@@ -147,3 +147,22 @@ def test_a_trace_that_stopped_at_tensorflows_cap_gives_a_warning(converted, monk
     monkeypatch.setattr(chrome_reader, "_TENSORFLOW_CAP", 50)
     assert "probably missing" in converted(gzip.compress(trace_json_bytes(50))).result.warnings[0]
     assert converted(trace_json_bytes(49)).result.warnings == converted(trace_json_bytes(51)).result.warnings == ()
+
+
+def test_spans_with_no_usable_duration_are_kept_with_a_warning(converted):
+    spans = [event("X", "a", 1), event("X", "a", 2, dur=-1), event("X", "a", 3, dur="inf"), event("X", "a", 4, dur=0)]
+    output = converted([*spans, event("B", "a", 6), event("E", "a", 5), event("i", "a", 7)])
+    assert [span.duration_ps for span in output.spans] == [0] * 6
+    assert output.result.warnings == ("4 spans had a missing or negative duration: each is shown with no length",)
+
+
+def test_a_custom_device_in_any_case_gets_the_name_that_viewers_show(converted):
+    events = [event("X", "a", 0, dur=1), event("M", "process_name", 0, args={"name": "/device:custom:npu"})]
+    assert converted(events).spans[0].plane == "/device:CUSTOM:npu"
+
+
+@pytest.mark.parametrize(("later_ns", "warned"), [(0, False), (10**9, True)])
+def test_joined_traces_whose_clocks_differ_get_a_warning(converted, later_ns, warned):
+    traces = [{"baseTimeNanoseconds": 10**18 + ns, "traceEvents": [event("X", "a", 1, dur=1)]} for ns in (0, later_ns)]
+    warnings = converted("".join(map(json.dumps, traces)).encode()).result.warnings
+    assert any("baseTimeNanoseconds" in warning for warning in warnings) == warned

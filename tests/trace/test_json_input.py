@@ -71,7 +71,7 @@ def test_each_form_reads_like_the_clean_file(converted, form):
     ],
 )
 def test_a_broken_name_is_mended_with_a_warning_and_spares_its_neighbour(converted, written, name, warning):
-    output = converted(b'[{"ph":"X","name":"%s", "ts":1}, {"ph":"X","name":"a\\tb","ts":2}]' % written)
+    output = converted(b'[{"ph":"X","name":"%s", "ts":1,"dur":1}, {"ph":"X","name":"a\\tb","ts":2,"dur":1}]' % written)
     assert [span.name for span in output.spans] == [name, "a\tb"]
     assert [warning in sentence for sentence in output.result.warnings] == [True]
 

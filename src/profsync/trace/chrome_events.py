@@ -53,14 +53,16 @@ _EXACT_TIMES = msgspec.json.Decoder(list[_ExactTime], strict=False)
 def parse_events(
     text: bytes, path: Path, mended: set[str], dropped: Counter[str]
 ) -> tuple[list[Event], Column, Column]:
-    """Return the events, with each one's start (or NO_START) and duration in nanoseconds."""
+    """Return the events, with each one's start (or NO_START) and duration (or -1) in nanoseconds."""
     try:
         events = _MANY.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError):
         text, events = _parse_with_repairs(text, path, mended, dropped)
 
     micros = np.array([event.ts for event in events], np.float64)
-    lengths = np.nan_to_num(np.array([event.dur for event in events], np.float64)).clip(0, LONGEST_NS / 1000)
+    lengths = np.array([event.dur for event in events], np.float64)
+    timed = np.isfinite(lengths) & (lengths >= 0)
+    lengths = np.where(timed, lengths, 0).clip(0, LONGEST_NS / 1000)
     valid = np.abs(micros) < LATEST_NS / 1000 - 1
     micros[~valid] = 0
     whole = np.floor(micros)
@@ -71,7 +73,8 @@ def parse_events(
         fraction = np.array([float(ts - base) if ts is not None and ok else 0.0 for ts, base, ok in parts])
     # Rounding both ends, rather than the start and the length, keeps children inside their parents.
     first, last = (np.rint(part * 1000).astype(np.int64) for part in (fraction, fraction + lengths))
-    return events, np.where(valid, whole.astype(np.int64) * 1000 + first, NO_START), last - first
+    start = np.where(valid, whole.astype(np.int64) * 1000 + first, NO_START)
+    return events, start, np.where(timed, last - first, -1)
 
 
 def _parse_with_repairs(text: bytes, path: Path, mended: set[str], dropped: Counter[str]) -> tuple[bytes, list[Event]]:

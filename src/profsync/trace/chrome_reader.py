@@ -23,7 +23,7 @@ from profsync.trace.scratch import open_scratch
 from profsync.units import format_count
 
 _TENSORFLOW_CAP = 1_000_000
-_DEVICE = re.compile(r"/device:(CUSTOM:.+)|(?:/|/device:|\(|^)(GPU|TPU)[: ](\d{1,9})\b", re.IGNORECASE)
+_DEVICE = re.compile(r"/device:CUSTOM:(.+)|(?:/|/device:|\(|^)(GPU|TPU)[: ](\d{1,9})\b", re.IGNORECASE)
 _VERBATIM_KINDS = dict.fromkeys("stf", Kind.FLOW) | dict.fromkeys("NOD", Kind.OBJECT)
 _MOST_CANDIDATES = 64  # How far back an async end looks for a begin of its own name.
 _NO_ARGS: dict[str, Any] = {}
@@ -54,7 +54,7 @@ def _args(event: Event) -> dict[str, Any]:
 
 def _device(process: str) -> str | None:
     match = _DEVICE.search(process)
-    return match and (match[1] or f"{match[2].upper()}:{int(match[3])}")
+    return match and (f"CUSTOM:{match[1]}" if match[1] else f"{match[2].upper()}:{int(match[3])}")
 
 
 class _Reader:
@@ -242,4 +242,6 @@ def open_chrome(path: Path, max_bytes: int, progress: Progress) -> Iterator[Trac
         if not reader.phases + reader.complete_events and (dropped or reader.objects > 1):
             raise not_a_trace(path, 'nothing in its list is an event with a "ph" and a time')
         dropped.update(f'"{key}" sections' for key in sorted(splitter.other_data))
+        if splitter.clocks_differ:
+            mended.add("it joins traces whose baseTimeNanoseconds differ, so they do not line up: import each alone")
         yield reader.finish(splitter.base_time_ns, sorted(mended))

@@ -40,6 +40,7 @@ class EventSplitter:
 
     def __init__(self, path: Path) -> None:
         self.base_time_ns = 0
+        self.clocks_differ = False
         self.other_data: set[str] = set()  # Keys beside traceEvents that hold trace data of their own.
         self._path = path
         self._in_string = False
@@ -138,8 +139,9 @@ class EventSplitter:
         if self._lists > _MOST_LISTS:
             raise not_a_trace(self._path, f"it is more than {_MOST_LISTS:,} separate lists")
         text = self._outside + block[at:stop]
-        if base_time := _BASE_TIME.search(text):
-            self.base_time_ns = int(base_time[1])
+        for base_time in map(int, _BASE_TIME.findall(text)):
+            self.clocks_differ |= self.base_time_ns not in (0, base_time)
+            self.base_time_ns = base_time
         self.other_data.update(key.decode() for key in _OTHER_DATA.findall(text))
         self._outside = text[-_REMEMBERED:]
         return stop + 1

@@ -17,6 +17,7 @@ from isal import isal_zlib
 from profsync.trace.model import LONGEST_NS, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Plane, Trace, Track
 from profsync.trace.scratch import Scratch
 from profsync.trace.timebase import FAR_EVENTS, choose_origin
+from profsync.units import format_count
 
 K = TypeVar("K", bound=Hashable)
 
@@ -62,12 +63,13 @@ class Recorder:
         self._firsts: list[int] = []
         self._counts: list[int] = []
         self._last_ns = -LATEST_NS
+        self._untimed = 0
 
     def add(self, track: int, kind: Kind, name: int, start: int, duration: int, args: dict[str, Any]) -> None:
         if abs(start) > LATEST_NS:
             self.dropped[NO_TIME] += 1
             return
-        self._waiting.append((track, kind, name, start, min(max(duration, 0), LONGEST_NS), args))
+        self._waiting.append((track, kind, name, start, min(max(duration, -1), LONGEST_NS), args))
         if len(self._waiting) >= _BATCH_EVENTS:
             self._flush()
 
@@ -75,6 +77,8 @@ class Recorder:
         self, track: Any, kind: Any, name: Any, start: Any, duration: Any, args: Sequence[dict[str, Any]]
     ) -> None:
         start, duration = np.asarray(start, np.int64), np.asarray(duration, np.int64)
+        self._untimed += int(np.count_nonzero(duration < 0))
+        duration = np.maximum(duration, 0)
         near = np.abs(start - np.partition(start, len(start) // 2)[len(start) // 2]) <= LONGEST_NS // 2
         self._firsts.append(int(start[near].min()))
         self._counts.append(len(start))
@@ -92,6 +96,9 @@ class Recorder:
     ) -> Trace:
         """`epoch_ns` is the time since the epoch at which the source's clock reads 0."""
         self._flush()
+        if self._untimed:
+            spans = format_count(self._untimed, "span")
+            remarks = [*remarks, f"{spans} had a missing or negative duration: each is shown with no length"]
         zero = choose_origin(self._firsts, self._counts)
         names = [Name(*parts) for parts in self.names]
         self.names.clear()
