@@ -100,3 +100,11 @@ def test_invalid_utf8_is_replaced_since_viewers_would_refuse_the_file(converted,
 def test_damage_inside_an_event_is_refused(refused, events):
     data = xspace_of([Span("a", 0, 0x55)] * events).SerializeToString()
     assert refused(data.replace(b"\x18\x55", b"\x22\x55")).code == Code.DAMAGED
+
+
+@pytest.mark.parametrize("name", ["out.pb", "out.json"])
+def test_events_whose_end_would_overflow_are_counted_and_not_wrapped(converted, name):
+    spans = [Span("a", 1000, 1000), Span("endless", 1000, 2**63 - 1), Span("late", 2**63 - 1, 1000)]
+    output = converted(xspace_of(spans).SerializeToString(), name)
+    assert output.timeline == [("a", 1, 1)]
+    assert output.result.dropped == {"events months away from the rest": 2}

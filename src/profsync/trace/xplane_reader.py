@@ -39,6 +39,7 @@ from profsync.trace.wire import Buffer
 
 # Finding where events end is the slowest part of a pass. Remembering it costs a byte or two for each, up to this many.
 _REMEMBERED_SIZES = 10_000_000
+_LATEST_PS = 9e18  # Just short of where an int64 wraps.
 _VALUE_TYPES = {tag: type_ for type_, tag in schema.VALUE_TAGS.items()}
 
 
@@ -267,6 +268,11 @@ class _Reader:
             dropped["totals that have no start time"] += int((~timed).sum())
         track = np.repeat(np.array([line.track for line, _ in group], np.int32), counts)
         base = np.repeat(np.array([(line.timestamp_ns - zero_ns) * PS_PER_NS for line, _ in group], np.int64), counts)
+        offset, duration = columns[schema.OFFSET_TAG], np.maximum(columns[schema.DURATION_TAG], 0)
+        rough = np.add(base, offset, dtype=np.float64)
+        far = timed & (np.abs(rough) + duration > _LATEST_PS)
+        if far.any():
+            dropped[FAR_EVENTS] += int(far.sum())
         kinds = [
             Kind.COUNTER if self.tracks[line.track].name == schema.COUNTER_LINE else Kind.SPAN for line, _ in group
         ]
@@ -274,10 +280,10 @@ class _Reader:
             track,
             np.repeat(np.array(kinds, np.uint8), counts),
             plane.names(columns[schema.ID_TAG]),
-            base + columns[schema.OFFSET_TAG],
-            np.maximum(columns[schema.DURATION_TAG], 0),
+            base + offset,
+            duration,
             partial(self._decode_args, buffer, len(ends), stats, plane.keys),
-        ).where(timed)
+        ).where(timed & ~far)
 
     def _decode_args(
         self, buffer: Buffer, events: int, stats: list[tuple[Column, Column, Column]], keys: _Lookup
