@@ -63,7 +63,7 @@ def _in_order(events: Events, rows: Column) -> Column:
 
 def _pattern(label: str) -> str:
     """Make `step 7` and `step 8` one name."""
-    return re.sub(r"\d+$", "N", label)
+    return re.sub(r"(?<!\d)\d+$", "N", label)  # The lookbehind keeps this linear in a long run of digits.
 
 
 def _calls(events: Events) -> Column:
