@@ -22,12 +22,9 @@ from profsync.trace.chrome_writer import ChromeWriter
 from profsync.trace.formats import Format, detect_format, open_trace
 from profsync.trace.lanes import untangle
 from profsync.trace.model import Batch, Progress, Trace
-from profsync.trace.plane_names import viewers_show
 from profsync.trace.window import Window, cut, parse_window
 from profsync.trace.xplane_writer import XPlaneWriter
 from profsync.units import format_count
-
-__all__ = ["convert", "viewers_show"]
 
 _ENDINGS = {".pb": Format.xplane, ".json": Format.chrome, ".json.gz": Format.chrome}
 
