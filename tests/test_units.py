@@ -13,6 +13,7 @@ from profsync.units import format_size, format_time, parse_share, parse_size, pa
         ("3s", 3),
         (" 1.5 S ", 1.5),
         ("5m", 300),
+        ("1,916.9 ms", 1.9169),
         ("30d", 2592000),
         ("20µs", 2e-5),
         ("0", 0),
@@ -23,7 +24,7 @@ def test_times_are_read_with_their_unit(text, seconds):
     assert parse_time(text, "--x") == seconds
 
 
-@pytest.mark.parametrize("text", ["3", "", "-1s", "1e3s", "nan", "3 seconds", "1,5s", "9" * 400 + "s", "٣s"])
+@pytest.mark.parametrize("text", ["3", "", "-1s", "1e3s", "nan", "3 seconds", "1,500s", "9" * 400 + "s", "٣s"])
 def test_a_bad_time_names_the_option(text):
     with pytest.raises(UsageError, match="--grace"):
         parse_time(text, "--grace")

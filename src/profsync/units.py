@@ -14,11 +14,14 @@ _BYTES = {"": 1.0, "b": 1.0} | {
     for power, prefix in enumerate("kmgt", start=1)
     for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_THOUSANDS = re.compile(r"^[1-9][0-9]{0,2}(,[0-9]{3})+\.")  # As reports print. With no point, a comma is ambiguous.
 _QUANTITY = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z%]*)\s*")
 
 
 def _parse(text: str, units: Mapping[str, float], option: str, kind: str, examples: str) -> float:
-    match = _QUANTITY.fullmatch(text.lower().replace("\N{MICRO SIGN}", "u"))
+    match = _QUANTITY.fullmatch(
+        _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text).lower().replace("\N{MICRO SIGN}", "u")
+    )
     if not match or match[2] not in units:
         raise UsageError(f"{option} is {text!r}, which is not {kind}", f"write it like {examples}")
     return float(match[1]) * units[match[2]]

@@ -30,7 +30,7 @@ def write_gzip(path, *parts):
 def test_success_gives_the_count_what_was_left_out_and_how_to_open_it(tmp_path):
     done = run_profsync("convert", FIXTURES / "timeline.json.gz", "my run.xplane.pb", cwd=tmp_path)
     events = check_xplane(tmp_path / "my run.xplane.pb", count=True).events
-    assert f"Wrote {events} events to my run.xplane.pb" in done.stdout
+    assert f"wrote {events} events to my run.xplane.pb" in done.stdout
     assert "profsync view 'my run.xplane.pb'" in done.stdout
     assert "warning: not carried over: flow events (arrows): " in done.stderr
 

@@ -60,7 +60,7 @@ def test_progress_rises_in_steps_to_one(converted, source):
 def test_a_window_counts_from_the_first_event_and_keeps_whole_what_touches_it(converted):
     spans = [Span("ends at the start", 50 * MS, 10 * MS), Span("across", 55 * MS, 30 * MS, track="other")]
     spans += [Span("instant at the start", 60 * MS, 0), Span("at the end", 70 * MS, MS)]
-    output = converted(xspace_of(spans).SerializeToString(), start="10ms", end=timedelta(milliseconds=20))
+    output = converted(xspace_of(spans).SerializeToString(), start="60ms", end=timedelta(milliseconds=70))
     assert output.spans == spans[1:3]
 
 
@@ -70,7 +70,7 @@ def test_a_window_keeps_each_events_own_args(converted):
 
 
 def test_a_window_with_nothing_in_it_is_refused(refused):
-    assert "5 ms long" in refused(xplane_bytes(), start="1s").message
+    assert "from 0.000ms to 5.000ms" in refused(xplane_bytes(), start="1s").fix
     assert refused(xplane_bytes(), start="1.1ms", end="1.2ms").code == Code.NO_EVENTS
     assert refused(xplane_bytes(), start="2ms", end="1ms").code == refused(xplane_bytes(), end="5").code == Code.USAGE
 

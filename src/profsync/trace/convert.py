@@ -22,7 +22,7 @@ from profsync.trace.chrome_writer import ChromeWriter
 from profsync.trace.formats import Format, detect_format, open_trace
 from profsync.trace.lanes import untangle
 from profsync.trace.model import Batch, Progress, Trace
-from profsync.trace.window import Window, cut, parse_window
+from profsync.trace.window import cut, nothing_in_window, parse_window
 from profsync.trace.xplane_writer import XPlaneWriter
 from profsync.units import format_count
 
@@ -41,8 +41,8 @@ def convert(
     """Convert an XPlane, Chrome JSON, or an Nsight Systems or nvprof database.
 
     The target's name sets its format: `.xplane.pb`, `.json` or `.json.gz`. It appears whole or not at all, replacing
-    any file of that name but the source. `start` and `end`, such as "100ms", count from the first event, and keep the
-    events that touch that window. `progress` is called with the share done, from 0 to 1.
+    any file of that name but the source. `start` and `end`, such as "100ms", are on the viewer's time axis, and keep
+    the events that touch that window. `progress` is called with the share done, from 0 to 1.
 
     Raises `UsageError`, `TraceError` if the source is not a whole trace with events, and `OSError`.
     """
@@ -57,7 +57,7 @@ def convert(
         _whole_file(target) as file,
         open_trace(source, max_json_bytes=max_json_bytes, progress=lambda share: report(share * reading)) as trace,
     ):
-        chosen = cut(trace, window, source) if window else trace
+        chosen = cut(trace, window) if window else trace
         # Perfetto drops spans that do not nest. TensorBoard only overdraws them, so a thread's own can stay there.
         all_tracks = output_format is Format.chrome or input_format in (Format.nsys, Format.nvprof)
         tangled = np.array([all_tracks or track.concurrent for track in chosen.tracks], bool)
@@ -67,7 +67,7 @@ def convert(
         file.writelines(_gzipped(blocks) if target.name.lower().endswith(".gz") else blocks)
         dropped = dict(Counter(trace.dropped) + Counter(writer.dropped))
         if not writer.events:
-            raise _no_events(source, dropped, window)
+            raise nothing_in_window(trace, source) if window else _no_events(source, dropped)
         size = file.tell()
     report(1.0)
 
@@ -99,10 +99,7 @@ def _check_target(source: Path, target: Path) -> None:
         raise UsageError(f"the output {target} exists and is not a regular file", "give the output another name")
 
 
-def _no_events(source: Path, dropped: dict[str, int], window: Window | None) -> TraceError:
-    if window:
-        message = f"{source} has no events between --start and --end"
-        return TraceError(Code.NO_EVENTS, message, "widen the window; both times count from the first event")
+def _no_events(source: Path, dropped: dict[str, int]) -> TraceError:
     others = ", ".join(f"{what}: {count:,}" for what, count in dropped.items())
     return TraceError(
         Code.NO_EVENTS,
