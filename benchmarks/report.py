@@ -1,6 +1,5 @@
 """A full report of a million events from real TensorFlow, beside XProf's table of ops for the same file."""
 
-import compileall
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,16 +16,18 @@ assert xspace_to_tool_data([sys.argv[1]], "framework_op_stats", {"use_saved_resu
 
 
 def main():
-    # As an install does, and as XProf's has, in case PYTHONDONTWRITEBYTECODE is set.
-    compileall.compile_dir(environments.ROOT / "src", quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         trace = shutil.copy(harness.large_trace(), folder)  # XProf writes its caches beside the file.
-        ours, xprof = harness.compare(
+        ours, xprof, native, converted = harness.compare(
             [*PROFSYNC, "report", trace, "--html", Path(folder, "report.html")],
             [environments.python("tf-newest"), "-c", XPROF, trace],
+            [environments.program("xprof-rs"), "aggregate_xplane_events", trace],
+            [*PROFSYNC, "convert", trace, Path(folder, "trace.json")],
             repeats=5,
         )
     harness.report_ratio("report of 1 M events, time against XProf's op stats", ours.wall_s, xprof.wall_s, at_most=0.5)
     harness.report_ratio("report of 1 M events, CPU time against the same", ours.cpu_s, xprof.cpu_s)
     note = f"XProf: {max(xprof.peak_mib):.0f} MiB"
     harness.report("report of 1 M events, peak memory", ours.peak_mib, "MiB", at_most=200, note=note)
+    harness.report_ratio("report of 1 M events, time against xprof-rs", ours.wall_s, native.wall_s)
+    harness.report_ratio("XPlane to JSON, 1 M events: time against xprof-rs", converted.wall_s, native.wall_s)

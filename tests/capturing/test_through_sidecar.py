@@ -33,6 +33,7 @@ def test_a_sidecar_beside_the_host_is_found_and_the_run_downloaded_only_on_reque
     stand_in.trace = xplane_bytes(6)
     (host,) = capture("--host", stand_in.address, "--logdir", tmp_path / "copy", "--label", "a=b")["hosts"]
     assert (host["host"], host["logdir"]) == ("pod-a__2", str(tmp_path / "copy"))
+    assert "already had a host pod-a" in host["warnings"][0]
     assert receipt(tmp_path / "copy", "pod-a__2")["labels"] == {"a": "b"}
     assert (tmp_path / "copy/plugins/profile/run/pod-a__2.xplane.pb").read_bytes() == stand_in.trace
     assert [request.emit_xspace for request in stand_in.requests] == [False, False]

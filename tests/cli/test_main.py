@@ -16,7 +16,7 @@ def test_with_no_arguments_it_lists_its_commands():
 
 
 @pytest.mark.parametrize(
-    "words", [["snyc"], ["ls"], ["prune", "logs", "--keep", "many"], ["serve", "--spool-cap", "lots"]]
+    "words", [["snyc"], ["sync"], ["prune", "logs", "--keep", "many"], ["serve", "--spool-cap", "lots"]]
 )
 def test_wrong_usage_is_one_json_object_and_status_2(words):
     assert run_profsync(*words, "--json", status=2).json["error"]["code"] == "usage"

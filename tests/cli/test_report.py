@@ -1,8 +1,9 @@
 import pytest
 
 from tests.analysis.scenes import MODEL, batch, batched_request, span, traffic, write
+from tests.support.folders import put
 from tests.support.processes import run_profsync
-from tests.support.traces import xplane_bytes
+from tests.support.traces import Span, spans_in_xplane, xplane_bytes, xspace_of
 
 SMALL_SCREEN = {"COLUMNS": "80", "LINES": "24"}
 
@@ -70,3 +71,11 @@ def test_outlier_and_unreadable_host_are_both_named(run):
 def test_allowance_without_a_percent_sign_is_a_usage_error(run):
     done = run_profsync("report", run, "--against", run, "--fail-if-slower", "10", "--json", status=2)
     assert "10%" in done.json["error"]["fix"]
+
+
+def test_a_run_is_found_by_its_name_and_its_slowest_request_can_be_cut_out(tmp_path):
+    spans = [Span("SessionRun", (500 + 20 * n) * 10**9, (15 if n == 7 else 1) * 10**9, {"_r": 1}) for n in range(12)]
+    trace = put(tmp_path, "logs/plugins/profile/monday/h.xplane.pb", xspace_of(spans).SerializeToString())
+    at = run_profsync("report", "monday", "--json", cwd=tmp_path).json["hosts"][0]["slowest"][0]["offset_ms"]
+    run_profsync("convert", trace, tmp_path / "cut.xplane.pb", "--start", f"{at}ms", "--end", f"{at + 15}ms")
+    assert [span.duration_ps for span in spans_in_xplane((tmp_path / "cut.xplane.pb").read_bytes())] == [15 * 10**9]

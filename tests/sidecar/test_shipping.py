@@ -102,7 +102,7 @@ def test_a_full_or_read_only_logdir_is_retried_while_the_api_stays_up(spool, log
     with small_disk(logs) as remount:
         remount(fault)
         sidecar = start_sidecar(spool, logs, "--remove-shipped")
-        sidecar.wait_for_log(said)
+        sidecar.wait_until(lambda: said in sidecar.log and metric(sidecar, "profsync_shipping_errors_total"))
         assert sidecar.http.get("/healthz").json()["ok"]
         assert (status(sidecar)["backlog"]["files"], files(spool)) == (1, [f"{RUN}/h.xplane.pb"])
         assert metric(sidecar, "profsync_backlog_oldest_age_seconds") > 0
@@ -114,9 +114,10 @@ def test_a_full_or_read_only_logdir_is_retried_while_the_api_stays_up(spool, log
 
 def test_a_missing_logdir_is_waited_for(spool, tmp_path, start_sidecar):
     (tmp_path / "mount").symlink_to(tmp_path / "volume")
-    put(spool, f"{RUN}/h.xplane.pb", XPLANE)
     sidecar = start_sidecar(spool, tmp_path / "mount/logs")
-    sidecar.wait_until(lambda: status(sidecar)["errors"])
+    sidecar.wait_until(lambda: status(sidecar)["errors"], "a word about it before there is anything to ship")
+    put(spool, f"{RUN}/h.xplane.pb", XPLANE)
+    sidecar.wait_until(lambda: metric(sidecar, "profsync_shipping_errors_total"))
     (tmp_path / "volume").mkdir()
     sidecar.wait_until(lambda: is_shipped(tmp_path / "volume/logs", "h"))
 

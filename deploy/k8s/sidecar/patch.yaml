@@ -1,5 +1,5 @@
 # Adds profsync to a Deployment, and changes nothing of the server but one mount. Needs Kubernetes 1.29 or later.
-# Set the three values marked "yours", then:
+# Set the four values marked "yours", then:
 #
 #   kubectl patch deployment serving --patch-file deploy/k8s/sidecar/patch.yaml
 apiVersion: apps/v1
@@ -21,7 +21,7 @@ spec:
           args:
             - serve
             - --spool=/tmp/tensorboard
-            - --host=localhost:8500
+            - --host=localhost:8500 # yours
             - --listen=0.0.0.0:8510
             - --token-file=/etc/profsync/token
             - --remove-shipped

@@ -109,7 +109,7 @@ def _padding(attribution: Attribution) -> Iterator[Finding]:
 def _rounds(attribution: Attribution) -> Iterator[Finding]:
     rounds, count = attribution.rounds, attribution.count
     if rounds.unit is None:
-        fix = f"capture whole requests at host tracer level 2, or in a loop {_MARK_STEPS}"
+        fix = f"capture whole requests (in TensorFlow, at host tracer level 2), or in a loop {_MARK_STEPS}"
         yield Finding("no_step_marks", "the trace has no whole request and no step marks", fix)
         return
     if rounds.inferred and rounds.unit == "step":

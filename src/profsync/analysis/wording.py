@@ -27,6 +27,7 @@ from profsync.analysis.results import (
 )
 from profsync.units import format_count, format_time
 
+_NOTABLE_RISE = 0.1
 _NAME_LENGTH = 80
 _MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
 
@@ -236,6 +237,8 @@ def _judgement(comparison: Comparison, fewest: int) -> str:
         return f"Cannot compare latency: that takes {fewest} requests or steps on each side, and {counts}."
     if comparison.change == "same":
         but = f" But {_change_line(comparison.ops[0], comparison.unit)}." if comparison.ops else ""
+        if comparison.slower_by > _NOTABLE_RISE:
+            return f"Cannot tell: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"
         return f"No change from the base: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"
     if comparison.change == "unclear":
         return (

@@ -11,7 +11,7 @@ from profsync import limits
 from profsync.capturing import outcome
 from profsync.capturing.control import Control
 from profsync.capturing.hunt import examine_here, take
-from profsync.capturing.recorder import Recorder, Start
+from profsync.capturing.recorder import WORKER_NOTE, Recorder, Recording, Start
 from profsync.errors import ProfsyncError, problem_of
 from profsync.logdir.layout import XPLANE
 from profsync.logdir.store import Store
@@ -28,6 +28,7 @@ class DirectSession:
     recorder: Recorder
     logdir: Store
     with_findings: bool
+    publishers: threading.Semaphore
 
     @property
     def name(self) -> str:
@@ -39,10 +40,15 @@ class DirectSession:
             threading.Timer(0.05, importlib.import_module, ["profsync.analysis.findings"]).start()
         recording = take(self.recorder, control, start, examine_here)
         control.report("publishing")
+        with self.publishers:
+            return self._publish(recording)
+
+    def _publish(self, recording: Recording) -> HostResult:
         policy = Policy(chrome_trace=self.recorder.settings.chrome_trace, count_up_to=limits.XPLANE_BYTES)
         host = outcome.recorded_host(recording)
         try:
-            host = outcome.published_host(host, outcome.deliver_recording(recording, self.logdir, policy), self.logdir)
+            delivery = outcome.deliver_recording(recording, self.logdir, policy)
+            host = outcome.published_host(host, delivery, self.logdir)
         except (ProfsyncError, OSError) as error:
             problem = problem_of(error)
             command = command_line("sync", str(recording.job.release()), self.logdir.location)
@@ -68,5 +74,5 @@ def with_findings(host: HostResult, trace: Path) -> HostResult:
         findings = quick_findings(trace)
     except ProfsyncError:
         return host
-    others = [warning for warning in host.warnings if not warning.startswith(outcome.WORKER_NOTE)]
+    others = [warning for warning in host.warnings if not warning.startswith(WORKER_NOTE)]
     return replace(host, warnings=(*others, *(f"{finding.message} ({finding.fix})" for finding in findings)))

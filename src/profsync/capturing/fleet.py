@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -39,6 +39,7 @@ _PROBE_SECONDS = 1.0
 # Up to this many requests go out within milliseconds. More are sent ahead with a time to begin, which leans on the
 # workers' clocks.
 _SENT_AT_ONCE = 16
+_SECONDS_TO_ASK = 0.003
 _FINDINGS_HOSTS = 4
 
 
@@ -56,6 +57,8 @@ class Fleet:
     find_sidecars: bool
     sidecar_ca: Path | None
     token: str | None
+    # Hundreds at once would only fight over the interpreter and the folder, and each may be converting.
+    _publishers: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(4))
 
     def capture(self, capture_id: str, control: Control) -> CaptureResult:
         _allow_open_files(4 * len(self.workers) + 256)
@@ -91,7 +94,7 @@ class Fleet:
         check_writable(self.logdir)
         tls = self.tls and replace(self.tls, server_name=self.tls.server_name or worker.service)
         recorder = Recorder(Profiler(worker.address, tls), self.spool, self.settings, capture_id, name, inline=True)
-        return DirectSession(recorder, self.logdir, findings)
+        return DirectSession(recorder, self.logdir, findings, self._publishers)
 
     def _find_sidecar(self, name: str, worker: Worker | None, findings: bool) -> RemoteSession | None:
         url = self.sidecar_url
@@ -130,8 +133,8 @@ class Fleet:
     def _record(self, sessions: Sequence[Session], control: Control) -> list[HostResult]:
         start = None
         if len(sessions) > 1:
-            send_at = time.time() + 0.1 + 0.002 * len(sessions)
-            start = Start(send_at, send_at + 0.003 * len(sessions) if len(sessions) > _SENT_AT_ONCE else None)
+            ready = time.time() + 0.05 + _SECONDS_TO_ASK * len(sessions)
+            start = Start(ready, is_told=len(sessions) > _SENT_AT_ONCE)
         shared = Control(control)
         control.has_begun = True
 

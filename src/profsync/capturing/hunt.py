@@ -116,14 +116,15 @@ class _Hunter:
         return round(min(self._traced / max(self._ended - self._began, 1e-9), 1.0), 3)
 
     def _none_came(self) -> NoSlowRequest:
-        seen = "no request at all was traced"
+        seen, fix = "no request at all was traced", "send the worker requests during the hunt"
         if self._worst_ms is not None:
             seen = f"the worst took {format_time(self._worst_ms / 1000)}"
+            fix = "lower --until-slower-than, or raise --give-up-after; if clients see worse, look outside the model"
         error = NoSlowRequest(
             Code.NO_SLOW_REQUEST,
             f"no request on {self._recorder.profiler.address} was slower than {format_time(self._hunt.threshold)} in "
             f"{format_count(self._count, 'window')}, tracing {self._share():.0%} of the time; {seen}",
-            "lower --until-slower-than, or raise --give-up-after; if clients see worse, look outside the model",
+            fix,
         )
         error.hunt = HuntResult(self._count, self._share(), self._worst_ms)
         return error

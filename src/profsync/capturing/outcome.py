@@ -13,9 +13,6 @@ from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult, State
 from profsync.shipping.deliver import Delivery, Policy, deliver
-from profsync.trace.framing import check_xplane
-
-WORKER_NOTE = "the worker noted: "
 
 
 def deliver_recording(recording: Recording, logdir: Store, policy: Policy) -> Delivery:
@@ -30,12 +27,11 @@ def deliver_recording(recording: Recording, logdir: Store, policy: Policy) -> De
 def recorded_host(recording: Recording) -> HostResult:
     """What is known before the logdir has taken it."""
     host = recording.job.intent.host
-    notes = check_xplane(recording.trace, count=False).notes if recording.trace.name.endswith(XPLANE) else ()
     return HostResult(
         host=host,
         via=recording.via,
         files=tuple(sorted(host + suffix for suffix in recording.job.files())),
-        warnings=(*recording.warnings, *(WORKER_NOTE + note for note in notes)),
+        warnings=recording.warnings,
         hunt=recording.hunt,
     )
 
@@ -46,6 +42,7 @@ def published_host(recorded: HostResult, delivery: Delivery, logdir: Store) -> H
     placement = delivery.placement
     if placement is None:
         return replace(recorded, error=problems[0])
+    reused = f"the run already had a host {recorded.host}, so this is {placement.host}; a report of it pools both"
     return replace(
         recorded,
         error=problems.pop() if problems and placement.host + XPLANE not in placement.receipt.files else None,
@@ -53,7 +50,12 @@ def published_host(recorded: HostResult, delivery: Delivery, logdir: Store) -> H
         logdir=logdir.location,
         events=placement.receipt.events,
         files=tuple(sorted(placement.receipt.files)),
-        warnings=(*recorded.warnings, *delivery.warnings, *(problem.message for problem in problems)),
+        warnings=(
+            *recorded.warnings,
+            *[reused] * (placement.host != recorded.host),
+            *delivery.warnings,
+            *(problem.message for problem in problems),
+        ),
     )
 
 

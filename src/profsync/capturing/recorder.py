@@ -21,16 +21,18 @@ from profsync.shipping.check import check
 from profsync.units import format_count, format_time
 from profsync.worker.profiler import Call, Profiler, Reply, Window
 
+WORKER_NOTE = "the worker noted: "
+
 _EDGE = 0.05  # So close to the window's end, the worker may already be collecting.
 _LATEST_WRITE = 120.0
 
 
 @dataclass(frozen=True)
 class Start:
-    """When to send the request, and when to have the worker begin, on the wall clock."""
+    """When to begin, on the wall clock. The worker is asked then, or if it `is_told` the time, at once."""
 
-    send_at: float
-    begin_at: float | None = None
+    at: float
+    is_told: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,9 @@ class Recorder:
                 levels=settings.levels,
                 inline=self.inline,
                 timeout=settings.collect_timeout,
-                start_at=start.begin_at if start else None,
+                start_at=start.at if start and start.is_told else None,
             )
-            control.sleep(start.send_at - time.time() if start else 0)
+            control.sleep(start.at - time.time() if start and not start.is_told else 0)
             control.raise_if_cancelled()
             control.report(text, seconds)
             call = self.profiler.start(window)
@@ -160,7 +162,7 @@ class Recorder:
         if suffix is None:
             raise self._left_on_worker(job, doubled=bool(reply.files) or reply.too_big)
         try:
-            check(files[suffix], suffix, count_up_to=0)
+            summary = check(files[suffix], suffix, count_up_to=0)
         except TraceError as error:
             if error.code is Code.NO_EVENTS:
                 return None
@@ -169,6 +171,7 @@ class Recorder:
                 f"{address} gave a trace that cannot be used: {error.message}",
                 "use a shorter --duration: past 2 GiB, or on a full disk, a worker leaves an empty or cut file",
             ) from error
+        warnings += tuple(WORKER_NOTE + note for note in summary.notes) if summary else ()
         via: Literal["reply", "spool"] = "reply" if suffix[1:] in reply.files else "spool"
         return Recording(job, files[suffix], via, warnings)
 

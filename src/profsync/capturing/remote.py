@@ -165,7 +165,7 @@ class RemoteSession:
             "python_tracer_level": settings.levels.python,
             "chrome_trace": settings.chrome_trace,
             "timeout_ms": settings.timeout and round(settings.timeout * 1000),
-            "start_at_ms": start and round((start.begin_at or start.send_at) * 1000),
+            "start_at_ms": start and round(start.at * 1000),
             "until_slower_than_ms": hunt and hunt.threshold * 1000,
             "give_up_after_ms": hunt and round(hunt.give_up_after * 1000),
             "trace_share": hunt and hunt.share,

@@ -45,7 +45,7 @@ class Settings:
     def __post_init__(self) -> None:
         names.check_name(self.run, "the run name")
         names.check_labels(self.labels)
-        _within("the duration", self.duration, 0.001, self.max_duration, "; --max-duration raises the limit")
+        _within("the duration", self.duration, 0.001, self.max_duration, ", or raise --max-duration, on a sidecar too")
         for what, value, low, high in (
             ("--attempts", self.attempts, 1, limits.ATTEMPTS),
             ("--host-tracer-level", self.levels.host, 0, 3),

@@ -1,5 +1,6 @@
 """`profsync capture`"""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from profsync.logdir.location import is_url
 from profsync.results import CaptureResult, HostResult
 from profsync.units import format_count, format_time
 
+_LIKELY_SECONDS = 30
 _WAYS = {"reply": "from the worker's reply", "spool": "from the spool", "sidecar": "through the sidecar"}
 
 
@@ -78,6 +80,8 @@ def command(
     """
     if sidecar and no_sidecar:
         raise UsageError("--sidecar and --no-sidecar contradict each other", "give one of them")
+    if duration.isdecimal() and 0 < int(duration) <= _LIKELY_SECONDS:
+        output.warn(f"--duration {duration} is in milliseconds; for seconds, write {duration}s")
     try:
         with _steered() as control:
             result = capture(
@@ -116,7 +120,7 @@ def command(
         if error.result is None:
             raise
         result = error.result
-    output.finish(result, as_json, lambda result: _render(result, is_local=logdir is not None))
+    output.finish(result, as_json, _render)
 
 
 @contextmanager
@@ -153,7 +157,7 @@ def _steered() -> Iterator[Control]:
             signal.signal(number, handler)
 
 
-def _render(result: CaptureResult, *, is_local: bool) -> None:
+def _render(result: CaptureResult) -> None:
     many = len(result.hosts) > 1
     for host in result.hosts:
         for warning in host.warnings:
@@ -166,14 +170,14 @@ def _render(result: CaptureResult, *, is_local: bool) -> None:
     output.say(f"captured the run {result.run}")
     for host in kept:
         _render_host(host)
-    # A sidecar's folder is a path in its own pod.
-    for logdir, is_here in dict.fromkeys((host.logdir or "", is_local or host.via != "sidecar") for host in kept):
+    for logdir in dict.fromkeys(host.logdir or "" for host in kept):
+        folder = join(logdir, Run("", result.run).folder)
         if is_url(logdir):
             output.say(f"  open    {names.command_line('view', logdir)}")
             output.say(f"  mirror  {names.command_line('sync', logdir, './logs', '--watch')}")
-        elif is_here:
+        elif os.path.isdir(folder):  # A sidecar's folder may be one in its own pod.
             output.say(f"  open    {names.command_line('view', logdir)}")
-            output.say(f"  report  {names.command_line('report', join(logdir, Run('', result.run).folder))}")
+            output.say(f"  report  {names.command_line('report', folder)}")
         elif not any(host.trace_url for host in kept):
             output.say(f"  open    the Profile tab of the TensorBoard that reads {logdir}; --logdir also downloads it")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from profsync.cli import options, output
 from profsync.errors import Problem
 from profsync.logdir.catalog import RunInfo, list_runs
-from profsync.logdir.location import open_logdir, require_folder
+from profsync.logdir.location import DEFAULT_LOGDIR, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.units import format_size
 
@@ -19,7 +19,7 @@ class RunList:
     error: Problem | None = None
 
 
-def command(logdir: options.LogdirArgument, as_json: options.AsJson = False) -> None:
+def command(logdir: options.LogdirArgument = DEFAULT_LOGDIR, as_json: options.AsJson = False) -> None:
     """List the runs in a logdir, newest first."""
     store = require_folder(open_logdir(logdir))
     output.finish(RunList(store.location, list_runs(store)), as_json, _render)

@@ -55,8 +55,12 @@ def build(names: Iterable[str]) -> Any:
         add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
     )
     app.callback()(_root)
-    for name in names:
-        app.command(name)(importlib.import_module(f"profsync.cli.{COMMANDS[name]}").command)
+    gc.disable()  # Imports make many objects and no garbage.
+    try:
+        for name in names:
+            app.command(name)(importlib.import_module(f"profsync.cli.{COMMANDS[name]}").command)
+    finally:
+        gc.enable()
     return typer.main.get_command(app)
 
 
@@ -90,7 +94,6 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats, less clearly, what profsync reports.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, and none is used.
-    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     status = run(sys.argv[1:])
     gc.freeze()  # Or the exit would go through them all again.
     sys.exit(status)

@@ -20,7 +20,7 @@ def command(
     dry_run: options.DryRun = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Remove old runs. With both rules, a run must be past both. Runs labelled keep=true stay."""
+    """Remove old runs, by --keep, --older-than, or only those past both. Runs labelled keep=true stay."""
     if keep is None and older_than is None:
         raise UsageError("no rule says which runs to remove", "give --keep 100, --older-than 30d, or both")
     result = prune(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated
 
 import typer
 
 from profsync.cli import output
 from profsync.cli.options import DEFAULT_MAX_JSON_SIZE, AsJson, MaxJsonSize
+from profsync.logdir.layout import Run
+from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.units import parse_size
 
 
@@ -32,5 +35,18 @@ def command(
 
     limit = parse_size(max_json_size, "--max-json-size")
     with output.progress("analysing"):
-        result = report(source, against=against, fail_if_slower=fail_if_slower, html=html, max_json_bytes=limit)
+        result = report(
+            _place_of(source),
+            against=against and _place_of(against),
+            fail_if_slower=fail_if_slower,
+            html=html,
+            max_json_bytes=limit,
+        )
     output.finish(result, as_json, render)
+
+
+def _place_of(source: str) -> str:
+    """A run's bare name, as `capture` and `ls` print it, means that run of the usual logdir."""
+    prefix, _, name = source.rpartition("/")
+    folder = os.path.join(os.environ.get("PROFSYNC_LOGDIR") or DEFAULT_LOGDIR, Run(prefix, name).folder)
+    return folder if name and not os.path.lexists(source) and os.path.isdir(folder) else source

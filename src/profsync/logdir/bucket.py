@@ -41,11 +41,13 @@ class BucketStore:
                 "write it like s3://BUCKET/PATH, and set the provider's usual variables (docs/storage.md)",
             ) from error
 
-    def list(self, folder: str) -> Listing:
+    def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
         with self._failing("list", folder):
             found = obstore.list_with_delimiter(self._store, folder or None)
         entries = (_entry(meta) for meta in found["objects"] if meta["path"] != folder)
-        return Listing({e.name: e for e in entries}, [key.rpartition("/")[2] for key in found["common_prefixes"]])
+        folders = (key.rpartition("/")[2] for key in found["common_prefixes"])
+        files = {entry.name: entry for entry in entries if entry.name.startswith(starts)}
+        return Listing(files, [name for name in folders if name.startswith(starts)])
 
     def walk(
         self, folder: str, *, skip: Callable[[str], bool], on_error: Callable[[str, LogdirError], None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -60,7 +61,7 @@ def find_runs(store: Store, prefix: str = "", *, nested: bool = True) -> Iterato
 
 def describe(folder: RunFolder) -> RunInfo:
     hosts, times, warnings = [], [], []
-    labels: dict[str, str] = {}
+    labels: defaultdict[str, set[str]] = defaultdict(set)
     for host, names in layout.split_hosts(list(filter(layout.is_profile_file, folder.files))).items():
         try:
             receipt = folder.receipt(host)
@@ -76,8 +77,8 @@ def describe(folder: RunFolder) -> RunInfo:
             files.append(
                 FileInfo(entry.name, entry.size, record.sha256 if record else None, bool(record and record.derived))
             )
-        if receipt:
-            labels |= receipt.labels
+        for key, value in receipt.labels.items() if receipt else ():
+            labels[key].add(value)
         if files:
             hosts.append(HostInfo(host, receipt.events if receipt else None, tuple(files)))
             times.append(receipt.time if receipt else timestamp(folder.files[files[0].name].modified))
@@ -89,7 +90,7 @@ def describe(folder: RunFolder) -> RunInfo:
         time=max(times, default=None),
         events=sum(counts) if counts and len(counts) == len(hosts) else None,
         size=sum(file.size for host in hosts for file in host.files),
-        labels=labels,
+        labels={key: ",".join(sorted(values)) for key, values in labels.items()},
         hosts=tuple(hosts),
         warnings=tuple(warnings),
     )

@@ -40,10 +40,12 @@ class FolderStore:
         self.location = os.path.abspath(root)
         self.root = Path(self.location)
 
-    def list(self, folder: str) -> Listing:
+    def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
         listing = Listing()
         with self._failing("list", folder), suppress(FileNotFoundError), os.scandir(self._path(folder)) as found:
             for item in found:
+                if not item.name.startswith(starts):
+                    continue
                 if item.is_dir(follow_symlinks=False):
                     listing.folders.append(item.name)
                 elif item.is_file(follow_symlinks=False):

@@ -30,6 +30,8 @@ _KNOWN = (
 # Before 2.4, TensorBoard looks for a nested run only in folders that hold an events file.
 EVENTS_MARKER = "events.out.tfevents.0.profsync.profile-empty"
 
+SHARED_CACHES = (".cached_tools.json", "NO_MODULE.hlo_proto.pb", "ALL_HOSTS.")  # How their names start.
+
 _TEMPORARY = re.compile(r"^\.|\.(tmp|temp|part|partial|swp|crdownload)$|\.tempstate[0-9a-f]+$|~$", re.IGNORECASE)
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -119,11 +121,7 @@ def is_viewer_cache(name: str) -> bool:
 
 def is_stale_after(name: str, host: str) -> bool:
     """Would this cache make the viewer show old data once the host's files have changed?"""
-    return (
-        name in (".cached_tools.json", "NO_MODULE.hlo_proto.pb")
-        or name.startswith("ALL_HOSTS.")
-        or (name.startswith(f"{host}.") and name.endswith("SSTABLE"))
-    )
+    return name.startswith(SHARED_CACHES) or (name.startswith(f"{host}.") and name.endswith("SSTABLE"))
 
 
 def is_profile_file(name: str) -> bool:

@@ -78,7 +78,7 @@ def _reason_to_spare(folder: RunFolder, info: RunInfo, recent: float) -> str | N
     if not any(file.sha256 for host in info.hosts for file in host.files):
         return "no receipt lists its files"
     if any(entry.modified > recent for name, entry in folder.files.items() if not layout.is_viewer_cache(name)):
-        return "it was written to very recently"
+        return "it was written to very recently (see --min-age)"
     return None
 
 

@@ -34,9 +34,13 @@ class _Plan:
 
 
 class RunFolder:
-    """One run in a logdir. It remembers what it has read, so make a new one for each piece of work."""
+    """One run in a logdir. It remembers what it has read, so make a new one for each piece of work.
 
-    def __init__(self, store: Store, run: Run) -> None:
+    With a `host`, it sees only what publishing that host can touch, which in a fleet's run is a small part.
+    """
+
+    def __init__(self, store: Store, run: Run, host: str = "") -> None:
+        self._starts = (host, ".", *layout.SHARED_CACHES)
         self.store = store
         self.run = run
         self._refresh()
@@ -88,7 +92,7 @@ class RunFolder:
         return receipt
 
     def _refresh(self) -> None:
-        self.files = self.store.list(self.run.folder).files
+        self.files = self.store.list(self.run.folder, self._starts).files
         self._receipts: dict[str, Receipt | None] = {}
 
     def _key(self, name: str) -> str:
@@ -187,7 +191,7 @@ class RunFolder:
         if old is not None:
             return
         with suppress(LogdirError):  # Then the claim stays, and the next try by this origin completes it.
-            added = self.store.list(self.run.folder).files.keys() - self.files.keys() - {host + RECEIPT}
+            added = self.store.list(self.run.folder, self._starts).files.keys() - self.files.keys() - {host + RECEIPT}
             if not any(name.startswith(f"{host}.") for name in added):
                 self.store.delete(self._key(host + RECEIPT))
                 self.store.tidy(self.run.folder, remove_if_empty=True)
@@ -208,4 +212,4 @@ def holding(store: Store, run: Run, host: str) -> Iterator[RunFolder]:
     with _locks_guard:
         lock = _locks.setdefault((store.location, run, host), threading.RLock())
     with lock:
-        yield RunFolder(store, run)
+        yield RunFolder(store, run, host)

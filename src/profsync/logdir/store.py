@@ -41,8 +41,8 @@ class Store(Protocol):
     def root(self) -> Path | None:
         """The folder, or None for a bucket."""
 
-    def list(self, folder: str) -> Listing:
-        """List one level. A missing folder is empty."""
+    def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
+        """List one level, or just the names with one of these starts. A missing folder is empty."""
 
     def walk(
         self, folder: str, *, skip: Callable[[str], bool], on_error: Callable[[str, LogdirError], None]

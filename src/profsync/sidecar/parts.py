@@ -8,7 +8,7 @@ import time
 
 from profsync.errors import UsageError, problem_of
 from profsync.logdir.folder import FolderStore
-from profsync.logdir.location import is_url, open_logdir
+from profsync.logdir.location import check_writable, is_url, open_logdir
 from profsync.shipping.courier import Courier
 from profsync.shipping.deliver import Policy
 from profsync.shipping.isolation import Isolation
@@ -51,6 +51,7 @@ class Parts:
     def start(self) -> None:
         self.watcher.start()
         threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
+        threading.Thread(target=self._try_logdir, name="logdir", daemon=True).start()
         if self.trigger:
             self.trigger.start(self._stopping)
 
@@ -67,6 +68,13 @@ class Parts:
         self._stopping.set()
         self.watcher.stop()
         self.isolation.close()
+
+    def _try_logdir(self) -> None:
+        """Say now if it is unusable, and not first in the middle of an incident."""
+        try:
+            check_writable(self.watcher.courier.logdir)
+        except Exception as error:
+            self.journal.error(problem_of(error))
 
     def _keep_house(self) -> None:
         while not self._stopping.is_set():

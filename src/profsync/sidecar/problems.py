@@ -86,7 +86,10 @@ def handle_errors(app: FastAPI) -> None:
     async def on_invalid(request: Request, error: Exception) -> Response:
         assert isinstance(error, RequestValidationError)
         faults = (f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}" for fault in error.errors()[:5])
-        return problem_response(Problem(Code.USAGE, "; ".join(faults), "see the fields and limits in /openapi.json"))
+        message, fix = "; ".join(faults), "see the fields and limits in /openapi.json"
+        if "duration_ms: Input should be less" in message:
+            fix = "ask for less, or raise the sidecar's own --max-duration"
+        return problem_response(Problem(Code.USAGE, message, fix))
 
     async def on_http(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
