@@ -83,7 +83,7 @@ def test_a_terminal_shows_progress(tmp_path):
                 shown += block
     os.close(ours)
     assert process.returncode == 0
-    assert b"Converting a" in shown
+    assert b"converting a" in shown
 
 
 def test_a_disk_that_fills_is_named_and_leaves_nothing(tmp_path):

@@ -1,5 +1,6 @@
 """The sidecar ships whatever lands in its spool, whatever happens to the spool or the logdir."""
 
+import gzip
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ from tests.support import environments, services
 from tests.support.folders import RUN, files, is_shipped, put, receipt, small_disk, snapshot
 from tests.support.processes import PROFSYNC, run, run_profsync
 from tests.support.standins import FaultyProxy, StandInWorker
-from tests.support.traces import trace_json_gz_bytes, xplane_bytes
+from tests.support.traces import trace_json_bytes, trace_json_gz_bytes, xplane_bytes
 
 XPLANE = xplane_bytes()
 BIG = xplane_bytes(20_000)
@@ -239,3 +240,12 @@ def test_sync_watch_ships_into_a_logdir_inside_its_source_until_it_is_stopped(sp
     put(spool, f"{RUN}/h.xplane.pb", XPLANE, age=0)
     watcher.wait_until(lambda: files(spool) == [f"logs/{RUN}/h.profsync.json", f"logs/{RUN}/h.xplane.pb"])
     assert watcher.stop() == 0
+
+
+def test_a_whole_gzip_file_that_holds_no_whole_trace_never_reaches_the_logdir(spool, logs, start_sidecar):
+    for host, text in {"cut": trace_json_bytes()[:-12], "other": b'{"a": 1}', "idle": b'{"traceEvents": [{}]}'}.items():
+        put(spool, f"{RUN}/{host}.trace.json.gz", gzip.compress(text))
+    sidecar = start_sidecar(spool, logs)
+    sidecar.wait_until(lambda: status(sidecar)["backlog"]["set_aside"] == 3)
+    assert {error["code"] for error in status(sidecar)["errors"]} == {"truncated", "not_a_trace", "no_events"}
+    assert not logs.exists()
