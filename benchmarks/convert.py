@@ -52,7 +52,7 @@ def main():
             convert("1m.json", "out.xplane.pb"),
             [sys.executable, "-c", JSON_LOAD, folder / "1m.json"],
             convert("10m.json", "out.xplane.pb"),
-            repeats=3,
+            repeats=5,
         )
 
     harness.report_ratio("XPlane to JSON, 1 M events: XProf's time over ours", xprof.wall_s, to_json.wall_s, at_least=8)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -44,7 +43,7 @@ def timestamp(seconds: float) -> str:
 
 def encode(record: Any) -> bytes:
     """Serialise a receipt, or any other versioned dataclass."""
-    return json.dumps(dataclasses.asdict(record), indent=1).encode() + b"\n"
+    return json.dumps(record, default=vars, indent=1).encode() + b"\n"
 
 
 def decode(data: bytes, kind: type[T], path: str) -> T:

@@ -20,6 +20,10 @@ class Entry:
     stamp: str
 
     @property
+    def folder(self) -> str:
+        return self.key.rpartition("/")[0]
+
+    @property
     def name(self) -> str:
         return self.key.rpartition("/")[2]
 

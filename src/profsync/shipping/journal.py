@@ -58,6 +58,9 @@ class Journal:
             fields = {"run": run.label, "host": placement.host, "bytes": size}
             log.info("shipped %s to the run %s (%s)", names, run.label, format_size(size), extra={"fields": fields})
 
+    def not_removed(self, explanation: str) -> None:
+        self.error(Problem(Code.IO_ERROR, explanation, "until then, the spool grows"), topic="remove")
+
     def error(self, problem: Problem, *, topic: str | None = None) -> None:
         """Record a failure. Of those with one `topic`, one a minute is kept, so that an outage cannot flood the log."""
         now = time.time()

@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import logging
 import math
-import queue
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
+from profsync.errors import Code, LogdirError, Problem, problem_of
 from profsync.logdir.location import Location, open_logdir, open_store
 from profsync.logdir.store import Entry
-from profsync.shipping import caps
-from profsync.shipping.backlog import Backlog, Step, Tracked, backoff
-from profsync.shipping.check import LONGEST_QUIET
-from profsync.shipping.courier import Courier, explain_kept
-from profsync.shipping.deliver import CONTENT_CODES, Policy
+from profsync.shipping.backlog import Backlog
+from profsync.shipping.caps import Caps
+from profsync.shipping.courier import Courier
+from profsync.shipping.deliver import Policy
 from profsync.shipping.events import Changes, Listener
 from profsync.shipping.isolation import Isolation, default_memory_cap
 from profsync.shipping.journal import Journal
+from profsync.shipping.lanes import Lanes
 from profsync.shipping.scan import Bundle
-from profsync.units import format_size
 
 log = logging.getLogger(__name__)
 
-_SHIP_LANES = 3  # So that a huge file holds up no small one.
-_PATIENCE = 10.0  # A cut-short file that has stood still for this long is reported.
 _SCAN_SHARE = 0.002  # Of one core. A big spool is scanned less often.
 _MEASURE_SHARE = 0.02  # The same for measuring a capped spool while it is being written to.
 _LONGEST_INTERVAL = 60.0
@@ -56,22 +52,19 @@ class Watcher:
         spool_cap: int | None = None,
     ) -> None:
         """Only from a serving pod's spool is anything dropped that the logdir does not have."""
-        self._is_spool = courier.source.leaves_jobs = is_spool
+        courier.source.leaves_jobs = is_spool
         self.courier = courier
-        self.spool_cap = spool_cap
-        self.spool_bytes = 0
+        self.caps = Caps(courier, journal, spool_cap, bounds_bad_files=is_spool and bool(spool_cap or remove_shipped))
         self.last_scan = 0.0
         self._journal = journal
         self._interval = interval
-        self._remove_shipped = remove_shipped
         root = courier.source.store.root
         self._backlog = Backlog(whole_on_sight=root is None)
         self._changed = threading.Condition()
         self._wake = threading.Event()
         self._stopping = threading.Event()
         self._listener = Listener(root, self._wake) if root else None
-        self._ship_lane: queue.SimpleQueue[tuple[Tracked, Step, Bundle]] = queue.SimpleQueue()
-        self._derive_lane: queue.SimpleQueue[tuple[Tracked, Step, Bundle]] = queue.SimpleQueue()
+        self._lanes = Lanes(courier, journal, self._backlog, self._changed, self._wake, remove_shipped=remove_shipped)
         self._surveyor: threading.Thread | None = None
         self._scanner = threading.Thread(target=self._scan_forever, name="scan", daemon=True)
         self._heartbeat = time.monotonic()
@@ -79,8 +72,7 @@ class Watcher:
         self._spool_changed = False
 
     def start(self) -> None:
-        for lane in (*[self._ship_lane] * _SHIP_LANES, self._derive_lane):
-            threading.Thread(target=self._work_forever, args=(lane,), name="ship", daemon=True).start()
+        self._lanes.start(self._stopping)
         self._scanner.start()
 
     def stop(self) -> None:
@@ -151,13 +143,11 @@ class Watcher:
                 if activity:
                     self._backlog.hear(key, activity)
             for tracked in self._backlog.due(now):
-                assert tracked.step
-                lane = self._derive_lane if tracked.step == "derive" else self._ship_lane
-                lane.put((tracked, tracked.step, self._backlog.start(tracked, now)))
+                self._lanes.put(tracked, self._backlog.start(tracked, now))
             if full:
                 self.last_scan = now
             self._changed.notify_all()
-        self._spool_changed |= bool(self.spool_cap and changes.files)
+        self._spool_changed |= bool(self.caps.limit and changes.files)
         if full or (self._spool_changed and time.monotonic() >= self._next_measure):
             began = time.thread_time()
             self._enforce_caps()
@@ -205,94 +195,19 @@ class Watcher:
         self._journal.error(Problem(Code.IO_ERROR, error.message, error.fix), topic="scan")
 
     def _enforce_caps(self) -> None:
-        if self.courier.in_place and (self.spool_cap or self._remove_shipped):
-            log.warning("the spool is the logdir itself, so nothing is removed from it; use profsync prune")
-            self.spool_cap, self._remove_shipped = None, False
-        if self._is_spool and (self.spool_cap or self._remove_shipped):
-            with self._changed:
-                bad = self._backlog.set_aside()
-            self._drop(caps.past_set_aside_cap(bad), "too many bad files are set aside")
-        if self.spool_cap:
-            entries = caps.spool_entries(self.courier.source)
-            self.spool_bytes = sum(entry.size for entry in entries)
-            if self.spool_bytes > self.spool_cap:
-                with self._changed:
-                    shipped = self._backlog.shipped_entries()
-                reason = f"the spool is past its cap of {format_size(self.spool_cap)}"
-                self.spool_bytes -= self._drop(caps.past_spool_cap(entries, self.spool_cap, shipped), reason)
-
-    def _drop(self, entries: list[Entry], reason: str) -> int:
-        store, freed = self.courier.source.store, 0
-        for entry in entries:
-            folder = entry.key.rpartition("/")[0]
-            try:
-                store.delete(entry.key)
-            except LogdirError as error:
-                self._kept(explain_kept(store, folder, error))
-                continue
-            freed += entry.size
-            self._journal.count("dropped_files")
-            log.warning("dropped %s (%s): %s", self.courier.path_of(entry), format_size(entry.size), reason)
-            self._see(folder, self.courier.source.rescan(folder))
-        return freed
-
-    def _kept(self, explanation: str) -> None:
-        self._journal.error(Problem(Code.IO_ERROR, explanation, "until then, the spool grows"), topic="remove")
-
-    def _work_forever(self, lane: queue.SimpleQueue[tuple[Tracked, Step, Bundle]]) -> None:
-        while True:
-            tracked, step, bundle = lane.get()
-            if self._stopping.is_set():
-                continue
-            following: Step | None
-            try:
-                following, not_before = self._work(tracked, step, bundle)
-                tracked.failures = 0
-            except Exception as error:
-                problem = problem_of(error)
-                tracked.failures += 1
-                if problem.code not in (Code.TRUNCATED, Code.CANCELLED):
-                    self._journal.count("shipping_errors")
-                    self._journal.error(problem, topic=problem.code.value)
-                # On the second, so that a long backlog is retried in few passes.
-                following, not_before = step, math.ceil(time.time() + backoff(tracked.failures))
-            with self._changed:
-                self._backlog.finish(tracked, bundle, following, not_before)
-                self._changed.notify_all()
-            self._wake.set()
-
-    def _work(self, tracked: Tracked, step: Step, bundle: Bundle) -> tuple[Step | None, float]:
-        """Do one step. Return the next one, and the earliest time for it."""
-        if step == "report":
-            for problem in list(tracked.rejected.values()):
-                self._journal.count("bad_files")
-                self._journal.error(problem)
-            return None, 0.0
-
-        delivery = self.courier.ship(bundle, derive=step == "derive", before_removal=step == "remove")
-        self._journal.delivered(bundle.run, delivery)
-        if step == "ship" and delivery.underived:
-            return "derive", 0.0
-        for problem in delivery.rejected.values():
-            if problem.code not in CONTENT_CODES:  # It may yet become readable, without changing.
-                raise ProfsyncError(problem.code, problem.message, problem.fix)
-        if delivery.derive_error:
-            self._journal.count("bad_files")
-            self._journal.error(delivery.derive_error)
+        if self.courier.in_place:
+            if self.caps.limit or self._lanes.remove_shipped:
+                log.warning("the spool is the logdir itself, so nothing is removed from it; use profsync prune")
+                self.caps.limit, self._lanes.remove_shipped = None, False
+            return
         with self._changed:
-            current = tracked.bundle.files
-            tracked.rejected = {s: p for s, p in delivery.rejected.items() if current.get(s) == bundle.files[s]}
-            # Longer than settling takes, since a writer that has only paused would lose its file.
-            cut_short = any(problem.code is Code.TRUNCATED for problem in delivery.rejected.values())
-            paused = cut_short or "writing" in tracked.activity.values()
-            still = tracked.last_change + (_PATIENCE if paused else LONGEST_QUIET)
+            bad = self._backlog.set_aside()
+        for folder in self.caps.enforce(bad, self._shipped_entries):
+            self._see(folder, self.courier.source.rescan(folder))
 
-        if step == "remove":
-            if warning := self.courier.remove(bundle, delivery).warning:
-                self._kept(warning)
-        elif self._remove_shipped:
-            return "remove", still
-        return ("report", still) if delivery.rejected else (None, 0.0)
+    def _shipped_entries(self) -> set[Entry]:
+        with self._changed:
+            return self._backlog.shipped_entries()
 
 
 @contextmanager

@@ -23,7 +23,6 @@ from profsync.capturing.spool import JobFolder, Spool
 from profsync.errors import CaptureError, Code, ProfsyncError, TraceError, UsageError
 from profsync.limits import MIB
 from profsync.logdir.layout import CHROME, XPLANE
-from profsync.shipping import caps
 from profsync.shipping.check import check
 from profsync.shipping.isolation import Isolation
 from profsync.shipping.journal import Journal
@@ -98,7 +97,7 @@ class Jobs:
 
     def check_free(self) -> None:
         """Raise the reason why no capture can start now."""
-        now, cap = time.monotonic(), self._watcher.spool_cap
+        now, caps = time.monotonic(), self._watcher.caps
         if self.is_draining:
             raise ProfsyncError(Code.DRAINING, f"{self.pod} is shutting down", "capture from another pod")
         if job := self.running():
@@ -106,8 +105,8 @@ class Jobs:
         if now < self._cool_at:
             raise Busy(f"{self.pod} is cooling down after a capture", self._cool_at - now)
         fix = "mend the logdir if shipping is stuck (see /v1/status), use --remove-shipped, or raise --spool-cap"
-        if cap and self._watcher.spool_bytes >= cap * caps.NEARLY_FULL:
-            used = f"{format_size(self._watcher.spool_bytes)} of its cap of {format_size(cap)}"
+        if caps.is_nearly_full:
+            used = f"{format_size(caps.used)} of its cap of {format_size(caps.limit or 0)}"
             raise ProfsyncError(Code.SPOOL_FULL, f"the spool on {self.pod} holds {used}", fix)
         if len(self.unshipped()) >= _MOST_SPOOLED:
             raise ProfsyncError(Code.SPOOL_FULL, f"{_MOST_SPOOLED} captures wait in the spool on {self.pod}", fix)

@@ -84,8 +84,8 @@ def status(parts: Parts) -> Status:
         spool=SpoolStatus(
             path=str(parts.jobs.spool.path),
             exists=parts.jobs.spool.path.is_dir(),
-            bytes=watcher.spool_bytes if watcher.spool_cap else None,
-            cap=watcher.spool_cap,
+            bytes=watcher.caps.used if watcher.caps.limit else None,
+            cap=watcher.caps.limit,
             dropped_files=parts.journal.counts()["dropped_files"],
             last_scan=timestamp(watcher.last_scan) if watcher.last_scan else None,
         ),
@@ -135,9 +135,9 @@ class Metrics(Collector):
             ("last_scan_timestamp_seconds", "When the last full scan began.", parts.watcher.last_scan),
         ):
             yield GaugeMetricFamily(f"profsync_{name}", text, value)
-        if parts.watcher.spool_cap:
-            yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", parts.watcher.spool_bytes)
-            yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", parts.watcher.spool_cap)
+        if parts.watcher.caps.limit:
+            yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", parts.watcher.caps.used)
+            yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", parts.watcher.caps.limit)
         if parts.trigger:
             yield from _trigger_metrics(parts.trigger.status())
 
