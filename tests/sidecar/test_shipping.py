@@ -249,3 +249,14 @@ def test_a_whole_gzip_file_that_holds_no_whole_trace_never_reaches_the_logdir(sp
     sidecar.wait_until(lambda: status(sidecar)["backlog"]["set_aside"] == 3)
     assert {error["code"] for error in status(sidecar)["errors"]} == {"truncated", "not_a_trace", "no_events"}
     assert not logs.exists()
+
+
+def test_json_that_breaks_the_rules_is_shipped_only_if_it_can_be_mended(spool, logs, start_sidecar):
+    broken = put(spool, f"{RUN}/broken.trace.json", trace_json_bytes().replace(b'"dur":', b"dur", 1))
+    put(spool, f"{RUN}/broken.overview_page.pb", b"tool")
+    put(spool, f"{RUN}/mended.trace.json", trace_json_bytes().replace(b"main", rb"C:\main"))
+    sidecar = start_sidecar(spool, logs, "--remove-shipped")
+    sidecar.wait_until(lambda: status(sidecar)["backlog"]["set_aside"] and files(spool) == [f"{RUN}/{broken.name}"])
+    assert [error["code"] for error in status(sidecar)["errors"]] == ["damaged"]
+    shipped = {Path(name).name for name in files(logs) if not name.endswith(".profsync.json")}
+    assert shipped == {"broken.overview_page.pb", "mended.trace.json", "mended.xplane.pb"}

@@ -8,7 +8,9 @@ import pytest
 
 from profsync import limits
 from profsync.errors import Code
+from profsync.shipping.check import check
 from profsync.trace import framing
+from tests.support.folders import put
 
 EVENTS = [
     {"ph": "M", "pid": 1, "tid": 2, "name": "thread_name", "args": {"name": "main"}},
@@ -33,6 +35,7 @@ FORMS = {
     "bare array": json.dumps(EVENTS),
     "unclosed array": "[" + ",".join(LINES),
     "unclosed array ending in a comma": "[\n" + ",\n".join(LINES) + ",\n",
+    "an array appended to an unclosed one": f"[{LINES[0]},\n{LINES[1]},\n[{LINES[2]}]",
     "trailing comma": '{"traceEvents": [' + ",".join(LINES) + ",]}",
     "one event a line": "\n".join(LINES) + "\n",
     "one event a line with commas": ",\r\n".join(LINES),
@@ -52,8 +55,10 @@ def _block_sizes(request, monkeypatch):
 
 @pytest.mark.usefixtures("_block_sizes")
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_reads_like_the_clean_file(converted, form):
-    output = converted(FORMS[form] if isinstance(FORMS[form], bytes) else FORMS[form].encode())
+def test_each_form_reads_like_the_clean_file(converted, tmp_path, form):
+    data = FORMS[form] if isinstance(FORMS[form], bytes) else FORMS[form].encode()
+    check(put(tmp_path, "saved", data), ".trace.json", count_up_to=0)  # Shipping must not refuse it either.
+    output = converted(data)
     assert output.timeline == [('caf\xe9 "}],{\\', 10500, 20250), ("\U0001f680", 12000, 1000)]
     assert [(span.track, span.args) for span in output.spans] == [("main", {"shape": "[[1],[]]"}), ("main", {})]
     assert (output.result.warnings, output.result.dropped) == ((), {})
@@ -93,6 +98,11 @@ def test_an_object_cut_at_any_byte_is_truncated(refused):
 
 def test_a_bare_array_cut_inside_an_event_is_truncated(refused):
     assert refused(json.dumps(EVENTS).encode()[:-9]).code == Code.TRUNCATED
+
+
+def test_zero_bytes_that_a_crash_left_are_named(refused):
+    error = refused(("[" + ",".join(LINES)).encode() + bytes(100))
+    assert (error.code, "zero bytes" in error.message) == (Code.TRUNCATED, True)
 
 
 def test_invalid_json_is_refused_with_the_place(refused):

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
+
+import msgspec
 
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.logdir.layout import JSON_TRACES, XPLANE
 from profsync.trace.formats import detect_format
-from profsync.trace.framing import GZIP_MAGIC, XPlaneSummary, check_gzip, check_xplane, gunzip, truncated
+from profsync.trace.framing import XPlaneSummary, check_gzip, check_xplane, truncated
+from profsync.trace.json_text import utf8_blocks, without_escapes
 
 Activity = Literal["writing", "closed"]
 
 LONGEST_QUIET = 2.0
 _JSON_TAIL = 4096
+_PARSED_BYTES = 8 * limits.MIB
+_SHOWN_EVENT = re.compile(rb'"ph"\s*:\s*"[^M]')  # Metadata only names tracks.
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}'))
 
 
 def quiet_needed(suffix: str, activity: Activity | None) -> float:
@@ -39,24 +46,39 @@ def check(
     if suffix in JSON_TRACES:
         detect_format(path)
         with path.open("rb") as file:
-            packed = file.peek(2).startswith(GZIP_MAGIC)
-            _check_json(
-                path, gunzip(file, path, max_json_bytes) if packed else iter(lambda: file.read(limits.MIB), b"")
-            )
+            _check_json(path, utf8_blocks(file, path, max_json_bytes, set()))
     elif suffix.endswith(".gz"):
         check_gzip(path, max_bytes=max_json_bytes)
     return None
 
 
+def is_doubtful(path: Path) -> bool:
+    """Whether a small JSON trace breaks the rules of JSON, so that only converting it tells if it can be mended."""
+    try:
+        with path.open("rb") as file:
+            msgspec.json.decode(b"".join(utf8_blocks(file, path, _PARSED_BYTES, set())), type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return True
+    except TraceError as error:
+        return error.code is not Code.LIMIT_EXCEEDED
+    return False
+
+
 def _check_json(path: Path, blocks: Iterable[bytes]) -> None:
-    """Look, without parsing, for an event and for an end. Dropping the zero bytes makes UTF-16 read alike."""
-    tail, has_list, has_event = b"", False, False
+    """Look, without parsing, for an event and for an end."""
+    tail, has_list, has_event, in_string, unclosed = b"", False, False, False, 0
     for block in blocks:
         if not has_event:
-            text = (tail + block).replace(b"\0", b"")
-            has_list, has_event = has_list or b'"traceEvents"' in text, b'"ph"' in text
+            text = tail + block
+            has_list = has_list or b'"traceEvents"' in text or b'"ph"' in text
+            has_event = bool(_SHOWN_EVENT.search(text))
         tail = (tail + block[-_JSON_TAIL:])[-_JSON_TAIL:]
-    if not tail.rstrip(b"\0 \t\r\n,").endswith((b"}", b"]")):
+        # Dropping pairs of adjacent quotes moves no brace into or out of a string, and leaves little to split.
+        pieces = without_escapes(block).translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        braces = b"".join(pieces[in_string::2])
+        unclosed += braces.count(b"{") - braces.count(b"}")
+        in_string ^= len(pieces) % 2 == 0
+    if in_string or unclosed > 0 or not tail.rstrip(b"\0 \t\r\n,").endswith((b"}", b"]")):
         raise truncated(path, "its JSON has no end")
     if not has_event and has_list:
         raise _no_events(path)

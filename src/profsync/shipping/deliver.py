@@ -15,7 +15,7 @@ from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.publish import Placement, RunFolder, holding
 from profsync.logdir.store import Store
 from profsync.results import ConvertResult
-from profsync.shipping.check import check
+from profsync.shipping.check import check, is_doubtful
 from profsync.shipping.isolation import Isolation
 from profsync.trace.plane_names import viewers_show
 
@@ -43,12 +43,16 @@ class Policy:
 
 @dataclass
 class Delivery:
-    """What became of a parcel. `rejected` is by suffix. `underived` means that a file is still to be derived."""
+    """What became of a parcel. `rejected` is by suffix. `underived` means that a file is still to be derived.
+
+    `held` is the suffix of a trace that was left out until deriving shows whether it can be read.
+    """
 
     placement: Placement | None = None
     pruned: bool = False
     rejected: dict[str, Problem] = field(default_factory=dict)
     underived: bool = False
+    held: str | None = None
     derive_error: Problem | None = None
     warnings: tuple[str, ...] = ()
 
@@ -67,11 +71,17 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
                 return delivery
             planned = folder.publish(parcel, dry_run=True)
             wanted = _missing(folder, planned, parcel, policy)
-            if not wanted or not policy.derive or policy.dry_run:
-                delivery.underived = wanted is not None
+            if not wanted or policy.dry_run:
                 delivery.placement = planned if policy.dry_run else folder.publish(parcel)
                 return delivery
             original, suffix = wanted
+            unproven = suffix == XPLANE and original in planned.written
+            if not policy.derive:
+                delivery.underived = True
+                if unproven and is_doubtful(original.local or original.download(scratch())):
+                    delivery.held, parcel = original.suffix, _without(parcel, original)
+                delivery.placement = folder.publish(parcel) if parcel.items else None
+                return delivery
             copy = folder.files.get(planned.host + original.suffix)
             if copy and logdir.root and original not in planned.written:
                 original = Item(logdir, copy, original.suffix)  # Saves a second download from a bucket.
@@ -85,9 +95,9 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
             parcel = Parcel(parcel.host, (*parcel.items, derived), about)
             delivery.warnings += result.warnings
         except TraceError as error:
-            if error.code in CONTENT_CODES and original in planned.written and suffix == XPLANE:
+            if error.code in CONTENT_CODES and unproven:
                 delivery.rejected[original.suffix] = error.problem
-                parcel = replace(parcel, items=tuple(item for item in parcel.items if item is not original))
+                parcel = _without(parcel, original)
             elif error.code is Code.IO_ERROR:
                 raise
             else:
@@ -96,6 +106,10 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
             with holding(logdir, run, parcel.host) as folder:
                 delivery.placement = folder.publish(parcel)
     return delivery
+
+
+def _without(parcel: Parcel, unwanted: Item) -> Parcel:
+    return replace(parcel, items=tuple(item for item in parcel.items if item is not unwanted))
 
 
 class _Scratch:

@@ -81,7 +81,9 @@ class Lanes:
 
         delivery = self._courier.ship(bundle, derive=step == "derive", before_removal=step == "remove")
         self._journal.delivered(bundle.run, delivery)
-        if step == "ship" and delivery.underived:
+        if delivery.held and (verdict := tracked.rejected.get(delivery.held)):
+            delivery.rejected[delivery.held] = verdict  # Deriving has refused it already.
+        elif delivery.held or (step == "ship" and delivery.underived):
             return "derive", 0.0
         for problem in delivery.rejected.values():
             if problem.code not in CONTENT_CODES:  # It may yet become readable, without changing.

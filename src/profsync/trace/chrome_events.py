@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +90,18 @@ def _parse_with_repairs(text: bytes, path: Path, mended: set[str], dropped: Coun
     except msgspec.DecodeError as error:
         raise invalid_json(path, _describe(error, text)) from None
     events, readable = [], []
-    for item in items:
+    for item in chain.from_iterable(map(_unwrapped, items)):
         try:
             events.append(_ONE.decode(item))
             readable.append(item)
         except msgspec.DecodeError:
             dropped["events with a field of the wrong type"] += 1
     return b"[" + b",".join(readable) + b"]", events
+
+
+def _unwrapped(item: msgspec.Raw) -> list[msgspec.Raw]:
+    """A list among the events is a second trace, appended to one that was never closed."""
+    return _UNPARSED.decode(item) if memoryview(item)[0] == ord("[") else [item]
 
 
 def _describe(error: Exception, text: bytes) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace.json_text import invalid_json
+from profsync.trace.json_text import invalid_json, without_escapes
 from profsync.trace.model import Column
 
 _FILLER = b" \t\r\n,"
@@ -47,6 +47,7 @@ class EventSplitter:
         self._depth = 0
         self._level: int | None = None  # The depth between two events, while inside a list of them.
         self._lists = 0
+        self._has_events = False
         self._outside = b""  # The last of the text outside the list.
         self._partial = bytearray()  # The start of an event that the next block continues.
 
@@ -73,9 +74,7 @@ class EventSplitter:
 
     def _brackets(self, block: bytes) -> tuple[Column, Column]:
         """Return where the brackets outside strings are, and the depth after each."""
-        if b"\\" in block:
-            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        text = np.frombuffer(block, np.uint8)
+        text = np.frombuffer(without_escapes(block), np.uint8)
         quotes = np.flatnonzero(text == ord('"'))
         folded = text | np.uint8(0x20)  # This turns square brackets into curly ones.
         places = np.flatnonzero((folded == ord("{")) | (folded == ord("}")))
@@ -105,6 +104,7 @@ class EventSplitter:
                 self._hold(block[at : ends[0] + 1])
                 events = b"".join((b"[", self._partial, block[ends[0] + 1 : ends[-1] + 1], b"]"))
                 self._partial.clear()
+                self._has_events = True
                 at = int(ends[-1]) + 1
                 yield events
             self._hold(block[at:stop])
@@ -116,7 +116,9 @@ class EventSplitter:
 
     def _hold(self, text: bytes) -> None:
         self._partial += text if self._partial else text.lstrip(_FILLER)
-        if self._partial[:1] not in b"{":
+        if self._partial.startswith(b"\0"):
+            raise framing.truncated(self._path, "zero bytes follow its events, as after a crash")
+        if self._partial[:1] not in (b"{[" if self._has_events else b"{"):
             raise not_a_trace(self._path, "its list holds something other than events")
         if len(self._partial) > limits.JSON_EVENT_BYTES:
             raise TraceError(

@@ -50,6 +50,11 @@ def utf8_blocks(file: BinaryIO, path: Path, max_bytes: int, mended: set[str]) ->
     return _with_quotes_restored(blocks, mended)
 
 
+def without_escapes(block: bytes) -> bytes:
+    """Blank out escaped quotes, so that each quote that is left opens or closes a string. The length stays."""
+    return block.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in block else block
+
+
 def _reencoded(blocks: Iterable[bytes], encoding: str, mended: set[str]) -> Iterator[bytes]:
     for text in codecs.iterdecode(blocks, encoding, "replace"):
         if "\ufffd" in text:
