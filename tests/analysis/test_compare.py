@@ -5,7 +5,7 @@ from pytest import approx
 
 from profsync.analysis.report import report
 from profsync.errors import Code, UsageError
-from tests.analysis.scenes import MODEL, codes, traffic, write
+from tests.analysis.scenes import MODEL, codes, request, span, traffic, write
 
 
 @pytest.fixture
@@ -115,6 +115,39 @@ def test_cheap_op_that_tensorflow_stopped_tracing_has_not_vanished(against):
 
 def test_op_that_ran_once_has_not_appeared(against):
     assert against(traffic(slow={3: {"reload": 1}})).comparison.ops == ()
+
+
+def loop(*, load=1.0, decode=1.0, ops=MODEL, marked=True):
+    """Steps that load, with decoding inside that, and then run the model inside a span."""
+    dice, spans, now = random.Random(load + decode), [], 0
+    for index in range(40):
+        outer, inner = (length * dice.lognormvariate(0, 0.03) for length in (load, decode))
+        running = sum(ops.values()) + 0.3
+        marks = [("load", now + 0.01, outer + inner), ("decode", now + 0.02, inner)]
+        marks.append(("predict", now + outer + inner + 0.02, running))
+        spans.append(span("step", now, outer + inner + running + 0.03, "python 0", step_num=index, _r=1))
+        spans += [span(*mark, "python 0") for mark in marks if marked]
+        spans += request(index + 1, marks[2][1] + 0.1, ops)
+        now += outer + inner + running + 1
+    return spans
+
+
+@pytest.mark.parametrize(
+    ("change", "culprit"),
+    [
+        ({"load": 2}, ("wait", "span load")),
+        ({"decode": 2}, ("wait", "span decode")),
+        ({"ops": {**MODEL, "dense_1": 2}}, ("op", "dense_1")),
+    ],
+)
+def test_users_span_is_blamed_for_its_own_time_and_not_for_what_is_inside_it(against, change, culprit):
+    result = against(loop(**change), loop())
+    assert [(op.kind, op.name, op.delta_ms) for op in result.comparison.ops] == [(*culprit, approx(1, abs=0.05))]
+    assert result.error.code is Code.SLOWER_THAN_BASE
+
+
+def test_marking_code_that_was_always_there_is_no_change(against):
+    assert against(loop(), loop(marked=False)).comparison.ops == ()
 
 
 def test_gate_does_not_pass_on_too_few_requests(against):

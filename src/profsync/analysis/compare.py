@@ -12,7 +12,7 @@ import numpy as np
 
 from profsync.analysis import wording
 from profsync.analysis.columns import ms
-from profsync.analysis.results import BATCH_WAIT, Change, Comparison, OpChange, Outlier
+from profsync.analysis.results import BATCH_WAIT, SPAN_WAIT, Change, Comparison, OpChange, Outlier, PartKind
 from profsync.analysis.sample import CALLS, FEWEST_ROUNDS, MEAN, MEDIAN, P10, QUEUE, SHARE, WANDER, Sample
 from profsync.analysis.totals import latency_of
 from profsync.trace.model import Column
@@ -137,8 +137,9 @@ def _moved(old: Column, new: Column, drift: tuple[float, float]) -> bool:
 
 
 def _only_in(here: Sample, there: Sample) -> dict[str, Column]:
+    """A new span is no new work, since it may only mark code that was always there."""
     others = set(there.names)
-    parts = here.parts().items()
+    parts = ((name, row) for name, row in here.parts().items() if not name.startswith(SPAN_WAIT))
     return {name: row for name, row in parts if name not in others and row[MEDIAN] >= _ALWAYS_TRACED_NS * row[CALLS]}
 
 
@@ -204,5 +205,6 @@ def _describe(base: Sample, sample: Sample, changed: Mapping[str, float]) -> tup
         if name not in before or name not in after:
             change = "appeared" if name in after else "vanished"
         delta = round(new - old, 6)
-        changes.append(OpChange("wait" if name == QUEUE else "op", name or BATCH_WAIT, change, old, new, delta))
+        kind: PartKind = "wait" if name == QUEUE or name.startswith(SPAN_WAIT) else "op"
+        changes.append(OpChange(kind, name or BATCH_WAIT, change, old, new, delta))
     return tuple(sorted(changes, key=lambda each: (-abs(each.delta_ms), each.name))[:_MOST_OPS])

@@ -16,7 +16,8 @@ import numpy as np
 from profsync.analysis import roles
 from profsync.analysis.attribution import Attribution
 from profsync.analysis.columns import at, quantiles
-from profsync.analysis.results import SlowRequest, Unit
+from profsync.analysis.results import SPAN_WAIT, SlowRequest, Unit
+from profsync.analysis.spans import own_times
 from profsync.trace.model import Column
 
 FEWEST_ROUNDS = 10
@@ -25,7 +26,7 @@ _FEWEST_IN_A_STRETCH = 2
 
 # The columns of Sample.figures. MEAN is over all rounds. SHARE of them had the part, and the rest are over those.
 MEAN, MEDIAN, P10, WANDER, SHARE, CALLS = _COLUMNS = range(6)
-QUEUE = ""  # The name of the one part that is not an op: the wait for a batch.
+QUEUE = ""  # The name of the wait for a batch. The other parts are ops, and spans whose names start with SPAN_WAIT.
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,17 @@ def sample_of(attribution: Attribution, window: float, slow: Sequence[SlowReques
     else:
         stretch, served, owner = np.zeros(1, np.int64), np.ones(1, np.int64), np.zeros(len(attribution.work), np.int32)
     charged = at(served, owner, 0) > 0
+    spans, span_owner, span_time = own_times(attribution)
+    labels, inverse = np.unique(events.label[spans], return_inverse=True)
+    waits = [names.setdefault(sys.intern(SPAN_WAIT + events.labels[label]), len(names)) for label in labels.tolist()]
     cell = np.concatenate(
-        (name_of[events.label[attribution.work[charged]]] * np.int64(len(served)) + owner[charged], seats.round)
+        (
+            name_of[events.label[attribution.work[charged]]] * np.int64(len(served)) + owner[charged],
+            np.array(waits, np.int64)[inverse] * len(served) + span_owner,
+            seats.round,
+        )
     )
-    time = np.concatenate((attribution.self_time[charged], seats.taken - seats.queued))
+    time = np.concatenate((attribution.self_time[charged], span_time, seats.taken - seats.queued))
     calls = np.bincount(cell // len(served), minlength=len(names))
     cell, time = _sum_by(cell, time)
     name, owner = np.divmod(cell, len(served))
