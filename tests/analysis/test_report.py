@@ -28,6 +28,13 @@ def test_each_host_is_read_from_its_best_file_and_nothing_else_is_taken_for_a_tr
     assert result.error is None
 
 
+def test_hosts_whose_names_differ_only_in_a_colon_are_both_reported_unless_one_is_the_others_json(tmp_path):
+    for name, count in {"a:1.xplane.pb": 1, "a_1.xplane.pb": 2, "b_1.xplane.pb": 3}.items():
+        (tmp_path / name).write_bytes(xplane_bytes(count))
+    (tmp_path / "b:1.trace.json").write_bytes(trace_json_bytes(3))
+    assert {host.host: host.requests.count for host in report(tmp_path).hosts} == {"a:1": 1, "a_1": 2, "b_1": 3}
+
+
 def test_logdir_is_refused_with_the_runs_that_it_holds(tmp_path):
     run = write(tmp_path / "plugins/profile/monday", traffic(1)).parent
     with pytest.raises(UsageError, match="plugins/profile/monday") as refusal:

@@ -59,9 +59,14 @@ def _host_and_rank(name: str) -> tuple[str, int] | None:
 def _traces_in(folder: Path) -> dict[str, Path]:
     files = (path for path in folder.iterdir() if layout.is_profile_file(path.name) and path.is_file())
     traces: dict[str, Path] = {}
-    for (host, _), path in sorted((found, path) for path in files if (found := _host_and_rank(path.name))):
-        traces.setdefault(layout.host_name(host), path)
-    return traces
+    ranks: dict[str, int] = {}
+    # Of names that differ only in what the logdir would change, the plain one comes first.
+    found = ((*each, path) for path in files if (each := _host_and_rank(path.name)))
+    for host, rank, path in sorted(found, key=lambda each: (each[1], layout.host_name(each[0]) != each[0], each[0])):
+        name = layout.host_name(host)
+        if ranks.setdefault(name, rank) == rank:
+            traces.setdefault(layout.showable(host) if name in traces else name, path)
+    return dict(sorted(traces.items()))
 
 
 def _runs_below(top: Path) -> Iterator[Path]:
