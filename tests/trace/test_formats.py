@@ -73,6 +73,8 @@ def test_what_is_not_a_file_is_refused_without_waiting_on_it(refused, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert "pipe" in refused(tmp_path / "pipe").message
     assert "is a folder" in refused(tmp_path).message
+    (tmp_path / "h.xplane.pb").touch()
+    assert refused(tmp_path).fix.endswith(f"such as {tmp_path}/h.xplane.pb")
     assert refused(tmp_path / "absent").code == Code.NOT_FOUND
 
 

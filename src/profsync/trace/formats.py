@@ -105,7 +105,9 @@ def _check_is_file(path: Path) -> None:
     except (FileNotFoundError, NotADirectoryError):
         raise TraceError(Code.NOT_FOUND, f"there is no file {path}", "check the path") from None
     if stat.S_ISDIR(mode):
-        raise TraceError(Code.NOT_A_TRACE, f"{path} is a folder", _SUPPORTED)
+        inside = min(path.glob("[!.]*.xplane.pb"), default=None)
+        fix = f"give one host's file, such as {inside}" if inside else _SUPPORTED
+        raise TraceError(Code.NOT_A_TRACE, f"{path} is a folder", fix)
     if not stat.S_ISREG(mode):
         message = f"{path} is a pipe or a device, and a trace has to be read more than once"
         raise TraceError(Code.NOT_A_TRACE, message, "save it to a file first")
