@@ -25,20 +25,26 @@ def is_drained(sidecar):
     return status["spool"]["last_scan"] and not status["backlog"]["files"]
 
 
+def report_idle(sidecar, kind):
+    sidecar.wait_until(lambda: is_drained(sidecar), timeout=600)
+    before = harness.cpu_seconds(sidecar.pid)
+    time.sleep(90)
+    share, name = (harness.cpu_seconds(sidecar.pid) - before) / 90 * 100, f"idle with 1,000 runs shipped to {kind}"
+    harness.report(f"{name}, share of a core", share, "%", at_most=0.5)
+    harness.report(f"{name}, memory", harness.resident_mib(sidecar.pid), "MiB", at_most=80)
+
+
+def idle_with_a_bucket(spool, logs):
+    spools.many_small_runs(spool, 1_000)
+    logs.mkdir()
+    with services.seaweedfs(logs) as bucket, Sidecar(spool, bucket.url, env=bucket.env) as sidecar:
+        report_idle(sidecar, "S3")
+
+
 def idle_and_prompt(spool, logs):
     spools.many_small_runs(spool, 1_000)
     with Sidecar(spool, logs) as sidecar:
-        sidecar.wait_until(lambda: is_drained(sidecar))
-        shares = []
-        for _ in range(3):
-            before = harness.cpu_seconds(sidecar.pid)
-            time.sleep(30)
-            shares.append((harness.cpu_seconds(sidecar.pid) - before) / 30 * 100)
-        harness.report("idle with 1,000 runs in the spool, share of a core", statistics.mean(shares), "%", at_most=0.5)
-        harness.report(
-            "idle with 1,000 runs in the spool, memory", harness.resident_mib(sidecar.pid), "MiB", at_most=80
-        )
-
+        report_idle(sidecar, "a folder")
         data, delays = b"".join(spools.repeated(harness.small_trace(), 5_000_000)), []
         for number in range(60):
             key = f"plugins/profile/prompt{number}/h.xplane.pb"
@@ -101,6 +107,6 @@ def many_captures(spool, logs):
 
 
 def main():
-    for benchmark in (idle_and_prompt, big_file, health_while_converting, many_captures):
+    for benchmark in (idle_and_prompt, idle_with_a_bucket, big_file, health_while_converting, many_captures):
         with tempfile.TemporaryDirectory() as top:
             benchmark(Path(top, "spool"), Path(top, "logs"))
