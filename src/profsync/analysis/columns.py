@@ -37,12 +37,13 @@ def enclosing(lane: Column, end: Column) -> Column:
     """Return each row's innermost enclosing row in its lane. Rows are sorted by lane, start, and then longest first."""
     parent = np.arange(-1, len(lane) - 1, dtype=np.int32)
     parent[firsts(lane)] = -1
-    open_rows = np.flatnonzero(parent >= 0).astype(np.int32)
-    while len(open_rows):
+    rows = np.flatnonzero((parent[1:] >= 0) & (end[:-1] < end[1:])) + 1
+    guess: Column = rows - 1
+    while len(rows):
         # What lies between a row and its guess ends sooner than the row does, so each guess can skip to its own.
-        open_rows = open_rows[end[parent[open_rows]] < end[open_rows]]
-        parent[open_rows] = parent[parent[open_rows]]
-        open_rows = open_rows[parent[open_rows] >= 0]
+        parent[rows] = guess = parent.take(guess)
+        wrong = np.flatnonzero((guess >= 0) & (end.take(guess) < end.take(rows)))
+        rows, guess = rows.take(wrong), guess.take(wrong)
     return parent
 
 

@@ -23,11 +23,11 @@ _MOST_EXPLAINED = 200
 @dataclass(frozen=True)
 class Host:
     report: HostReport
-    sample: Sample
+    sample: Sample | None
     charts: Charts | None
 
 
-def analyse_host(host: str, path: Path, *, max_json_bytes: int, with_charts: bool) -> Host:
+def analyse_host(host: str, path: Path, *, max_json_bytes: int, with_sample: bool, with_charts: bool) -> Host:
     events = read_events(path, max_json_bytes)
     attribution = attribute(events)
     rounds, window = attribution.rounds, totals.window_of(events)
@@ -79,4 +79,4 @@ def analyse_host(host: str, path: Path, *, max_json_bytes: int, with_charts: boo
         spans=spans,
         findings=tuple(dataclasses.replace(finding, hosts=(host,)) for finding in findings_of(attribution)),
     )
-    return Host(report, sample_of(attribution, window, slow), charts)
+    return Host(report, sample_of(attribution, window, slow) if with_sample else None, charts)

@@ -13,7 +13,7 @@ from profsync.analysis.compare import compare, find_outliers
 from profsync.analysis.findings import merge_findings
 from profsync.analysis.host import Host, analyse_host
 from profsync.analysis.results import Comparison, Finding, HostReport, Outlier, Report
-from profsync.analysis.sample import FEWEST_ROUNDS, pool
+from profsync.analysis.sample import FEWEST_ROUNDS, Sample, pool
 from profsync.analysis.sources import find_traces
 from profsync.errors import Code, Problem, ProfsyncError, UsageError, problem_of
 from profsync.results import FailedFile
@@ -46,16 +46,17 @@ def report(
     if html is not None:
         _check_page_path(Path(html), [*traces.values(), *base_traces.values()])
 
-    hosts, failed = _analyse(traces, max_json_bytes, with_charts=html is not None and len(traces) <= _HOSTS_DRAWN)
-    outliers = find_outliers({host.report.host: host.sample for host in hosts})
+    compared, drawn = against is not None or len(traces) > 1, html is not None and len(traces) <= _HOSTS_DRAWN
+    hosts, failed = _analyse(traces, max_json_bytes, with_sample=compared, with_charts=drawn)
+    outliers = find_outliers(_samples(hosts))
     hosts = _worst_first(hosts, outliers)
     reports = tuple(host.report for host in hosts)
     findings = merge_findings((each.host, each.findings) for each in reports)
     comparison = None
     if against is not None:
-        bases, failed_bases = _analyse(base_traces, max_json_bytes, with_charts=False)
+        bases, failed_bases = _analyse(base_traces, max_json_bytes, with_sample=True)
         failed += failed_bases
-        comparison = compare(pool([base.sample for base in bases]), pool([host.sample for host in hosts]), str(against))
+        comparison = compare(pool(_samples(bases).values()), pool(_samples(hosts).values()), str(against))
         findings = (*_gate_findings(comparison, allowance), *findings)
     result = Report(
         source=str(source),
@@ -87,16 +88,26 @@ def _check_page_path(page: Path, traces: Sequence[Path]) -> None:
         raise UsageError(f"--html {page} would overwrite a trace", "name another file, such as report.html")
 
 
-def _analyse(traces: Mapping[str, Path], max_json_bytes: int, with_charts: bool) -> tuple[list[Host], list[FailedFile]]:
+def _analyse(
+    traces: Mapping[str, Path], max_json_bytes: int, *, with_sample: bool = False, with_charts: bool = False
+) -> tuple[list[Host], list[FailedFile]]:
     hosts, failed = [], []
     for host, path in traces.items():
         try:
-            hosts.append(analyse_host(host, path, max_json_bytes=max_json_bytes, with_charts=with_charts))
+            hosts.append(
+                analyse_host(
+                    host, path, max_json_bytes=max_json_bytes, with_sample=with_sample, with_charts=with_charts
+                )
+            )
         except (ProfsyncError, OSError) as error:
             failed.append(FailedFile(str(path), problem_of(error)))
             if len(failed) == len(traces):
                 raise
     return hosts, failed
+
+
+def _samples(hosts: Sequence[Host]) -> dict[str, Sample]:
+    return {host.report.host: host.sample for host in hosts if host.sample}
 
 
 def _worst_first(hosts: Sequence[Host], outliers: Sequence[Outlier]) -> list[Host]:

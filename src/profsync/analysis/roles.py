@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from enum import IntEnum
+from functools import lru_cache
 
 from profsync.trace.model import NVTX, Name, Trace
 
@@ -122,6 +123,7 @@ def label_of(name: Name) -> str:
     return _NVTX_COUNTER.sub("", name.name) if name.nvtx else name.name
 
 
+@lru_cache(4096)
 def split_op(label: str) -> tuple[str, str]:
     """Return an op's name and type. Only TensorFlow's ops have a type."""
     if label.startswith("Iterator::"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,10 +109,10 @@ def _level(name: Column, stretch: Column, time: Column, size: int) -> tuple[Colu
     return np.exp(level), np.sqrt(squares / np.maximum(np.bincount(name, minlength=size) - 1, 1))
 
 
-def pool(samples: Sequence[Sample]) -> Sample:
+def pool(hosts: Collection[Sample]) -> Sample:
     """Make one sample of a run's hosts. A mean weighs each by its rounds, and other figures are the median host's."""
-    unit = max(samples, key=lambda sample: len(sample.latency)).unit
-    samples = [sample for sample in samples if sample.unit == unit]
+    unit = max(hosts, key=lambda sample: len(sample.latency)).unit
+    samples = [sample for sample in hosts if sample.unit == unit]
     if len(samples) == 1:
         return samples[0]
     weights = np.array([max(len(sample.latency), 1) for sample in samples])

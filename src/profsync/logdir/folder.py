@@ -15,9 +15,9 @@ from profsync.limits import MIB
 from profsync.logdir.layout import RECEIPT, STATE, join
 from profsync.logdir.store import Entry, Listing, changed_while_read
 from profsync.names import random_id
+from profsync.writeback import with_writeback
 
 _CHUNK = 2 * MIB
-_WRITEBACK = 16 * MIB
 _STAGED = re.compile(r"\..*\.profsync-[0-9a-z]{8}\.partial", re.DOTALL)
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _FIXES = {
@@ -174,16 +174,10 @@ def _staged(target: str) -> Iterator[tuple[int, str]]:
 
 
 def _write(descriptor: int, chunks: Iterable[bytes]) -> None:
-    written = flushed = 0
-    for chunk in chunks:
+    for chunk in with_writeback(descriptor, chunks):
         rest = memoryview(chunk)
         while rest:
             rest = rest[os.write(descriptor, rest) :]
-        written += len(chunk)
-        if written - flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
-            # Starts the disk on this part now, and keeps a big trace out of the pod's page cache.
-            os.posix_fadvise(descriptor, 0, written, os.POSIX_FADV_DONTNEED)
-            flushed = written
     os.fsync(descriptor)
 
 

@@ -14,9 +14,13 @@ from profsync.trace.ids import distinct_ids
 from profsync.trace.model import FULL_NAME_ARG, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Plane, Trace, Value
 
 _PIDS, _TIDS = range(1, 2**31), range(1, 2**32)  # To Perfetto, 0 is the kernel's idle task.
-_PHASES = {Kind.SPAN: b',"ph":"X","dur":', Kind.INSTANT: b',"ph":"i","s":"t"', Kind.COUNTER: b',"ph":"C"'}
+_PHASE_OF = {Kind.SPAN: b',"ph":"X","dur":', Kind.INSTANT: b',"ph":"i","s":"t"', Kind.COUNTER: b',"ph":"C"'}
+# Two for each kind: the second also closes the args. The other kinds bring their own.
+_PHASES = np.array(
+    [end + _PHASE_OF[kind] if kind in _PHASE_OF else b"" for kind in Kind for end in (b"", b"}")], object
+)
 _LONGEST_BYTES = 1024  # Longer binary stats are programs for the viewer's other tools, not something to read.
-_PIECES = 7  # Of an event, besides two for each arg.
+_PIECES = 5  # Of an event, besides two for each arg.
 
 
 def _objects(items: Sequence[Any]) -> Column:
@@ -27,18 +31,26 @@ def _numbers(column: Column) -> Column:
     return _objects(encode(column.tolist())[1:-1].split(b","))
 
 
-_SMALL = _numbers(np.arange(1024))  # Most integer args are flags and types.
-
-
-def _integers(column: Column) -> Column:
-    pieces = _SMALL.take(column, mode="clip")
-    rest = np.flatnonzero((column < 0) | (column >= len(_SMALL)))
-    pieces[rest] = _numbers(column[rest])
-    return pieces
-
-
 def _microseconds(nanoseconds: Column) -> Column:
     return _numbers(nanoseconds / 1000)
+
+
+class _Numbers:
+    """Spells integers, taking the small ones from a table. Most args are flags and types, and most spans are short."""
+
+    def __init__(self, spell: Callable[[Column], Column], small: int) -> None:
+        self._spell, self._small = spell, spell(np.arange(small))
+
+    def __getitem__(self, column: Column) -> Column:
+        pieces = self._small.take(column, mode="clip")
+        rest = np.flatnonzero((column < 0) | (column >= len(self._small)))
+        pieces[rest] = self._spell(column[rest])
+        return pieces
+
+
+def _opening(name: Name) -> bytes:
+    """Each event closes the one before it, which saves a piece."""
+    return b'},\n{"name":' + encode(name.shown) + (b',"cat":' + encode(name.category) if name.category else b"")
 
 
 def _binary(raw: bytes) -> bytes:
@@ -57,7 +69,8 @@ def _value(value: Value) -> bytes:
 
 def _shared_args(name: Name) -> bytes:
     stats = {FULL_NAME_ARG: name.name} if name.display else {}
-    return b",".join(encode(key) + b":" + _value(value) for key, value in {**name.stats, **stats}.items())
+    text = b",".join(encode(key) + b":" + _value(value) for key, value in {**name.stats, **stats}.items())
+    return text and b',"args":{' + text
 
 
 def _holds_programs(plane: Plane) -> bool:
@@ -79,12 +92,11 @@ class _Pieces:
     def __init__(self, table: Sequence[Any], make: Callable[[Any], bytes]) -> None:
         self._table, self._make = table, make
         self._pieces = np.empty(len(table), object)
-        self.sizes = np.full(len(table), -1, np.int32)
+        self._missing = np.ones(len(table), bool)
 
     def __getitem__(self, indexes: Column) -> Column:
-        for index in set(indexes[self.sizes.take(indexes) < 0].tolist()):
-            self._pieces[index] = piece = self._make(self._table[index])
-            self.sizes[index] = len(piece)
+        for index in set(indexes[self._missing.take(indexes)].tolist()):
+            self._pieces[index], self._missing[index] = self._make(self._table[index]), False
         return self._pieces.take(indexes)
 
 
@@ -96,18 +108,14 @@ class ChromeWriter:
         self._pids = distinct_ids([plane.id for plane in trace.planes], _PIDS)
         self._tids = self._choose_tids()
         pairs = [(self._pids[track.plane], tid) for track, tid in zip(trace.tracks, self._tids, strict=True)]
-        self._places = _Pieces(pairs, lambda ids: b',\n{"pid":%d,"tid":%d,"ts":' % ids)
-        self._names = _Pieces(
-            trace.names,
-            lambda name: (
-                b',"name":' + encode(name.shown) + (b',"cat":' + encode(name.category) if name.category else b"")
-            ),
-        )
-        self._shared = _Pieces(trace.names, lambda name: (text := _shared_args(name)) and b',"args":{' + text)
+        self._places = _Pieces(pairs, lambda ids: b',"pid":%d,"tid":%d,"ts":' % ids)
+        self._bare_names = _Pieces(trace.names, _opening)
+        self._names = _Pieces(trace.names, lambda name: _opening(name) + _shared_args(name))
+        self._has_shared = np.array([bool(name.stats or name.display) for name in trace.names], bool)
         self._first_keys = _Pieces(trace.keys, lambda key: b',"args":{' + encode(key) + b":")
         self._later_keys = _Pieces(trace.keys, lambda key: b"," + encode(key) + b":")
         self._refs = _Pieces(trace.keys, encode)
-        self._phases = _objects([_PHASES.get(kind, b",") for kind in Kind])
+        self._integers, self._durations = _Numbers(_numbers, 2**10), _Numbers(_microseconds, 2**15)
 
     def _choose_tids(self) -> list[int]:
         by_plane = defaultdict(list)
@@ -123,12 +131,12 @@ class ChromeWriter:
         trace = self._trace
         base_time = b'"baseTimeNanoseconds":%d,' % trace.origin_ns if trace.origin_ns > 0 else b""
         yield b'{"displayTimeUnit":"ns","metadata":{"highres-ticks":true},%s"traceEvents":[\n' % base_time
-        yield b",\n".join(map(encode, self._metadata()))
+        yield b",\n".join(map(encode, self._metadata())).removesuffix(b"}")
         for batch in trace.batches():
             if len(batch):
                 self.events += int((batch.kind <= Kind.COUNTER).sum())
                 yield from self._events(batch)
-        yield b"\n]}\n"
+        yield b"}\n]}\n"
         if planes := sum(map(_holds_programs, trace.planes)):
             self.dropped["planes of compiled programs, which only an XPlane can hold"] = planes
 
@@ -150,28 +158,28 @@ class ChromeWriter:
         args_before = np.cumsum(counts) - counts
         at = _PIECES * np.arange(len(batch)) + 2 * args_before
         pieces = np.empty(_PIECES * len(batch) + 2 * len(rows), object)
-        pieces.fill(b"")
+
+        verbatim = batch.kind > Kind.COUNTER
+        opened = self._has_shared.take(batch.name) & ~verbatim
+        pieces[at] = self._names[batch.name]
+        pieces[at[verbatim]] = self._bare_names[batch.name[verbatim]]
+
+        nth = np.arange(len(rows)) - args_before[event]
+        arg_at = at[event] + 1 + 2 * nth
+        first = (nth == 0) & ~opened[event]
+        pieces[arg_at[first]] = self._first_keys[key[first]]
+        pieces[arg_at[~first]] = self._later_keys[key[~first]]
+        pieces[arg_at[verbatim[event]]] = b","
+        pieces[arg_at + 1] = self._values(args, rows)
 
         # Rounding both ends, rather than the start and the length, keeps children inside their parents.
         start, end = ((time + PS_PER_NS // 2) // PS_PER_NS for time in (batch.start, batch.start + batch.duration))
-        spans, ordinary = batch.kind == Kind.SPAN, batch.kind <= Kind.COUNTER
-        pieces[at] = self._places[batch.track]
-        pieces[at + 1] = _microseconds(start)
-        pieces[at + 2] = self._names[batch.name]
-        pieces[at + 3] = self._phases.take(batch.kind)
-        pieces[at[spans] + 4] = _microseconds((end - start)[spans])
-        pieces[at[ordinary] + 5] = self._shared[batch.name[ordinary]]
-        opened = ordinary & (self._shared.sizes[batch.name] > 0)
-
-        nth = np.arange(len(rows)) - args_before[event]
-        arg_at = at[event] + 6 + 2 * nth
-        first = (nth == 0) & ~opened[event]
-        named = first & ordinary[event]
-        pieces[arg_at[named]] = self._first_keys[key[named]]
-        pieces[arg_at[~first]] = self._later_keys[key[~first]]
-        pieces[arg_at + 1] = self._values(args, rows)
-        closers = _objects([b"}", b"}}"])
-        pieces[at + 6 + 2 * counts] = closers.take(opened | (ordinary & (counts > 0)))
+        at += 2 * counts
+        pieces[at + 1] = _PHASES.take(2 * batch.kind + (opened | (counts > 0)))
+        pieces[at + 2] = self._durations[end - start]
+        pieces[at[batch.kind != Kind.SPAN] + 2] = b""
+        pieces[at + 3] = self._places[batch.track]
+        pieces[at + 4] = _microseconds(start)
         # In parts, since a join needs 80 bytes of its own for each piece.
         for offset in range(0, len(pieces), 8192):
             yield b"".join(pieces[offset : offset + 8192].tolist())
@@ -184,7 +192,7 @@ class ChromeWriter:
             if code == ArgType.REF:
                 pieces[these] = self._refs[value[these]]
             elif code == ArgType.INT:
-                pieces[these] = _integers(value[these])
+                pieces[these] = self._integers[value[these]]
             elif code == ArgType.UINT:
                 pieces[these] = _numbers(value[these].view(np.uint64))
             elif code == ArgType.DIGITS:

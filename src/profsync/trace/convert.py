@@ -25,6 +25,7 @@ from profsync.trace.model import Batch, Progress, Trace
 from profsync.trace.window import cut, nothing_in_window, parse_window
 from profsync.trace.xplane_writer import XPlaneWriter
 from profsync.units import format_count
+from profsync.writeback import with_writeback
 
 _ENDINGS = {".pb": Format.xplane, ".json": Format.chrome, ".json.gz": Format.chrome}
 
@@ -63,8 +64,8 @@ def convert(
         tangled = np.array([all_tracks or track.concurrent for track in chosen.tracks], bool)
         laid_out = _reporting(untangle(chosen, tangled), lambda share: report(reading + share * (1 - reading)))
         writer = XPlaneWriter(laid_out) if output_format is Format.xplane else ChromeWriter(laid_out)
-        blocks = writer.blocks()
-        file.writelines(_gzipped(blocks) if target.name.lower().endswith(".gz") else blocks)
+        blocks = _gzipped(writer.blocks()) if target.name.lower().endswith(".gz") else writer.blocks()
+        file.writelines(with_writeback(file.fileno(), blocks))
         dropped = dict(Counter(trace.dropped) + Counter(writer.dropped))
         if not writer.events:
             raise nothing_in_window(trace, source) if window else _no_events(source, dropped)

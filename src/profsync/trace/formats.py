@@ -127,6 +127,7 @@ def open_trace(
     path: Path, *, max_json_bytes: int = limits.JSON_BYTES, progress: Progress | None = None
 ) -> AbstractContextManager[Trace]:
     """Open a trace of any format. All but an XPlane are read whole on entry, and `progress` gets the share read."""
+    bytes(8 * limits.MIB)  # Freeing this makes glibc keep such blocks, and not fault them in anew for each batch.
     format_, report = detect_format(path), progress or (lambda share: None)
     if format_ is Format.xplane:
         from profsync.trace.xplane_reader import open_xplane

@@ -6,15 +6,18 @@ The sidecar runs this in its own process, so it needs no numpy or protobuf and r
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.units import format_size
+
+if TYPE_CHECKING:
+    from profsync.trace.model import Column
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 
@@ -51,7 +54,7 @@ class EventRun(NamedTuple):
     """Consecutive events of a line, with their tags and lengths."""
 
     start: int
-    ends: list[int]  # Of each event, counted from `start`.
+    ends: Sequence[int] | Column  # Of each event, counted from `start`.
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def fields(file: BinaryIO, message: Field, schema: Mapping[int, int]) -> Iterato
 
 
 def event_ends(data: bytes) -> list[int]:
-    """Return where each of the whole events at the start of `data` ends. This is the one loop over every event."""
+    """Return where each of the whole events at the start of `data` ends."""
     ends: list[int] = []
     append, at, last = ends.append, 0, len(data) - 1
     try:
@@ -123,7 +126,9 @@ def event_ends(data: bytes) -> list[int]:
     return ends
 
 
-def line_parts(file: BinaryIO, line: Field) -> Iterator[Field | EventRun]:
+def line_parts(
+    file: BinaryIO, line: Field, find_ends: Callable[[bytes], Sequence[int] | Column] = event_ends
+) -> Iterator[Field | EventRun]:
     """Walk a line, giving its events in runs of about RUN_BYTES."""
     at = line.value
     while at < line.end:
@@ -136,9 +141,9 @@ def line_parts(file: BinaryIO, line: Field) -> Iterator[Field | EventRun]:
         if file.read(1)[0] != EVENT_TAG:
             raise Malformed(f"the tag at byte {at:,} is padded")
         file.seek(at)
-        ends = event_ends(file.read(min(RUN_BYTES, line.end - at))) or [field.end - at]
-        yield EventRun(at, ends)
-        at += ends[-1]
+        ends = find_ends(file.read(min(RUN_BYTES, line.end - at)))
+        yield (run := EventRun(at, ends if len(ends) else [field.end - at]))
+        at += int(run.ends[-1])
 
 
 def content(file: BinaryIO, field: Field) -> bytes:

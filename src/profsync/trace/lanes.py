@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -17,6 +17,7 @@ _SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("row", "i8"), ("track", "i8")
 _SORTED_AT_ONCE = 200_000
 _SAMPLE_EVERY = 500
 _MOST_LANES = 2**16 - 1
+_FEWEST_FOR_NUMPY = 128
 
 
 def untangle(trace: Trace, tracks: Column) -> Trace:
@@ -46,21 +47,51 @@ def untangle(trace: Trace, tracks: Column) -> Trace:
 
 def _assign_lanes(trace: Trace, tracks: Column, lanes: Column) -> dict[int, int]:
     """Fill in each row's lane, and return how many extra lanes each track needs."""
-    open_ends: list[list[int]] = [[] for _ in trace.tracks]
-    extra: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # Heaps of lanes, by when each is free.
+    stacks: defaultdict[int, _Stack] = defaultdict(_Stack)
     for spans in _by_start(trace, tracks):
-        for at, start, end, track in zip(count(), *(spans[name].tolist() for name in ("start", "end", "track"))):
-            ends = open_ends[track]
-            while ends and ends[-1] <= start:
+        order = np.argsort(spans["track"], kind="stable")
+        track, start, end, row = (spans[name].take(order) for name in ("track", "start", "end", "row"))
+        for first, last in pairwise([*np.flatnonzero(np.diff(track, prepend=-1)).tolist(), len(track)]):
+            for at, lane in stacks[int(track[first])].place(start[first:last], end[first:last]):
+                lanes[row[first + at]] = lane
+    return {track: len(stack.extra) for track, stack in stacks.items() if stack.extra}
+
+
+class _Stack:
+    """One track's spans, which it is given by start and the longest first."""
+
+    def __init__(self) -> None:
+        self.open_ends: list[int] = []
+        self.extra: list[tuple[int, int]] = []  # A heap of lanes, by when each is free.
+
+    def place(self, start: Column, end: Column) -> Iterator[tuple[int, int]]:
+        """Give the position and the lane of each span that has to move."""
+        ends, heap = self.open_ends, self.extra
+        if len(start) >= max(_FEWEST_FOR_NUMPY, len(ends)):
+            still_open = np.array([each for each in ends if each > start[0]], np.int64)
+            all_ends = np.concatenate((still_open, end))
+            if _nest(np.concatenate((np.full_like(still_open, start[0]), start)), all_ends):
+                self.open_ends = all_ends[all_ends > start[-1]].tolist()
+                return
+        for at, begin, finish in zip(count(), start.tolist(), end.tolist()):
+            while ends and ends[-1] <= begin:
                 ends.pop()
-            if not ends or end <= ends[-1]:
-                ends.append(end)
+            if not ends or finish <= ends[-1]:
+                ends.append(finish)
                 continue
-            heap = extra[track]
-            reuse = heap and (heap[0][0] <= start or len(heap) == _MOST_LANES)
-            lanes[spans["row"][at]] = lane = heapq.heappop(heap)[1] if reuse else len(heap) + 1
-            heapq.heappush(heap, (end, lane))
-    return {track: len(heap) for track, heap in extra.items()}
+            reuse = heap and (heap[0][0] <= begin or len(heap) == _MOST_LANES)
+            lane = heapq.heappop(heap)[1] if reuse else len(heap) + 1
+            heapq.heappush(heap, (finish, lane))
+            yield at, lane
+
+
+def _nest(start: Column, end: Column) -> bool:
+    """Spans nest if each one closes at the depth at which it opened. Of equal ends, the later span closes first."""
+    places = np.arange(len(end))
+    closing = places[-1] - np.argsort(end[::-1], kind="stable")
+    closes = end[closing]
+    opened_at = places - np.searchsorted(closes, start, "right")
+    return np.array_equal(opened_at[closing], np.searchsorted(start, closes) - places - 1)
 
 
 def _by_start(trace: Trace, tracks: Column) -> Iterator[Column]:

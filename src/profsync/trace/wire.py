@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from profsync.trace.framing import FIXED32, FIXED64, SIZED, VARINT, Malformed, varint
+from profsync.trace.framing import EVENT_TAG, FIXED32, FIXED64, SIZED, VARINT, Malformed, varint
 from profsync.trace.model import Column
 
 _U = np.uint64
 _PADDING = bytes(32)
 _VARINT_STEPS = np.array([1 << bits for bits in range(7, 64, 7)], _U)
+_SQUEEZES = np.array(
+    [
+        (0x007F007F007F007F, 0x7F007F007F007F00, 1),
+        (0x00003FFF00003FFF, 0x3FFF00003FFF0000, 2),
+        (0x000000000FFFFFFF, 0x0FFFFFFF00000000, 4),
+    ],
+    _U,
+)
 # With fewer messages left than this, numpy's cost per call outweighs Python's cost per field.
 _FEWEST = 24
 
@@ -47,11 +56,13 @@ class Buffer:
     def varints(self, at: Column) -> tuple[Column, Column]:
         """Return the varint at each position, as int64, and the position after it."""
         first = self._bytes.take(at)
-        values, after = first.astype(np.int64), at + 1
-        long = np.flatnonzero(first >= 0x80)
-        if len(long) == len(at):
+        is_long = first >= 0x80
+        longs = np.count_nonzero(is_long)
+        if 2 * longs > len(at):
             return self._long_varints(at)
-        if len(long):
+        values, after = first.astype(np.int64), at + 1
+        if longs:
+            long = np.flatnonzero(is_long)
             values[long], after[long] = self._long_varints(at[long])
         return values, after
 
@@ -62,9 +73,11 @@ class Buffer:
         after = at + (((mask & _U(0x0101010101010101)) * _U(0x0101010101010101)) >> _U(56)).view(np.int64)
         # Squeeze out the continuation bits: 7-bit groups join into 14, then 28, then 56.
         word &= mask
-        word = (word & _U(0x007F007F007F007F)) | ((word & _U(0x7F007F007F007F00)) >> _U(1))
-        word = (word & _U(0x00003FFF00003FFF)) | ((word & _U(0x3FFF00003FFF0000)) >> _U(2))
-        word = (word & _U(0x000000000FFFFFFF)) | ((word & _U(0x0FFFFFFF00000000)) >> _U(4))
+        for low, high, gap in _SQUEEZES:
+            np.bitwise_and(word, high, out=mask)
+            mask >>= gap
+            word &= low
+            word |= mask
         longer = np.flatnonzero(stops == 0)
         if len(longer):
             ninth, tenth = self._bytes[at[longer] + 8].astype(_U), self._bytes[at[longer] + 9].astype(_U)
@@ -84,21 +97,25 @@ class Buffer:
         at, end = at[message], end[message]
         while len(message) >= _FEWEST:
             tag, at = self.varints(at)
-            wire = tag & 7
             value, after = self.varints(at)
-            sized = wire == SIZED
-            after += value * sized
-            if (fixed := np.flatnonzero(wire & ~SIZED)).size:
+            wire = tag.astype(np.uint8) & 7
+            if (sized := wire == SIZED).any():
+                length = value * sized
+                if length.view(_U).max() > len(self.data):
+                    raise Malformed("a field overruns its event")
+                after += length
+            if (fixed := np.flatnonzero((wire != VARINT) & ~sized)).size:
                 if not ((wire[fixed] == FIXED64) | (wire[fixed] == FIXED32)).all():
                     raise Malformed("an event has a field of no known type")
                 value[fixed] = self._words[at[fixed]].view(np.int64)
                 after[fixed] = at[fixed] + np.where(wire[fixed] == FIXED64, 8, 4)
-            if (after > end).any() or (after <= at).any() or (sized & (value < 0)).any():
+            if (after > end).any():
                 raise Malformed("a field overruns its event")
             yield Fields(message, tag, value, after)
             at = after
             if not (more := at < end).all():
-                message, at, end = message[more], at[more], end[more]
+                rows = np.flatnonzero(more)
+                message, at, end = message.take(rows), at.take(rows), end.take(rows)
         if len(message):
             rest = zip(message.tolist(), at.tolist(), end.tolist(), strict=True)
             table = np.fromiter((number for one in rest for number in self._remaining_fields(*one)), _U)
@@ -117,6 +134,37 @@ class Buffer:
             if at > end:
                 raise Malformed("a field overruns its event")
             yield from (message, tag, value, at)
+
+
+def event_ends(data: bytes) -> Column:
+    """`framing.event_ends`, several times as fast. Any byte that looks like a tag may start an event.
+
+    The walk from the first one is exact. A guess at the real ones only lets it take many steps at once.
+    """
+    start = np.flatnonzero(np.frombuffer(data, np.uint8) == EVENT_TAG)
+    size, content = Buffer(data).varints(start + 1)
+    end = np.where((size >= 0) & (size <= len(data) - content), content + size, 0)
+    guess = _likely_events(start, end, len(data))
+    breaks = np.flatnonzero(np.append(start[guess[1:]] != end[guess[:-1]], True))
+    places, guesses, lasts = start.data, guess.data, breaks.data  # For bisect, which costs less a call than numpy.
+    steps, at = [end[:0]], 0
+    while (row := bisect_left(places, at)) < len(start) and places[row] == at and end[row]:
+        first = bisect_left(guesses, row)
+        guessed = first < len(guess) and guesses[first] == row
+        steps.append(end[guess[first : lasts[bisect_left(lasts, first)] + 1]] if guessed else end[row : row + 1])
+        at = int(steps[-1][-1])
+    return np.concatenate(steps)
+
+
+def _likely_events(start: Column, end: Column, size: int) -> Column:
+    """An event starts where another ends and ends where another starts. So do its stats, but they lie inside it."""
+    starts, ends = np.zeros((2, size + 1), bool)
+    starts[start] = ends[end] = True
+    rows = np.flatnonzero(ends[start] & starts[end] & (end > 0))
+    inside = np.zeros(len(rows), bool)
+    inside[1:] = start[rows[1:]] < np.maximum.accumulate(end[rows[:-1]])
+    likely: Column = rows[~inside]
+    return likely
 
 
 def varint_sizes(values: Column) -> Column:

@@ -35,9 +35,9 @@ from profsync.trace.model import (
 )
 from profsync.trace.plane_names import device_of
 from profsync.trace.timebase import FAR_EVENTS, choose_origin
-from profsync.trace.wire import Buffer
+from profsync.trace.wire import Buffer, event_ends
 
-# Finding where events end is the slowest part of a pass. Remembering it costs a byte or two for each, up to this many.
+# Remembering where events end speeds up each pass, and costs a byte or two for each, up to this many.
 _REMEMBERED_SIZES = 10_000_000
 _LATEST_PS = 9e18  # Just short of where an int64 wraps.
 _VALUE_TYPES = {tag: type_ for type_, tag in schema.VALUE_TAGS.items()}
@@ -79,10 +79,6 @@ class _PlaneEvents:
     lines: list[_Line]
     names: _Lookup
     keys: _Lookup
-
-
-def _sizes(ends: list[int]) -> Column:
-    return np.diff(np.fromiter(ends, np.int64, len(ends)), prepend=0)
 
 
 def _signed(value: int) -> int:
@@ -168,7 +164,7 @@ class _Reader:
         runs: list[_Run] = []
         numbers: dict[int, int] = {}
         texts: dict[int, str] = {}
-        for part in framing.line_parts(self.file, line):
+        for part in framing.line_parts(self.file, line, event_ends):
             if isinstance(part, EventRun):
                 runs.append(self._note_run(part))
             elif part.number in (framing.NAME, framing.DISPLAY_NAME):
@@ -188,9 +184,9 @@ class _Reader:
         self.rows += len(run.ends)
         sizes = None
         if self.rows <= _REMEMBERED_SIZES:
-            sizes = _sizes(run.ends)
+            sizes = np.diff(run.ends, prepend=0)
             sizes = sizes.astype(np.min_scalar_type(sizes.max()))
-        return _Run(run.start, run.start + run.ends[-1], len(run.ends), sizes)
+        return _Run(run.start, run.start + int(run.ends[-1]), len(run.ends), sizes)
 
     def _read_names(self, plane: Field, keys: Mapping[int, str]) -> _Lookup:
         indexes = {}
@@ -246,7 +242,7 @@ class _Reader:
         data = b"".join(part for part, _ in parts)
         counts = [run.events for _, run in group]
         with framing.diagnosed(self.path):
-            sizes = [_sizes(framing.event_ends(part)) if known is None else known for part, known in parts]
+            sizes = [np.diff(event_ends(part), prepend=0) if known is None else known for part, known in parts]
             ends = np.cumsum(np.concatenate(sizes), dtype=np.int64)
             if len(ends) != sum(counts) or ends[-1] != len(data):
                 raise Malformed("it changed while it was being read")
