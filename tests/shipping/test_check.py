@@ -30,3 +30,7 @@ def test_a_trace_cut_at_any_byte_is_truncated(tmp_path, monkeypatch, block):
 def test_a_trace_that_only_names_its_threads_has_no_events(tmp_path):
     assert verdict(tmp_path, trace_json_bytes(0)) is Code.NO_EVENTS
     assert verdict(tmp_path, json.dumps([{"ph": "M"}]).encode()) is Code.NO_EVENTS
+
+
+def test_utf_16_to_which_a_shell_added_a_line_feed_is_whole(tmp_path):
+    assert verdict(tmp_path, trace_json_bytes().decode().encode("utf-16") + b"\n") is None

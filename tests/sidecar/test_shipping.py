@@ -150,10 +150,11 @@ def test_a_failing_bucket_spools_a_capture_that_can_be_downloaded_and_is_shipped
 
 def test_a_conversion_that_kills_its_child_is_set_aside_and_the_original_is_shipped(spool, logs, start_sidecar):
     put(spool, f"{RUN}/h.trace.json.gz", trace_json_gz_bytes())
+    put(spool, f"{RUN}/odd.trace.json", trace_json_bytes(5000).replace(b"main", rb"C:\main"))
     sidecar = start_sidecar(spool, logs, "--child-memory", "12MiB")
-    sidecar.wait_for_log("set aside")
-    assert is_shipped(logs, "h", ".trace.json.gz")
-    assert receipt(logs, "h")["derive_attempts"] == 2
+    sidecar.wait_until(lambda: sidecar.log.count("is set aside") == 2)
+    assert is_shipped(logs, "h", ".trace.json.gz") and is_shipped(logs, "odd", ".trace.json")
+    assert [receipt(logs, host)["derive_attempts"] for host in ("h", "odd")] == [2, 2]
 
 
 def test_near_its_cap_the_spool_refuses_captures_and_past_it_drops_the_oldest(spool, tmp_path, start_sidecar):

@@ -20,6 +20,7 @@ Activity = Literal["writing", "closed"]
 
 LONGEST_QUIET = 2.0
 _JSON_TAIL = 4096
+_PADDING = "\0 \t\r\n,\ufffd".encode()  # The last is what a lone byte after UTF-16 becomes.
 _PARSED_BYTES = 8 * limits.MIB
 _SHOWN_EVENT = re.compile(rb'"ph"\s*:\s*"[^M]')  # Metadata only names tracks.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}'))
@@ -78,7 +79,7 @@ def _check_json(path: Path, blocks: Iterable[bytes]) -> None:
         braces = b"".join(pieces[in_string::2])
         unclosed += braces.count(b"{") - braces.count(b"}")
         in_string ^= len(pieces) % 2 == 0
-    if in_string or unclosed > 0 or not tail.rstrip(b"\0 \t\r\n,").endswith((b"}", b"]")):
+    if unclosed > 0 or not tail.rstrip(_PADDING).endswith((b"}", b"]")):
         raise truncated(path, "its JSON has no end")
     if not has_event and has_list:
         raise _no_events(path)

@@ -78,7 +78,9 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
             unproven = suffix == XPLANE and original in planned.written
             if not policy.derive:
                 delivery.underived = True
-                if unproven and is_doubtful(original.local or original.download(scratch())):
+                # A bigger file goes first whatever it holds, since its attempts are counted in its receipt.
+                may_wait = unproven and original.size <= _RISKY_BYTES
+                if may_wait and is_doubtful(original.local or original.download(scratch())):
                     delivery.held, parcel = original.suffix, _without(parcel, original)
                 delivery.placement = folder.publish(parcel) if parcel.items else None
                 return delivery

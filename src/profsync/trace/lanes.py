@@ -86,7 +86,7 @@ class _Stack:
 
 
 def _nest(start: Column, end: Column) -> bool:
-    """Spans nest if each one closes at the depth at which it opened. Of equal ends, the later span closes first."""
+    """Spans of some length nest if each closes at the depth at which it opened. Of equal ends, the later goes first."""
     places = np.arange(len(end))
     closing = places[-1] - np.argsort(end[::-1], kind="stable")
     closes = end[closing]
