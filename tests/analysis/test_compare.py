@@ -117,7 +117,7 @@ def test_op_that_ran_once_has_not_appeared(against):
     assert against(traffic(slow={3: {"reload": 1}})).comparison.ops == ()
 
 
-def loop(*, load=1.0, decode=1.0, ops=MODEL, marked=True):
+def loop(*, load=1.0, decode=1.0, ops=MODEL, marked=("load", "decode", "predict")):
     """Steps that load, with decoding inside that, and then run the model inside a span."""
     dice, spans, now = random.Random(load + decode), [], 0
     for index in range(40):
@@ -126,7 +126,7 @@ def loop(*, load=1.0, decode=1.0, ops=MODEL, marked=True):
         marks = [("load", now + 0.01, outer + inner), ("decode", now + 0.02, inner)]
         marks.append(("predict", now + outer + inner + 0.02, running))
         spans.append(span("step", now, outer + inner + running + 0.03, "python 0", step_num=index, _r=1))
-        spans += [span(*mark, "python 0") for mark in marks if marked]
+        spans += [span(*mark, "python 0") for mark in marks if mark[0] in marked]
         spans += request(index + 1, marks[2][1] + 0.1, ops)
         now += outer + inner + running + 1
     return spans
@@ -146,8 +146,10 @@ def test_users_span_is_blamed_for_its_own_time_and_not_for_what_is_inside_it(aga
     assert result.error.code is Code.SLOWER_THAN_BASE
 
 
-def test_marking_code_that_was_always_there_is_no_change(against):
-    assert against(loop(), loop(marked=False)).comparison.ops == ()
+@pytest.mark.parametrize("marked", [(), ("load", "predict")])
+def test_adding_or_removing_marks_is_no_change(against, marked):
+    assert against(loop(), loop(marked=marked)).comparison.ops == ()
+    assert against(loop(marked=marked), loop()).comparison.ops == ()
 
 
 def test_gate_does_not_pass_on_too_few_requests(against):

@@ -103,6 +103,10 @@ def _drift(base: Sample, sample: Sample, shifts: Collection[float], most: float)
 def _changed_parts(base: Sample, sample: Sample, most_drift: float) -> dict[str, float]:
     """Return the parts that changed beyond doubt, each with the time by which it moves the median round."""
     before, after = base.parts(), sample.parts()
+    one_sided = (name for name in before.keys() ^ after.keys() if name.startswith(SPAN_WAIT))
+    if any(_usual(before.get(name, after.get(name))) for name in one_sided):
+        # A mark that comes or goes moves time between spans, though the code does the same.
+        before = {name: figures for name, figures in before.items() if not name.startswith(SPAN_WAIT)}
     shifts = {name: math.log(after[name][MEDIAN] / before[name][MEDIAN]) for name in before if name in after}
     drift = _drift(base, sample, shifts.values(), most_drift)
     least = _LEAST_OP_SHARE * float(np.median(base.latency))
