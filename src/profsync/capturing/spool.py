@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -47,13 +48,11 @@ class JobFolder:
         self.path = path
         self.intent = intent
         self.worker_root = f"{worker_path}/{PROFILE}"
+        # Where workers write: 2.4 and later to the first, 2.2 and 2.3 to the second.
+        self.run_keys = (f"{PROFILE}/{intent.run}", f"{PROFILE}/{PROFILE}/{intent.run}")
+        self.run_folders = [path / key for key in self.run_keys]
         self._lock = lock
         self._elsewhere: Path | None = None
-
-    @property
-    def run_folders(self) -> tuple[Path, Path]:
-        """Where workers write: 2.4 and later to the first, 2.2 and 2.3 to the second."""
-        return self.path / PROFILE / self.intent.run, self.path / PROFILE / PROFILE / self.intent.run
 
     def files(self) -> dict[str, Path]:
         found = {}
@@ -111,9 +110,12 @@ class Spool:
         self.worker_path = (worker_path or str(self.path)).rstrip("/")
         self.required = required
         self._made: set[Path] = set()
+        self._turn = threading.Lock()
 
     def prepare(self) -> None:
         """Make the folder of all jobs. If a worker makes it first, only that worker's uid can write to it."""
+        if (self.path / STATE).is_dir():
+            return
         for folder in (*reversed(self.path.parents), self.path, self.path / STATE):
             if not folder.is_dir():
                 with suppress(FileExistsError):
@@ -122,6 +124,10 @@ class Spool:
                     folder.chmod(0o1777 if folder.is_relative_to(self.path) else 0o755)
 
     def new_job(self, intent: Intent) -> JobFolder:
+        with self._turn:  # A fleet's threads are done sooner one at a time than all fighting over the interpreter.
+            return self._new_job(intent)
+
+    def _new_job(self, intent: Intent) -> JobFolder:
         name = random_id(10)
         path, worker_path = self.path / STATE / name, f"{self.worker_path}/{STATE}/{name}"
         job = JobFolder(path, worker_path, intent, None)
@@ -135,10 +141,9 @@ class Spool:
             lock.write(receipts.encode(intent))
             path.chmod(0o755)
             # Made first and open to all: a worker of any uid can write there, and profsync can still remove it.
-            for run_folder in job.run_folders:
-                run_folder.mkdir(parents=True)
-            for folder, _, _ in os.walk(path / "plugins"):
-                os.chmod(folder, 0o777)
+            for folder in sorted({"plugins", PROFILE, f"{PROFILE}/plugins", f"{PROFILE}/{PROFILE}", *job.run_keys}):
+                os.mkdir(f"{path}/{folder}")
+                os.chmod(f"{path}/{folder}", 0o777)
         except OSError as error:
             job.remove()
             if self.required:
