@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -119,9 +120,16 @@ class Cover:
         return covered
 
 
+def end_to_end(time: Column, group: Column, group_start: Column, group_end: Column) -> Column:
+    """Move times onto an axis on which the groups' intervals follow each other, so that no group overlaps another."""
+    shift = np.cumsum(group_end - group_start) - group_end
+    moved: Column = np.clip(time, group_start[group], group_end[group]) + shift[group]
+    return moved
+
+
 def covered_by_group(group: Column, start: Column, end: Column, group_start: Column, group_end: Column) -> Column:
     """Return how much of each group's own interval its members cover."""
-    edges = np.concatenate(([0], np.cumsum(group_end - group_start)))  # The groups, laid end to end.
-    low, high, shift = group_start[group], group_end[group], (edges[:-1] - group_start)[group]
-    cover = Cover.of(np.clip(start, low, high) + shift, np.clip(end, low, high) + shift)
-    return cover.within(edges[:-1], edges[1:])
+    placed = partial(end_to_end, group_start=group_start, group_end=group_end)
+    each = np.arange(len(group_start))
+    cover = Cover.of(placed(start, group), placed(end, group))
+    return cover.within(placed(group_start, each), placed(group_end, each))

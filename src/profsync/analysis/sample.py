@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,11 +49,14 @@ class Sample:
 def sample_of(attribution: Attribution, window: float, slow: Sequence[SlowRequest]) -> Sample:
     count, seats, events = attribution.count, attribution.seats, attribution.events
     names = {QUEUE: 0}
-    labels = np.unique(events.label[attribution.work])
-    name_of = np.zeros(len(events.labels), np.int32)
-    # Interned, since a run can have a thousand hosts with the same thousands of ops.
-    ops = (sys.intern(roles.split_op(events.labels[label])[0]) for label in labels.tolist())
-    name_of[labels] = [names.setdefault(op, len(names)) for op in ops]
+
+    def numbered(rows: Column, spell: Callable[[str], str]) -> Column:
+        labels, name_of = np.unique(events.label[rows]), np.zeros(len(events.labels), np.int64)
+        # Interned, since a run can have a thousand hosts with the same thousands of ops.
+        spelt = (sys.intern(spell(events.labels[label])) for label in labels.tolist())
+        name_of[labels] = [names.setdefault(name, len(names)) for name in spelt]
+        numbers: Column = name_of[events.label[rows]]
+        return numbers
 
     if count:
         stretches = max(min(_STRETCHES, count // _FEWEST_IN_A_STRETCH), 1)
@@ -63,12 +66,10 @@ def sample_of(attribution: Attribution, window: float, slow: Sequence[SlowReques
         stretch, served, owner = np.zeros(1, np.int64), np.ones(1, np.int64), np.zeros(len(attribution.work), np.int32)
     charged = at(served, owner, 0) > 0
     spans, span_owner, span_time = own_times(attribution)
-    labels, inverse = np.unique(events.label[spans], return_inverse=True)
-    waits = [names.setdefault(sys.intern(SPAN_WAIT + events.labels[label]), len(names)) for label in labels.tolist()]
     cell = np.concatenate(
         (
-            name_of[events.label[attribution.work[charged]]] * np.int64(len(served)) + owner[charged],
-            np.array(waits, np.int64)[inverse] * len(served) + span_owner,
+            (numbered(attribution.work, lambda label: roles.split_op(label)[0]) * len(served) + owner)[charged],
+            numbered(spans, lambda label: SPAN_WAIT + label) * len(served) + span_owner,
             seats.round,
         )
     )

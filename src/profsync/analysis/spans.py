@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from profsync.analysis.attribution import Attribution
-from profsync.analysis.columns import Cover, at, mask_of, nearest
+from profsync.analysis.columns import Cover, at, end_to_end, mask_of, nearest
 from profsync.analysis.roles import Role
 from profsync.trace.model import Column
 
@@ -22,13 +24,7 @@ def own_times(attribution: Attribution) -> tuple[Column, Column, Column]:
         return spans, owner, np.zeros(0, np.int64)
 
     # With the owners laid end to end, one's work cannot hide another's span.
-    lengths = attribution.end - attribution.start
-    shift = np.cumsum(lengths) - attribution.end
-
-    def placed(times: Column, owners: Column) -> Column:
-        moved: Column = np.clip(times, attribution.start[owners], attribution.end[owners]) + shift[owners]
-        return moved
-
+    placed = partial(end_to_end, group_start=attribution.start, group_end=attribution.end)
     charged = attribution.work_owner >= 0
     rows = np.concatenate((attribution.work[charged], attribution.frames[~is_span]))
     owners = np.concatenate((attribution.work_owner[charged], attribution.frame_owner[~is_span], seats.round))
