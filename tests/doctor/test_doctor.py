@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from profsync.doctor.mount import examine_mount
-from profsync.logdir.folder import FolderStore
+from profsync.store.folder import FolderStore
 from tests.support.certificates import certificate
 from tests.support.folders import RUN, files, put, snapshot
 from tests.support.processes import PROFSYNC, free_port, run, run_profsync

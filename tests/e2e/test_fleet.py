@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import profsync
-from profsync.worker import discovery
+from profsync.workers import discovery
 from tests.support import environments
 from tests.support.folders import files
 from tests.support.processes import free_port, run_profsync

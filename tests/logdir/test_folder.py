@@ -4,7 +4,7 @@ import os
 import pytest
 
 from profsync.errors import Code, LogdirError
-from profsync.logdir.folder import FolderStore
+from profsync.store.folder import FolderStore
 from tests.support.folders import files, put
 
 

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from profsync.logdir.folder import FolderStore
 from profsync.logdir.layout import Run
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.receipts import Receipt
+from profsync.store.folder import FolderStore
 from tests.support.folders import RUN, put
 
 XPLANE, CHROME, MEMORY = ".xplane.pb", ".trace.json.gz", ".memory_profile.json.gz"

@@ -4,12 +4,12 @@ import pytest
 
 from profsync.errors import Code, TraceError
 from profsync.limits import GIB, MIB
-from profsync.logdir.folder import FolderStore
 from profsync.logdir.layout import Run
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import Receipt
 from profsync.shipping.deliver import Policy, deliver
 from profsync.shipping.isolation import Isolation, default_memory_cap
+from profsync.store.folder import FolderStore
 from tests.support.folders import put, receipt
 from tests.support.traces import trace_json_gz_bytes
 

@@ -7,7 +7,7 @@ import pytest
 
 from profsync.errors import UsageError
 from profsync.sidecar.rule import LatencyWindow, parse_rule
-from profsync.worker.metrics import BOUNDS, parse_latency
+from profsync.workers.metrics import BOUNDS, parse_latency
 from tests.support.folders import files
 from tests.support.processes import Sidecar, run_profsync, wait_until
 

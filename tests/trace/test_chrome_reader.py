@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from profsync.trace import chrome_reader
-from profsync.trace.formats import open_trace
+from profsync.trace.chrome import reader as chrome_reader
+from profsync.trace.detect import open_trace
 from tests.support import gpu_traces
 from tests.support.traces import FIXTURES, json_events, spans_in_json, trace_json_bytes
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from profsync.errors import Code
-from profsync.trace.formats import open_trace
+from profsync.trace.detect import open_trace
 from tests.support.gpu_traces import (
     CUPTI,
     EPOCH_NS,

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from profsync.trace import framing, lanes, wire
+from profsync.trace import framing, lanes
+from profsync.trace.xplane import wire
 from tests.support.traces import Span, xspace_of
 
 

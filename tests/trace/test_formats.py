@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from profsync.errors import Code
-from profsync.trace.formats import Format, detect_format, viewers_show
+from profsync.trace.detect import Format, detect_format, viewers_show
 from tests.support import gpu_traces
 from tests.support.traces import FIXTURES, Span, trace_json_bytes, trace_json_gz_bytes, xplane_bytes, xspace_of
 

@@ -95,5 +95,5 @@ def test_gzip_that_unpacks_past_the_limit_is_refused(file):
 
 
 def test_checking_and_detecting_import_no_heavy_library():
-    script = "import sys, profsync.trace.formats; print({'numpy', 'google.protobuf', 'sqlite3'} & set(sys.modules))"
+    script = "import sys, profsync.trace.detect; print({'numpy', 'google.protobuf', 'sqlite3'} & set(sys.modules))"
     assert run([sys.executable, "-c", script]).stdout == "set()\n"

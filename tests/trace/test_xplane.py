@@ -1,9 +1,9 @@
 import pytest
 
 from profsync.errors import Code
-from profsync.trace import xplane_reader
-from profsync.trace.formats import open_trace, viewers_show
+from profsync.trace.detect import open_trace, viewers_show
 from profsync.trace.framing import check_xplane
+from profsync.trace.xplane import reader as xplane_reader
 from tests.support.traces import FIXTURES, Span, XSpace, json_events, spans_in_xplane, xplane_bytes, xspace_of
 
 REAL = FIXTURES / "tf-2.15.xplane.pb"

@@ -15,7 +15,7 @@ from profsync import limits
 from profsync.analysis import roles
 from profsync.analysis.columns import at, enclosing, latest_match, nearest
 from profsync.analysis.roles import Role
-from profsync.trace.formats import open_trace
+from profsync.trace.detect import open_trace
 from profsync.trace.model import PS_PER_NS, Batch, Column, Kind, Trace, is_any
 
 # Links of every sort share one space of keys: the sort, spread over 64 bits, plus the id.

@@ -16,12 +16,18 @@ from profsync.analysis.events import read_events
 
 @dataclass(frozen=True)
 class SlowestRequest:
-    """In a loop's trace, steps stand for requests. `verdict` is null unless the latency is over the threshold."""
+    """In a loop's trace, steps stand for requests.
+
+    `suspect` is the code of a diagnosis, such as a cold start or a pause, that may hide a request over the threshold
+    although no span is that long. `verdict` is null unless there is one, or the latency is over the threshold.
+    """
 
     requests: int
     latency_ms: float | None = None
     offset_ms: float | None = None
     verdict: str | None = None
+    suspect: str | None = None
+    suspect_offset_ms: float | None = None
 
 
 def slowest_request(path: Path, *, threshold_ms: float) -> SlowestRequest:

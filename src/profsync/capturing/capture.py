@@ -18,10 +18,10 @@ from profsync.errors import CaptureError, UsageError
 from profsync.logdir.location import DEFAULT_LOGDIR, Location, open_logdir
 from profsync.results import CaptureResult
 from profsync.units import parse_share, parse_time
-from profsync.worker import discovery
-from profsync.worker.address import WORKER_PORT, Tls, parse_address
-from profsync.worker.discovery import Worker
-from profsync.worker.profiler import Levels
+from profsync.workers import discovery
+from profsync.workers.address import WORKER_PORT, Tls, parse_address
+from profsync.workers.discovery import Worker
+from profsync.workers.tensorflow import Levels
 
 Time = str | timedelta
 

@@ -14,10 +14,10 @@ from profsync.capturing.hunt import examine_here, take
 from profsync.capturing.recorder import WORKER_NOTE, Recorder, Recording, Start
 from profsync.errors import ProfsyncError, problem_of
 from profsync.logdir.layout import XPLANE
-from profsync.logdir.store import Store
 from profsync.names import command_line
 from profsync.results import HostResult
 from profsync.shipping.deliver import Policy
+from profsync.store.base import Store
 
 _CHEAP_XPLANE_BYTES = limits.MIB
 _CHEAP_JSON_BYTES = 200 * limits.KIB

@@ -22,11 +22,11 @@ from profsync.capturing.spool import Spool
 from profsync.errors import CaptureError, UsageError
 from profsync.logdir.layout import host_names
 from profsync.logdir.location import check_writable
-from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult
-from profsync.worker.address import SIDECAR_PORT, Address, Tls
-from profsync.worker.discovery import Worker
-from profsync.worker.profiler import Profiler
+from profsync.store.base import Store
+from profsync.workers.address import SIDECAR_PORT, Address, Tls
+from profsync.workers.discovery import Worker
+from profsync.workers.tensorflow import Profiler
 
 if TYPE_CHECKING:
     from profsync.capturing.remote import RemoteSession

@@ -10,9 +10,9 @@ from profsync.capturing.recorder import Recording
 from profsync.errors import CaptureError, Code, Problem, problem_of
 from profsync.logdir.layout import XPLANE, Run
 from profsync.logdir.parcel import Item, Parcel
-from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult, State
 from profsync.shipping.deliver import Delivery, Policy, deliver
+from profsync.store.base import Store
 
 
 def deliver_recording(recording: Recording, logdir: Store, policy: Policy) -> Delivery:

@@ -19,7 +19,7 @@ from profsync.logdir.receipts import Receipt, timestamp
 from profsync.results import HuntResult
 from profsync.shipping.check import check
 from profsync.units import format_count, format_time
-from profsync.worker.profiler import Call, Profiler, Reply, Window
+from profsync.workers.tensorflow import Call, Profiler, Reply, Window
 
 WORKER_NOTE = "the worker noted: "
 

@@ -27,9 +27,9 @@ from profsync.logdir import receipts
 from profsync.logdir.layout import RECEIPT, XPLANE, Run
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import Receipt
-from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult
 from profsync.shipping.deliver import Policy, deliver
+from profsync.store.base import Store
 
 _LEASE_MS = 15_000  # A hunt that no one has asked about for this long is cancelled: its command was killed.
 

@@ -8,7 +8,7 @@ from typing import Any
 from profsync import limits, names
 from profsync.errors import UsageError
 from profsync.units import format_time
-from profsync.worker.profiler import Levels
+from profsync.workers.tensorflow import Levels
 
 # A request across a window's edge leaves no trace. At ten times its length, about nine in ten fall inside.
 _WINDOW_PER_THRESHOLD = 10

@@ -16,11 +16,11 @@ from typing import BinaryIO
 
 from profsync.errors import CaptureError, Code, ProfsyncError
 from profsync.logdir import layout, receipts
-from profsync.logdir.folder import FolderStore
 from profsync.logdir.layout import PROFILE, RECEIPT, STATE
 from profsync.logdir.receipts import Receipt
 from profsync.names import check_name, random_id
 from profsync.shipping.scan import INTENT
+from profsync.store.folder import FolderStore
 
 DEFAULT_SPOOL = "/tmp/tensorboard"
 

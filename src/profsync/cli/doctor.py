@@ -11,7 +11,7 @@ from profsync.doctor.examine import examine
 from profsync.doctor.results import DoctorResult
 from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.units import format_count
-from profsync.worker.address import Tls, parse_address
+from profsync.workers.address import Tls, parse_address
 
 _MOST_OF_A_KIND = 5
 

@@ -7,7 +7,7 @@ from profsync.cli import options, output
 from profsync.errors import Code, Problem
 from profsync.sidecar.home import ask_to_drain
 from profsync.units import parse_time
-from profsync.worker.address import SIDECAR_PORT, parse_address
+from profsync.workers.address import SIDECAR_PORT, parse_address
 
 
 @dataclass(frozen=True)

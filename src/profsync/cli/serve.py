@@ -14,8 +14,8 @@ from profsync.shipping.isolation import default_memory_cap
 from profsync.sidecar.config import Config
 from profsync.sidecar.rule import TriggerSettings, parse_rule
 from profsync.units import parse_size, parse_time
-from profsync.worker import metrics
-from profsync.worker.address import SIDECAR_PORT, WORKER_PORT, Address, Tls, parse_address
+from profsync.workers import metrics
+from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, Tls, parse_address
 
 
 def command(

@@ -11,15 +11,15 @@ import typer
 from profsync.cli import lifetime, options, output, tensorboard
 from profsync.errors import ProfsyncError
 from profsync.logdir.catalog import list_runs
-from profsync.logdir.folder import FolderStore
 from profsync.logdir.layout import TRACES, XPLANE, trace_link
 from profsync.logdir.location import is_url, open_logdir, require_folder
-from profsync.logdir.store import Store
 from profsync.names import command_line
 from profsync.results import SyncResult
 from profsync.shipping.scan import Source
 from profsync.shipping.sync import sync
 from profsync.shipping.watch import watching
+from profsync.store.base import Store
+from profsync.store.folder import FolderStore
 from profsync.units import parse_size
 
 _MIRROR_SECONDS = 5.0

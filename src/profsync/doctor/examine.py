@@ -17,7 +17,7 @@ from profsync.logdir.location import open_logdir, open_store, require_folder
 from profsync.names import command_line
 from profsync.shipping.sync import sync
 from profsync.units import format_count
-from profsync.worker.address import Address, Tls
+from profsync.workers.address import Address, Tls
 
 
 def examine(

@@ -11,11 +11,11 @@ from profsync.doctor.viewer import Version
 from profsync.errors import Code, LogdirError, TraceError
 from profsync.logdir import layout
 from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, TRACES, XPLANE, Run, join
-from profsync.logdir.store import Entry, Store
 from profsync.names import command_line
 from profsync.shipping.check import check
 from profsync.shipping.scan import Bundle, Source
-from profsync.trace.formats import viewers_show
+from profsync.store.base import Entry, Store
+from profsync.trace.detect import viewers_show
 from profsync.units import format_count
 
 _FIRST_TO_READ_XPLANES = (2, 4)

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from profsync.doctor.results import Diagnosis
 from profsync.errors import Code, LogdirError
-from profsync.logdir.store import Store
 from profsync.names import random_id
+from profsync.store.base import Store
 
 
 def examine_mount(store: Store) -> Iterator[str | Diagnosis]:

@@ -12,8 +12,8 @@ from profsync.capturing.settings import Settings
 from profsync.capturing.spool import Spool
 from profsync.doctor.results import Diagnosis
 from profsync.errors import CaptureError, Code
-from profsync.worker.address import SIDECAR_PORT, Address, Tls
-from profsync.worker.profiler import Profiler
+from profsync.workers.address import SIDECAR_PORT, Address, Tls
+from profsync.workers.tensorflow import Profiler
 
 _SECONDS = 0.5
 

@@ -13,7 +13,7 @@ from profsync.logdir import layout
 from profsync.logdir.layout import PROFILE, RECEIPT, Run, join
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.receipts import timestamp
-from profsync.logdir.store import Store
+from profsync.store.base import Store
 
 
 @dataclass(frozen=True)

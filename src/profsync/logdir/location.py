@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 
 from profsync.errors import Code, ProfsyncError, UsageError, missing_extra
-from profsync.logdir.folder import FolderStore, folder_error
 from profsync.logdir.layout import PROFILE, STATE
-from profsync.logdir.store import Store
+from profsync.store.base import Store
+from profsync.store.folder import FolderStore, folder_error
 
 DEFAULT_LOGDIR = "./logs"
 
@@ -36,7 +36,7 @@ def open_store(location: Location) -> Store:
             "give a folder, or an s3://, gs:// or az:// URL",
         )
     try:
-        from profsync.logdir.bucket import BucketStore
+        from profsync.store.bucket import BucketStore
     except ImportError as error:
         raise missing_extra("cloud", "a bucket") from error
     return BucketStore(text)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from profsync.errors import Code, LogdirError, TraceError
 from profsync.limits import MIB
-from profsync.logdir.folder import FolderStore, entry_of
 from profsync.logdir.layout import join
 from profsync.logdir.receipts import FileRecord, Receipt
-from profsync.logdir.store import Entry, Store
+from profsync.store.base import Entry, Store
+from profsync.store.folder import FolderStore, entry_of
 
 _HASH_ASIDE = 16 * MIB
 

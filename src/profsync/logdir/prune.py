@@ -11,8 +11,8 @@ from profsync.logdir.catalog import RunInfo
 from profsync.logdir.layout import RECEIPT, Run
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.receipts import timestamp
-from profsync.logdir.store import Store
 from profsync.results import FailedFile
+from profsync.store.base import Store
 from profsync.units import format_count
 
 

@@ -13,7 +13,7 @@ from profsync.logdir import layout, receipts
 from profsync.logdir.layout import RECEIPT, TRACES, Run, join
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import FileRecord, Receipt
-from profsync.logdir.store import Store
+from profsync.store.base import Store
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from profsync.logdir import receipts
 from profsync.logdir.layout import STATE
-from profsync.logdir.store import Store
+from profsync.store.base import Store
 
 _FOLDER = f"{STATE}/triggers"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from profsync.errors import ProfsyncError
 from profsync.logdir import receipts
 from profsync.logdir.layout import STATE, Run, join
-from profsync.logdir.store import Store
+from profsync.store.base import Store
 
 
 @dataclass(frozen=True, kw_only=True)

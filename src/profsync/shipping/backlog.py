@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from profsync.errors import Problem
-from profsync.logdir.store import Entry
 from profsync.shipping.check import LONGEST_QUIET, Activity, quiet_needed
 from profsync.shipping.scan import Bundle
+from profsync.store.base import Entry
 
 Step = Literal["ship", "derive", "remove", "report"]
 

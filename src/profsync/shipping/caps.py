@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterable
 
 from profsync.errors import LogdirError
 from profsync.limits import MIB
-from profsync.logdir.store import Entry
 from profsync.shipping.courier import Courier, explain_kept
 from profsync.shipping.journal import Journal
 from profsync.shipping.scan import INTENT
+from profsync.store.base import Entry
 from profsync.units import format_size
 
 log = logging.getLogger(__name__)

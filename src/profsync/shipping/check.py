@@ -12,9 +12,9 @@ import msgspec
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.logdir.layout import JSON_TRACES, XPLANE
-from profsync.trace.formats import detect_format
+from profsync.trace.chrome.text import utf8_blocks, without_escapes
+from profsync.trace.detect import detect_format
 from profsync.trace.framing import XPlaneSummary, check_gzip, check_xplane, truncated
-from profsync.trace.json_text import utf8_blocks, without_escapes
 
 Activity = Literal["writing", "closed"]
 

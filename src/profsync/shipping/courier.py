@@ -12,9 +12,9 @@ from profsync.logdir.layout import PROFILE, STATE, XPLANE, join
 from profsync.logdir.location import identity, same_folder
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import Receipt
-from profsync.logdir.store import Entry, Store
 from profsync.shipping.deliver import Delivery, Policy, deliver
 from profsync.shipping.scan import Bundle, Source
+from profsync.store.base import Entry, Store
 
 
 @dataclass(frozen=True)

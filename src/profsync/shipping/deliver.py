@@ -13,10 +13,10 @@ from profsync.logdir import tombstones
 from profsync.logdir.layout import CHROME, JSON_TRACES, XPLANE, Run
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.publish import Placement, RunFolder, holding
-from profsync.logdir.store import Store
 from profsync.results import ConvertResult
 from profsync.shipping.check import check, is_doubtful
 from profsync.shipping.isolation import Isolation
+from profsync.store.base import Store
 from profsync.trace.plane_names import viewers_show
 
 # What is wrong with the file itself. Trying again is pointless until it changes.

@@ -19,7 +19,7 @@ from profsync.results import SyncResult
 from profsync.shipping.deliver import Policy, deliver
 from profsync.shipping.tally import Tally
 from profsync.trace.convert import convert
-from profsync.trace.formats import Format, detect_format, viewers_show
+from profsync.trace.detect import Format, detect_format, viewers_show
 from profsync.trace.framing import check_xplane
 
 _EXTENSIONS = re.compile(r"(\.(pt|trace|xplane|json|jsonl|gz|pb|sqlite|sqlite3|db|nvvp|nvprof|txt))+$", re.IGNORECASE)

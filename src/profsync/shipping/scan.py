@@ -15,7 +15,7 @@ from profsync.errors import LogdirError
 from profsync.logdir import layout
 from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, Run, join
 from profsync.logdir.location import INNER_PATH, identity
-from profsync.logdir.store import Entry, Store
+from profsync.store.base import Entry, Store
 
 INTENT = "intent.json"
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from profsync import limits
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
 from profsync.logdir.location import Location, check_writable, open_logdir, open_store, require_folder
-from profsync.logdir.store import Entry, changed_while_read
 from profsync.results import SyncResult
 from profsync.shipping.check import LONGEST_QUIET, quiet_needed
 from profsync.shipping.courier import Courier, Removal
 from profsync.shipping.deliver import Delivery, Policy
 from profsync.shipping.scan import Bundle
 from profsync.shipping.tally import Tally
+from profsync.store.base import Entry, changed_while_read
 
 _THREADS = 4  # They overlap each other's waits for the disk or the network.
 _PATIENCE = 5.0  # A cut-short file that has stood still for this long is reported.

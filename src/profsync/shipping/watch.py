@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from profsync.errors import Code, LogdirError, Problem, problem_of
 from profsync.logdir.location import Location, open_logdir, open_store
-from profsync.logdir.store import Entry
 from profsync.shipping.backlog import Backlog
 from profsync.shipping.caps import Caps
 from profsync.shipping.courier import Courier
@@ -22,6 +21,7 @@ from profsync.shipping.isolation import Isolation, default_memory_cap
 from profsync.shipping.journal import Journal
 from profsync.shipping.lanes import Lanes
 from profsync.shipping.scan import Bundle
+from profsync.store.base import Entry
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from profsync.results import CaptureResult
 from profsync.sidecar.job import Job
 from profsync.sidecar.jobs import Jobs
 from profsync.sidecar.problems import AsciiJson, documented, problem_response
-from profsync.worker.profiler import Levels
+from profsync.workers.tensorflow import Levels
 
 _NAME = f"^{names.NAME_PATTERN}$"
 _LABELS_SCHEMA = {

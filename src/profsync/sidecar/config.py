@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profsync.sidecar.rule import TriggerSettings
-from profsync.worker.address import Address, Tls
+from profsync.workers.address import Address, Tls
 
 
 @dataclass(frozen=True, kw_only=True)

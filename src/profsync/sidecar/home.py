@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from profsync.errors import Code, ProfsyncError, UsageError
-from profsync.worker.address import Address
+from profsync.workers.address import Address
 
 _SOCKET = "drain.sock"
 

@@ -14,11 +14,11 @@ from profsync.capturing.recorder import Recording
 from profsync.errors import Code, LogdirError, Problem
 from profsync.limits import KIB, MIB
 from profsync.logdir.layout import Run, trace_link
-from profsync.logdir.store import Store
 from profsync.results import CaptureResult, HostResult
 from profsync.shipping.backlog import backoff
 from profsync.shipping.deliver import Delivery, Policy
 from profsync.shipping.journal import Journal
+from profsync.store.base import Store
 
 # The time that a logdir has before the capture is called `spooled`.
 _PATIENCE = 5.0

@@ -30,7 +30,7 @@ from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job, Outlet
 from profsync.units import format_size, format_time
-from profsync.worker.profiler import Profiler
+from profsync.workers.tensorflow import Profiler
 
 log = logging.getLogger(__name__)
 

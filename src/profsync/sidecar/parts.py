@@ -7,7 +7,6 @@ import threading
 import time
 
 from profsync.errors import UsageError, problem_of
-from profsync.logdir.folder import FolderStore
 from profsync.logdir.location import check_writable, is_url, open_logdir
 from profsync.shipping.courier import Courier
 from profsync.shipping.deliver import Policy
@@ -17,6 +16,7 @@ from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
 from profsync.sidecar.jobs import Jobs
 from profsync.sidecar.trigger import Trigger
+from profsync.store.folder import FolderStore
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from profsync.errors import UsageError
 from profsync.units import parse_time
-from profsync.worker.metrics import Histograms, bound_at_or_above
+from profsync.workers.metrics import Histograms, bound_at_or_above
 
 
 @dataclass(frozen=True)

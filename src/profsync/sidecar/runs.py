@@ -17,9 +17,9 @@ from profsync.logdir.catalog import FileInfo, HostInfo, RunInfo
 from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, is_profile_file, join
 from profsync.logdir.parcel import Item
 from profsync.logdir.publish import RunFolder
-from profsync.logdir.store import Store
 from profsync.shipping.isolation import Isolation
 from profsync.sidecar.jobs import Jobs
+from profsync.store.base import Store
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from profsync.capturing.settings import Hunt, Settings
 from profsync.errors import Code, Problem, ProfsyncError, problem_of
 from profsync.logdir.receipts import timestamp
 from profsync.logdir.slots import claim_slot
-from profsync.logdir.store import Store
 from profsync.shipping.journal import Journal
 from profsync.sidecar.jobs import Jobs
 from profsync.sidecar.rule import LatencyWindow, TriggerSettings
+from profsync.store.base import Store
 from profsync.units import format_time
-from profsync.worker.metrics import fetch_page, parse_latency
+from profsync.workers.metrics import fetch_page, parse_latency
 
 log = logging.getLogger(__name__)
 

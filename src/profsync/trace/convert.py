@@ -18,12 +18,12 @@ from profsync import limits
 from profsync.errors import Code, TraceError, UsageError
 from profsync.names import random_id
 from profsync.results import ConvertResult
-from profsync.trace.chrome_writer import ChromeWriter
-from profsync.trace.formats import Format, detect_format, open_trace
+from profsync.trace.chrome.writer import ChromeWriter
+from profsync.trace.detect import Format, detect_format, open_trace
 from profsync.trace.lanes import untangle
 from profsync.trace.model import Batch, Progress, Trace
 from profsync.trace.window import cut, nothing_in_window, parse_window
-from profsync.trace.xplane_writer import XPlaneWriter
+from profsync.trace.xplane.writer import XPlaneWriter
 from profsync.units import format_count
 from profsync.writeback import with_writeback
 

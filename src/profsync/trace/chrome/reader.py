@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from profsync.trace.chrome_events import NO_START, Event, Label, parse_events
-from profsync.trace.json_split import EventSplitter, not_a_trace
-from profsync.trace.json_text import utf8_blocks
+from profsync.trace.builder import NO_TIME, Index, Recorder, Verbatim
+from profsync.trace.chrome.events import NO_START, Event, Label, parse_events
+from profsync.trace.chrome.split import EventSplitter, not_a_trace
+from profsync.trace.chrome.text import utf8_blocks
 from profsync.trace.model import FULL_NAME_ARG, Column, Kind, Plane, Progress, Trace, Track
-from profsync.trace.recorder import NO_TIME, Index, Recorder, Verbatim
 from profsync.trace.scratch import open_scratch
 from profsync.units import format_count
 

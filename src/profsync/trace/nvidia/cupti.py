@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from profsync.trace.database import Database, Row
+from profsync.trace.builder import NO_TIME, Index, Recorder
 from profsync.trace.model import NVTX, Kind, Plane, Progress, Trace, Track
-from profsync.trace.recorder import NO_TIME, Index, Recorder
+from profsync.trace.nvidia.database import Database, Row
 from profsync.units import format_count
 
 ACTIVITY = "CUPTI_ACTIVITY_KIND_"

@@ -12,12 +12,12 @@ import numpy as np
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace import xplane_schema as schema
+from profsync.trace.builder import Index
 from profsync.trace.model import PS_PER_NS, ArgType, Batch, Column, Kind, Trace, Value, is_any
-from profsync.trace.recorder import Index
 from profsync.trace.scratch import Shelves, open_scratch
-from profsync.trace.wire import copy_ranges, put_fields, varint_sizes
-from profsync.trace.xplane_layout import PlaneLayout, lay_out
+from profsync.trace.xplane import schema
+from profsync.trace.xplane.layout import PlaneLayout, lay_out
+from profsync.trace.xplane.wire import copy_ranges, put_fields, varint_sizes
 
 _UNSUPPORTED = {Kind.FLOW: "flow events (arrows)", Kind.OBJECT: "object events", Kind.OTHER: "events of other types"}
 _TAGS = np.zeros(256, np.uint8)  # By ArgType.

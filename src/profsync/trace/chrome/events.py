@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from profsync.trace.json_text import REPAIRS, invalid_json
+from profsync.trace.builder import LATEST_NS
+from profsync.trace.chrome.text import REPAIRS, invalid_json
 from profsync.trace.model import LONGEST_NS, Column
-from profsync.trace.recorder import LATEST_NS
 
 Label = int | float | str | None
 

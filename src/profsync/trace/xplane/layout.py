@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from profsync.trace.ids import distinct_ids
 from profsync.trace.model import Plane, Trace, Value
 from profsync.trace.plane_names import HOST_PLANE, is_bookkeeping
-from profsync.trace.xplane_schema import COUNTER_LINE
+from profsync.trace.xplane.schema import COUNTER_LINE
 
 # The viewer makes a pid of a plane's id and a 32-bit tid of a line's, and draws those that are equal as one.
 _PLANE_IDS, _LINE_IDS = range(500), range(2**32)

@@ -1,8 +1,8 @@
 import pytest
 
 from profsync.errors import UsageError
-from profsync.worker.address import Address, parse_address
-from profsync.worker.discovery import parse_selector
+from profsync.workers.address import Address, parse_address
+from profsync.workers.discovery import parse_selector
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from google.protobuf.message import DecodeError
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace import xplane_schema as schema
 from profsync.trace.framing import EventRun, Field, Malformed
 from profsync.trace.model import (
     LONGEST_NS,
@@ -35,7 +34,8 @@ from profsync.trace.model import (
 )
 from profsync.trace.plane_names import device_of
 from profsync.trace.timebase import FAR_EVENTS, choose_origin
-from profsync.trace.wire import Buffer, event_ends
+from profsync.trace.xplane import schema
+from profsync.trace.xplane.wire import Buffer, event_ends
 
 # Remembering where events end speeds up each pass, and costs a byte or two for each, up to this many.
 _REMEMBERED_SIZES = 10_000_000

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, BinaryIO
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
+from profsync.trace.chrome.text import encoding_of
 from profsync.trace.framing import GZIP_MAGIC
-from profsync.trace.json_text import encoding_of
 from profsync.trace.plane_names import viewers_show
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def detect_format(path: Path) -> Format:
         if head in (b"", GZIP_MAGIC[:1]):
             raise framing.truncated(path, f"it has {len(head)} bytes")
         if head.startswith(_SQLITE_MAGIC):
-            from profsync.trace.database import producer_of
+            from profsync.trace.nvidia.database import producer_of
 
             return Format(producer_of(path))
         if _is_whole_xplane(file, path):
@@ -130,17 +130,17 @@ def open_trace(
     bytes(8 * limits.MIB)  # Freeing this makes glibc keep such blocks, and not fault them in anew for each batch.
     format_, report = detect_format(path), progress or (lambda share: None)
     if format_ is Format.xplane:
-        from profsync.trace.xplane_reader import open_xplane
+        from profsync.trace.xplane.reader import open_xplane
 
         return open_xplane(path)
     if format_ is Format.chrome:
-        from profsync.trace.chrome_reader import open_chrome
+        from profsync.trace.chrome.reader import open_chrome
 
         return open_chrome(path, max_json_bytes, report)
     if format_ is Format.nsys:
-        from profsync.trace.nsys_reader import open_nsys
+        from profsync.trace.nvidia.nsys import open_nsys
 
         return open_nsys(path, report)
-    from profsync.trace.nvprof_reader import open_nvprof
+    from profsync.trace.nvidia.nvprof import open_nvprof
 
     return open_nvprof(path, report)

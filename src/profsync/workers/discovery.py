@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from profsync.errors import CaptureError, Code, UsageError, missing_extra
-from profsync.worker.address import WORKER_PORT, Address
+from profsync.workers.address import WORKER_PORT, Address
 
 _TERM = re.compile(r"\s*([A-Za-z0-9./_-]+)\s*==?\s*([A-Za-z0-9._-]*)\s*")
 

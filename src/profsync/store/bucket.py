@@ -17,7 +17,7 @@ from obstore.store import from_url
 from profsync.errors import Code, LogdirError, UsageError
 from profsync.limits import MIB
 from profsync.logdir.layout import join
-from profsync.logdir.store import Entry, Listing, changed_while_read
+from profsync.store.base import Entry, Listing, changed_while_read
 
 _PART = 5 * MIB  # The smallest that S3 allows.
 _RANGE = 8 * MIB

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from profsync.trace.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Timeline
-from profsync.trace.database import Database, Row, open_database
+from profsync.trace.builder import NO_TIME, Recorder
 from profsync.trace.model import Progress, Trace
-from profsync.trace.recorder import NO_TIME, Recorder
+from profsync.trace.nvidia.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Timeline
+from profsync.trace.nvidia.database import Database, Row, open_database
 from profsync.trace.scratch import open_scratch
 
 # Values of NVTX_EVENTS.eventType. The second of each pair is the same thing imported from a text file.

@@ -13,8 +13,8 @@ from pathlib import Path
 from profsync.errors import Code, LogdirError
 from profsync.limits import MIB
 from profsync.logdir.layout import RECEIPT, STATE, join
-from profsync.logdir.store import Entry, Listing, changed_while_read
 from profsync.names import random_id
+from profsync.store.base import Entry, Listing, changed_while_read
 from profsync.writeback import with_writeback
 
 _CHUNK = 2 * MIB

@@ -12,8 +12,8 @@ import grpc
 from profsync import messages
 from profsync.errors import CaptureError, Code
 from profsync.units import format_time
-from profsync.worker.address import Address, Tls
-from profsync.worker.diagnosis import why_unreachable
+from profsync.workers.address import Address, Tls
+from profsync.workers.diagnosis import why_unreachable
 
 _MESSAGES = messages.declare(
     "profsync.profiler",

@@ -15,7 +15,7 @@ import numpy as np
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace.json_text import invalid_json, without_escapes
+from profsync.trace.chrome.text import invalid_json, without_escapes
 from profsync.trace.model import Column
 
 _FILLER = b" \t\r\n,"

@@ -6,7 +6,7 @@ import socket
 import ssl
 
 from profsync.errors import CaptureError, Code
-from profsync.worker.address import WORKER_PORT, Address, Tls
+from profsync.workers.address import WORKER_PORT, Address, Tls
 
 _SECONDS = 1.5
 

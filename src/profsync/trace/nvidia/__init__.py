@@ -1,0 +1,1 @@
+"""The databases of NVIDIA's profilers."""

@@ -1,0 +1,1 @@
+"""XPlane, the format of TensorFlow's and JAX's profilers."""
