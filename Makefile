@@ -4,12 +4,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/installed
 
-.PHONY: demo test lint bench setup clean
+.PHONY: demo check test lint bench setup clean
 
 # `make demo ARGS=--check` checks the result and exits.
 demo: $(VENV)
 	@$(BIN)/python scripts/environments.py tf-newest
 	$(BIN)/python examples/demo.py $(ARGS)
+
+# The unit tests, which need only .venv.
+check: $(VENV)
+	$(BIN)/pytest --unit --quiet $(ARGS)
 
 # `make test ARGS='tests/trace -x'` passes arguments to pytest.
 test: setup

@@ -23,23 +23,29 @@ ENVIRONMENTS = {
     "tf-2.3": ("3.8", f"tensorflow-cpu==2.3.1 tensorboard==2.3.0 tensorboard_plugin_profile==2.3.0 {_OLD}"),
     "tf-2.2": ("3.8", f"tensorflow-cpu==2.2.0 tensorboard==2.2.2 tensorboard_plugin_profile==2.2.0 {_OLD}"),
     "jax": ("3.11", "jax"),
+    "torch": ("3.11", "torch==2.13.0 numpy"),
+    "hta": ("3.11", "holistictraceanalysis"),  # A second opinion on GPU traces, and a peer in the benchmarks.
     "python-3.10": ("3.10", "pip"),
     "viewer": ("3.11", "--editable .[viewer,cloud]"),  # profsync and TensorBoard, with no TensorFlow.
 }
 # These pin no release, so this Python will do where that one cannot be had.
-ANY_PYTHON = {"tf-newest", "jax", "viewer"}
+ANY_PYTHON = {"tf-newest", "jax", "hta", "viewer"}
+# On Linux, PyPI's PyTorch brings gigabytes of CUDA. pip's settings can name a CPU build, and uv does not read them.
+WITH_PIP = {"torch"}
 
 
 class CannotBuild(Exception):
     pass
 
 
-def uv(*args):
-    done = subprocess.run(
-        [find_uv_bin(), "--no-config", "--quiet", *map(str, args)], cwd=ENVS.parent, capture_output=True, text=True
-    )
+def run(*command):
+    done = subprocess.run(command, cwd=ENVS.parent, capture_output=True, text=True)
     if done.returncode:
         raise CannotBuild(" ".join(done.stderr.split()))
+
+
+def uv(*args):
+    run(find_uv_bin(), "--no-config", "--quiet", *args)
 
 
 def find_python(version):
@@ -67,8 +73,12 @@ def build(name):
         if name not in ANY_PYTHON:
             raise
         uv("venv", "--clear", "--python", sys.executable, folder)
-    # Without bytecode, every import of TensorFlow takes twice as long.
-    uv("pip", "install", "--compile-bytecode", "--python", folder, *packages.split())
+    if name in WITH_PIP:
+        uv("pip", "install", "--python", folder, "pip")
+        run(folder / "bin/python", "-m", "pip", "install", "--quiet", *packages.split())
+    else:
+        # Without bytecode, every import of TensorFlow takes twice as long.
+        uv("pip", "install", "--compile-bytecode", "--python", folder, *packages.split())
     stamp.write_text(wanted)
 
 

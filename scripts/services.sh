@@ -19,7 +19,11 @@ from_npm() {
 
 # Unpacked, not installed: that needs no root, and starts no server.
 from_debian() {
-    mkdir -p "$1" && (cd "$1" && apt-get download -qq "$2" && dpkg -x ./*.deb . && rm ./*.deb && ln -s usr/bin bin)
+    mkdir -p "$1" && (
+        cd "$1" && shift && apt-get download -qq -o APT::Sandbox::User=root "$@" || exit
+        for package in ./*.deb; do dpkg -x "$package" . && rm "$package" || exit; done
+        ln -s usr/bin bin
+    )
 }
 
 from_pypi() {
@@ -43,6 +47,7 @@ case "${1:-}" in
 tests)
     install npm azurite azurite &
     install conda servers seaweedfs etcd kubernetes-server kubernetes-client docker-compose
+    install debian runtime containerd runc containernetworking-plugins
     command -v promtool >/dev/null || install debian promtool prometheus
     wait
     ;;

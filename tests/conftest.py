@@ -6,10 +6,20 @@ import pytest
 
 from tests.support import environments, services
 from tests.support.processes import Process, Sidecar
+from tests.support.unit_tier import UnitTier
 from tests.support.viewers import Viewer
 from tests.support.workers import Worker
 
 environments.isolate()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--unit", action="store_true", help="only the tests that start no process and need no set-up")
+
+
+def pytest_configure(config):
+    if config.getoption("--unit"):
+        config.pluginmanager.register(UnitTier())
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ GENERATIONS = (*TENSORFLOWS, "jax")
 
 # Without these, cloud libraries look for credentials at a metadata address.
 GUARDS = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
+
+# An audit event: a test asks for something that `make setup` installs. The unit tier listens for it.
+NEEDED = "tests.needed"
 
 
 def isolate():
@@ -33,6 +37,7 @@ def lacking(reason):
 
 def python(environment):
     """The interpreter of one of scripts/environments.py's environments, such as "tf-2.15"."""
+    sys.audit(NEEDED, environment)
     if not (ENVS / environment / "built").exists():
         missing = ENVS / f"{environment}.missing"
         lacking(missing.read_text() if missing.exists() else f".envs/{environment} is not built: run make setup")
@@ -41,6 +46,7 @@ def python(environment):
 
 def program(*names):
     """The path of the first of these programs that scripts/services.sh installed or that is on PATH."""
+    sys.audit(NEEDED, names[0])
     folders = [*ENVS.glob("services/*/bin"), *ENVS.glob("services/*/node_modules/.bin"), *os.get_exec_path()]
     for name in names:
         if found := shutil.which(name, path=os.pathsep.join(map(str, folders))):
