@@ -38,18 +38,18 @@ def test_tidying_removes_a_dead_writers_file_and_spares_a_live_one(tmp_path):
     assert files(tmp_path) == [".someone-elses.partial", "h.xplane.pb"]
 
 
-@pytest.mark.parametrize("name", ["h.profsync.json", "h.xplane.pb"])
-def test_without_hard_links_a_name_is_still_taken_once(tmp_path, monkeypatch, name):
+def test_without_hard_links_a_name_is_still_taken_once(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", refuse(errno.ENOSYS))
     store = FolderStore(tmp_path)
-    assert [store.put(name, [data], replace=False) for data in (b"1", b"2")] == [True, False]
-    assert (files(tmp_path), store.read(name)) == ([name], b"1")
+    assert [store.put("file", [data], replace=False) for data in (b"1", b"2")] == [True, False]
+    assert [store.claim("claim", data) for data in (b"1", b"2")] == [True, False]
+    assert {name: store.read(name) for name in files(tmp_path)} == {"claim": b"1", "file": b"1"}
 
 
 def test_without_rename_it_points_to_the_buckets_url_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     monkeypatch.setattr(os, "replace", refuse(errno.ENOSYS))
     with pytest.raises(LogdirError) as refusal:
-        FolderStore(tmp_path).put("h.profsync.json", [b"1"], replace=False)
+        FolderStore(tmp_path).claim("h.profsync.json", b"1")
     assert (refusal.value.code, files(tmp_path)) == (Code.LOGDIR_UNSAFE, [])
     assert "s3://" in refusal.value.fix

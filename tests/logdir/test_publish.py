@@ -2,6 +2,7 @@ import hashlib
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -88,8 +89,8 @@ def test_an_equal_small_file_does_not_join_two_origins(folder, publish):
 
 
 def test_files_with_no_receipt_are_joined_and_never_replaced(folder, publish):
-    put(folder.root, f"{RUN}/h.overview_page.pb", b"from the button")
-    put(folder.root, f"{RUN}/h{XPLANE}", b"real")
+    put(Path(folder.location), f"{RUN}/h.overview_page.pb", b"from the button")
+    put(Path(folder.location), f"{RUN}/h{XPLANE}", b"real")
     assert publish(folder, {CHROME: b"json", XPLANE: b"derived"}, derived=[XPLANE]).host == "h"
     assert publish(folder, {XPLANE: b"another"}).host == "h__2"
     assert held(folder)["h" + XPLANE] == b"real"
@@ -110,14 +111,14 @@ def test_a_file_that_only_grew_replaces_its_beginning_and_what_was_derived_from_
 
 @pytest.mark.parametrize("text", [b"{", b'{"version": 2}', b"[]"])
 def test_a_receipt_that_cannot_be_read_still_holds_its_name(folder, publish, text):
-    taken = put(folder.root, f"{RUN}/h.profsync.json", text)
+    taken = put(Path(folder.location), f"{RUN}/h.profsync.json", text)
     assert publish(folder, {XPLANE: b"x"}).host == "h__2"
     assert taken.read_bytes() == text
 
 
 def test_stale_caches_go_and_other_hosts_keep_theirs(folder, publish):
     for name in ("ALL_HOSTS.op_stats.pb", "h.SSTABLE", "h.metadata.SSTABLE", ".cached_tools.json", "other.SSTABLE"):
-        put(folder.root, f"{RUN}/{name}", b"cache")
+        put(Path(folder.location), f"{RUN}/{name}", b"cache")
     publish(folder, {XPLANE: b"x"})
     assert sorted(held(folder)) == ["h" + XPLANE, "other.SSTABLE"]
 
@@ -133,11 +134,11 @@ class Crashing(FolderStore):
         super().__init__(root)
         self.left = left
 
-    def put(self, *args, **options):
+    def _put(self, *args, **options):
         self.left -= 1
         if self.left < 0:
             raise Crash
-        return super().put(*args, **options)
+        return super()._put(*args, **options)
 
     def delete(self, key):
         if self.left < 0:
@@ -149,7 +150,7 @@ class Crashing(FolderStore):
 def test_a_crash_after_any_write_is_mended_by_the_next_try(folder, publish, writes):
     contents = {CHROME: b"json", XPLANE: b"derived"}
     with pytest.raises(Crash):
-        publish(Crashing(folder.root, writes), contents, derived=[XPLANE])
+        publish(Crashing(Path(folder.location), writes), contents, derived=[XPLANE])
     receipt = publish(folder, contents, derived=[XPLANE]).receipt
     assert receipt.complete
     assert {name: record.derived for name, record in receipt.files.items()} == {"h" + CHROME: False, "h" + XPLANE: True}

@@ -49,7 +49,7 @@ def test_a_taken_key_is_overwritten_only_on_request(store, data):
 
 def test_one_of_many_claimants_wins(store):
     with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda n: store.put("run/h.profsync.json", [b"%d" % n], replace=False), range(8)))
+        won = list(pool.map(lambda n: store.claim("run/h.profsync.json", b"%d" % n), range(8)))
     assert won.count(True) == 1
     assert store.read("run/h.profsync.json") == b"%d" % won.index(True)
 

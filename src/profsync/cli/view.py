@@ -64,8 +64,8 @@ def _viewable(source: str, max_json_bytes: int, stack: ExitStack) -> Path:
     is_file = not is_url(source) and Path(source).is_file()
     if not is_file:
         store = require_folder(open_logdir(source))
-        if store.root and not _needs_mending(store):
-            return store.root
+        if not store.remote and not _needs_mending(store):
+            return Path(store.location)
     copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="profsync-view-")))
     with output.progress("preparing a copy for TensorBoard") as update:
         if is_file:

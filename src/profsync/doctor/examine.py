@@ -79,8 +79,7 @@ def _examine_spool(spool: Spool, logdir: str | None) -> Iterator[str | Diagnosis
 
 def _spellings(logdir: str | None, given: str | None) -> list[str]:
     """TensorBoard's --logdir: as the user says, else as a running TensorBoard has it."""
-    root = open_logdir(logdir).root if logdir else None
-    return [given] if given else sorted(viewer.running_logdirs(root)) if root else []
+    return [given] if given else sorted(viewer.running_logdirs(open_logdir(logdir))) if logdir else []
 
 
 def _verdict(findings: tuple[Diagnosis, ...]) -> Problem | None:

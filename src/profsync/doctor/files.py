@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from profsync.doctor.results import Diagnosis
 from profsync.doctor.viewer import Version
@@ -93,10 +94,10 @@ class Files:
         again = f"{self._remove(path)} && {self._ship}"
         if entry.size == 0:
             yield Diagnosis("empty_xplane", f"{path} is empty, so its trace viewer is blank", again)
-        if entry.size == 0 or self._store.root is None:  # Checking a bucket's files would download them all.
+        if entry.size == 0 or self._store.remote:  # Checking a bucket's files would download them all.
             return
         try:
-            summary = check(self._store.root / entry.key, XPLANE, count_up_to=0)
+            summary = check(self._store.fetch(entry, Path), XPLANE, count_up_to=0)
         except TraceError as error:
             if error.code is Code.NO_EVENTS:
                 yield Diagnosis("empty_xplane", error.message, f"{self._remove(path)}, and {error.fix}")
@@ -127,4 +128,4 @@ class Files:
             yield Diagnosis("stale_cache", message, self._remove(*stale))
 
     def _remove(self, *paths: str) -> str:
-        return shlex.join(["rm", *paths]) if self._store.root else f"remove {', '.join(paths)} from the bucket"
+        return f"remove {', '.join(paths)} from the bucket" if self._store.remote else shlex.join(["rm", *paths])

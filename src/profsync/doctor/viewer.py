@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 from profsync.doctor.results import Diagnosis
 from profsync.logdir.location import is_url
 from profsync.names import command_line
+from profsync.store.base import Store
+from profsync.store.folder import FolderStore
 
 Version = tuple[int, ...]
 
@@ -37,13 +39,13 @@ def logdir_argument(arguments: Sequence[str]) -> str | None:
     return None
 
 
-def running_logdirs(logdir: Path) -> set[str]:
+def running_logdirs(logdir: Store) -> set[str]:
     """How the TensorBoards that read this folder spell it. That spelling is what their button sends to the worker."""
-    spellings = set()
+    spellings, wanted = set(), logdir.identity()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             spelled = logdir_argument(os.fsdecode((process / "cmdline").read_bytes()).split("\0"))
-            if spelled and (process / "cwd" / spelled).samefile(logdir):
+            if spelled and wanted and FolderStore(process / "cwd" / spelled).identity() == wanted:
                 spellings.add(spelled)
     return spellings
 

@@ -104,7 +104,7 @@ def describe_all(store: Store, runs: Sequence[Run]) -> list[RunInfo]:
             return describe(RunFolder(store, run))
         return None
 
-    with ThreadPoolExecutor(1 if store.root else 8, "describe") as pool:
+    with ThreadPoolExecutor(8 if store.remote else 1, "describe") as pool:
         return [info for info in pool.map(describe_one, runs) if info and info.hosts]
 
 

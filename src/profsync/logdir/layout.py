@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
+from profsync.store.base import join as join
+
 PROFILE = "plugins/profile"
 STATE = ".profsync"
 
@@ -49,10 +51,6 @@ class Run:
     def label(self) -> str:
         """What TensorBoard calls it."""
         return join(self.prefix, self.name)
-
-
-def join(*parts: str) -> str:
-    return "/".join(part for part in parts if part)
 
 
 def run_in(folder: str) -> Run | None:

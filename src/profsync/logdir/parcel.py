@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,18 +37,15 @@ class Item:
         path = path.resolve()
         return cls(FolderStore(path.parent), entry_of(path.name, path.stat()), suffix, derived=derived)
 
-    @property
-    def local(self) -> Path | None:
-        """The file on this machine, or None if it is only in a bucket."""
-        return self._store.root and self._store.root / self._entry.key
-
-    def download(self, scratch: Path) -> Path:
-        """Copy the file to this machine, and read that copy from now on."""
-        copy = scratch / self._entry.name
-        with copy.open("wb") as file:
-            file.writelines(self.chunks())
-        self._store, self._entry = FolderStore(scratch), entry_of(copy.name, os.stat(copy))
-        return copy
+    def fetch(self, scratch: Callable[[], Path]) -> Path:
+        """A file on this machine. If that is a copy, the copy is read from now on."""
+        try:
+            path = self._store.fetch(self._entry, scratch)
+        except LogdirError as error:
+            raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
+        if self._store.remote:
+            self._store, self._entry = FolderStore(path.parent), entry_of(path.name, os.stat(path))
+        return path
 
     def chunks(self) -> Iterator[bytes]:
         digest = hashlib.sha256()

@@ -162,7 +162,9 @@ class RunFolder:
         # Derived files are named ahead: after a crash, one with no record would pass for a real one.
         announced = {host + item.suffix: item.record() for item in plan.writes if item.derived}
         claim = replace(base, complete=False, files=announced | files)
-        if not self.store.put(self._key(host + RECEIPT), [receipts.encode(claim)], replace=old is not None):
+        if old:
+            self.amend(host, claim)
+        elif not self.store.claim(self._key(host + RECEIPT), receipts.encode(claim)):
             return None
         try:
             self._mark_prefix()

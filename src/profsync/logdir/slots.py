@@ -28,7 +28,7 @@ def claim_slot(store: Store, budget: int, pod: str, now: float) -> bool:
     taken = store.list(_FOLDER).files
     slot = receipts.encode(Slot(pod=pod, time=receipts.timestamp(now)))
     names = (f"{_hour(now)}.{number}.json" for number in range(budget))
-    return any(name not in taken and store.put(f"{_FOLDER}/{name}", [slot], replace=False) for name in names)
+    return any(name not in taken and store.claim(f"{_FOLDER}/{name}", slot) for name in names)
 
 
 def remove_old_slots(store: Store, now: float) -> None:

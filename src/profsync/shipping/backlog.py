@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from profsync.errors import Problem
-from profsync.shipping.check import LONGEST_QUIET, Activity, quiet_needed
+from profsync.shipping.check import LONGEST_QUIET, quiet_needed
 from profsync.shipping.scan import Bundle
-from profsync.store.base import Entry
+from profsync.store.base import Activity, Entry
 
 Step = Literal["ship", "derive", "remove", "report"]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from profsync.errors import LogdirError
 from profsync.limits import MIB
-from profsync.shipping.courier import Courier, explain_kept
+from profsync.shipping.courier import Courier
 from profsync.shipping.journal import Journal
 from profsync.shipping.scan import INTENT
 from profsync.store.base import Entry
@@ -59,7 +59,7 @@ class Caps:
             try:
                 store.delete(entry.key)
             except LogdirError as error:
-                self._journal.not_removed(explain_kept(store, entry.folder, error))
+                self._journal.not_removed(f"{error.message}; {error.fix}")
                 continue
             dropped.append(entry)
             self._journal.count("dropped_files")

@@ -5,18 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.logdir.layout import JSON_TRACES, XPLANE
+from profsync.store.base import Activity
 from profsync.trace.chrome.text import utf8_blocks, without_escapes
 from profsync.trace.detect import detect_format
 from profsync.trace.framing import XPlaneSummary, check_gzip, check_xplane, truncated
-
-Activity = Literal["writing", "closed"]
 
 LONGEST_QUIET = 2.0
 _JSON_TAIL = 4096

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from profsync.errors import Code, LogdirError, ProfsyncError, TraceError, UsageError
 from profsync.logdir import receipts
 from profsync.logdir.layout import PROFILE, STATE, XPLANE, join
-from profsync.logdir.location import identity, same_folder
+from profsync.logdir.location import same_folder
 from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import Receipt
 from profsync.shipping.deliver import Delivery, Policy, deliver
@@ -33,9 +31,8 @@ class Courier:
 
     def survey(self) -> None:
         """Learn how the logdir lies to the source. This touches the logdir, so it can hang."""
-        if self.logdir.root:
-            self.source.logdir_paths.add(os.path.realpath(self.logdir.root))  # Known before the folder exists.
-        self.source.logdir_identity = identity(self.logdir.root)
+        self.source.logdir_paths.add(self.logdir.resolved())  # Known before the folder exists.
+        self.source.logdir_identity = self.logdir.identity()
         self.in_place = same_folder(self.source.store, "", self.logdir, self.source.tail)
 
     def refuse_removal_in_place(self) -> None:
@@ -70,7 +67,7 @@ class Courier:
                         store.delete(entry.key)
                     removed.append(self.path_of(entry))
         except LogdirError as error:
-            return Removal(tuple(removed), explain_kept(store, bundle.folder, error))
+            return Removal(tuple(removed), f"{error.message}; {error.fix}")
         if removed and not self.policy.dry_run:
             _remove_empty(store, bundle.folder)
         return Removal(tuple(removed))
@@ -111,16 +108,3 @@ def _remove_empty(store: Store, folder: str) -> None:
         store.tidy(folder, remove_if_empty=True)
     while f"{STATE}/" in (folder := folder.rpartition("/")[0]):
         store.tidy(folder, remove_if_empty=True)
-
-
-def explain_kept(store: Store, folder: str, error: LogdirError) -> str:
-    """Say why a file could not be removed. Workers make folders with mode 0755, so it is mostly the uid."""
-    if store.root and isinstance(error.__cause__, PermissionError):
-        with suppress(OSError):
-            owner = os.stat(store.root / folder).st_uid
-            if owner != os.geteuid():
-                return (
-                    f"{error.message}. Its folder belongs to uid {owner} and profsync runs as uid {os.geteuid()}: "
-                    "run both as one uid, or capture with profsync, which makes its own folders"
-                )
-    return f"{error.message}; {error.fix}"

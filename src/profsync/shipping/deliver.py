@@ -80,17 +80,17 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
                 delivery.underived = True
                 # A bigger file goes first whatever it holds, since its attempts are counted in its receipt.
                 may_wait = unproven and original.size <= _RISKY_BYTES
-                if may_wait and is_doubtful(original.local or original.download(scratch())):
+                if may_wait and is_doubtful(original.fetch(scratch)):
                     delivery.held, parcel = original.suffix, _without(parcel, original)
                 delivery.placement = folder.publish(parcel) if parcel.items else None
                 return delivery
             copy = folder.files.get(planned.host + original.suffix)
-            if copy and logdir.root and original not in planned.written:
+            if copy and not logdir.remote and original not in planned.written:
                 original = Item(logdir, copy, original.suffix)  # Saves a second download from a bucket.
 
         attempts = _Attempts(logdir, run, parcel.host, planned, original, policy)
         try:
-            path = original.local or original.download(scratch())
+            path = original.fetch(scratch)
             result = attempts.run(lambda: _convert(path, scratch() / f"derived{suffix}", policy))
             derived = Item.of_file(Path(result.output), suffix, derived=True)
             about = replace(parcel.about, events=result.events if suffix == XPLANE else parcel.about.events)
@@ -138,8 +138,9 @@ def _checked(parcel: Parcel, known: set[str], policy: Policy, scratch: _Scratch,
     for item in parcel.items:
         if item.suffix in known and not policy.reread:
             continue
+        path = None
         try:
-            path = item.local or item.download(scratch())
+            path = item.fetch(scratch)
             summary = check(path, item.suffix, count_up_to=policy.count_up_to, max_json_bytes=policy.max_json_bytes)
             item.verify()
             if summary and summary.events is not None:
@@ -149,7 +150,7 @@ def _checked(parcel: Parcel, known: set[str], policy: Policy, scratch: _Scratch,
                     f"{item.source} has planes that viewers hide or fail on; `profsync import` mends a copy",
                 )
         except TraceError as error:
-            message = error.message.replace(str(item.local), item.source)
+            message = error.message.replace(str(path), item.source) if path else error.message
             delivery.rejected[item.suffix] = replace(error.problem, message=message)
         except OSError as error:
             delivery.rejected[item.suffix] = problem_of(error)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import fcntl
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from profsync.errors import LogdirError
 from profsync.logdir import layout
 from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, Run, join
-from profsync.logdir.location import INNER_PATH, identity
+from profsync.logdir.location import INNER_PATH
 from profsync.store.base import Entry, Store
 
 INTENT = "intent.json"
@@ -42,15 +40,15 @@ class Source:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        real = os.path.realpath(store.root) if store.root else store.location
+        real = store.resolved()
         tail = INNER_PATH.search(real)
         self.tail = tail[1] if tail else ""
-        self.origin = f"{os.uname().nodename}:{real}" if store.root else real
+        self.origin = real if store.remote else f"{os.uname().nodename}:{real}"
         self._real = real
         self.leaves_jobs = False  # The sidecar finishes dead processes' captures itself, labels and all.
         # A logdir inside the source must not be scanned, or each pass would ship the last one's output.
         self.logdir_paths: set[str] = set()
-        self.logdir_identity: tuple[int, int] | None = None
+        self.logdir_identity: Hashable | None = None
 
     def scan(
         self, on_error: Callable[[str, LogdirError], None], folder: str = ""
@@ -84,9 +82,9 @@ class Source:
     def is_logdir(self, folder: str) -> bool:
         if not self.logdir_paths.isdisjoint((join(self.store.location, folder), join(self._real, folder))):
             return True
-        if self.store.root is None or self.logdir_identity is None or f"{PROFILE}/" in folder:
+        if self.logdir_identity is None or f"{PROFILE}/" in folder:
             return False
-        return identity(self.store.root / folder) == self.logdir_identity
+        return self.store.identity(folder) == self.logdir_identity
 
     def _loose_run(self, path: str, run: Run | None, host: str, *, is_pytorch: bool) -> Run:
         """Name the run of a trace that lies outside any: after its folder, or where that says nothing, itself."""
@@ -104,17 +102,16 @@ class Source:
         parent, _, name = folder.rpartition("/")
         if (name.startswith(".") and name != STATE) or name == "lost+found":
             return True
-        if self.store.root and parent.rpartition("/")[2] == STATE:
-            intent = self.store.root / folder / INTENT
-            return os.path.lexists(intent) and (self.leaves_jobs or not _is_orphan_to_keep(intent))
+        if not self.store.remote and parent.rpartition("/")[2] == STATE:
+            return self._is_held(join(folder, INTENT))
         return self.is_logdir(folder)
 
-
-def _is_orphan_to_keep(intent: Path) -> bool:
-    """A capture's own process publishes it, and holds a lock on its intent for as long as it lives."""
-    try:
-        with intent.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return json.load(file)["keep"] is True
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
+    def _is_held(self, intent: str) -> bool:
+        """A capture's own process publishes it, and holds a lock on its intent for as long as it lives."""
+        try:
+            data = self.store.read(intent)
+            if data is None:
+                return False
+            return self.leaves_jobs or self.store.is_locked(intent) or json.loads(data)["keep"] is not True
+        except (LogdirError, ValueError, LookupError, TypeError):
+            return True

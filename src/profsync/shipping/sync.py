@@ -89,7 +89,7 @@ class _Pass:
         self._tally.fail(f"{self._courier.source.store.location}/{folder}", error.problem)
 
     def _quiet_for(self, entry: Entry) -> float:
-        if self._courier.source.store.root is None:
+        if self._courier.source.store.remote:
             return float("inf")  # A bucket shows only whole files.
         now = time.time()
         return now - min(entry.modified, self._first_seen.setdefault(entry, now))  # Its clock may be ahead of ours.

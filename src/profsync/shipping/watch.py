@@ -16,12 +16,12 @@ from profsync.shipping.backlog import Backlog
 from profsync.shipping.caps import Caps
 from profsync.shipping.courier import Courier
 from profsync.shipping.deliver import Policy
-from profsync.shipping.events import Changes, Listener
 from profsync.shipping.isolation import Isolation, default_memory_cap
 from profsync.shipping.journal import Journal
 from profsync.shipping.lanes import Lanes
 from profsync.shipping.scan import Bundle
 from profsync.store.base import Entry
+from profsync.store.changes import Changes
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +58,11 @@ class Watcher:
         self.last_scan = 0.0
         self._journal = journal
         self._interval = interval
-        root = courier.source.store.root
-        self._backlog = Backlog(whole_on_sight=root is None)
+        self._backlog = Backlog(whole_on_sight=courier.source.store.remote)
         self._changed = threading.Condition()
         self._wake = threading.Event()
         self._stopping = threading.Event()
-        self._listener = Listener(root, self._wake) if root else None
+        self._listener = courier.source.store.watch(self._wake)
         self._lanes = Lanes(courier, journal, self._backlog, self._changed, self._wake, remove_shipped=remove_shipped)
         self._surveyor: threading.Thread | None = None
         self._scanner = threading.Thread(target=self._scan_forever, name="scan", daemon=True)
@@ -130,7 +129,7 @@ class Watcher:
         else:
             with self._changed:
                 # What is due is looked at again first: not every file system reports a change.
-                folders = {tracked.bundle.folder for tracked in self._backlog.due(now) if source.store.root}
+                folders = {tracked.bundle.folder for tracked in self._backlog.due(now) if not source.store.remote}
             for tree in changes.trees:
                 self._scan(tree)
             for folder in folders | {key.rpartition("/")[0] for key in changes.files}:
@@ -230,8 +229,8 @@ def watching(
         watcher.survey()
         courier.refuse_removal_in_place()
     log.info("watching %s, and shipping to %s", courier.source.store.location, courier.logdir.location)
-    if (root := courier.source.store.root) and not root.is_dir():
-        log.warning("%s does not exist yet; waiting for it", root)
+    if courier.source.store.identity() is None:
+        log.warning("%s does not exist yet; waiting for it", courier.source.store.location)
     watcher.start()
     try:
         yield

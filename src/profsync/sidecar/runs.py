@@ -115,14 +115,7 @@ class Runs:
         return RunFolder(self._logdir, run)
 
     def _is_inside(self, run: Run) -> bool:
-        root = self._logdir.root
-        if root is None:
-            return True
-        folder = root / run.folder
-        is_file = any(
-            path.is_file() for path in (folder, *folder.parents) if path != root and path.is_relative_to(root)
-        )
-        return not is_file and folder.resolve().is_relative_to(root.resolve())
+        return self._logdir.holds(run.folder)
 
     def _local_copy(self, run: Run, scratch: Path) -> Path:
         """A folder with one trace for each host. For a folder logdir it holds links, made from the checked listing."""
@@ -133,11 +126,9 @@ class Runs:
         for host in catalog.describe(folder).hosts:
             present = {file.name.removeprefix(host.host) for file in host.files}
             if suffix := next((suffix for suffix in (XPLANE, *JSON_TRACES) if suffix in present), None):
-                item = Item(self._logdir, folder.files[host.host + suffix], suffix)
-                if item.local:
-                    (scratch / item.local.name).symlink_to(item.local)
-                else:
-                    item.download(scratch)
+                path = self._logdir.fetch(folder.files[host.host + suffix], lambda: scratch)
+                if path.parent != scratch:
+                    (scratch / path.name).symlink_to(path)
         if not any(scratch.iterdir()):
             raise not_found("run with a trace")
         return scratch

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from profsync.errors import Code, LogdirError, TraceError
+
+if TYPE_CHECKING:
+    from profsync.store.changes import Listener
+
+Activity = Literal["writing", "closed"]  # What a file's latest event said.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,15 +42,30 @@ class Listing:
 
 
 class Store(Protocol):
-    """Every method raises LogdirError when the storage fails. No method follows a symlink to a file."""
+    """Any method can hang, and raises LogdirError when the storage fails. None follows a symlink to a file."""
 
     @property
     def location(self) -> str:
-        """The absolute path or the URL."""
+        """What to call the store in messages and commands: an absolute path or a URL."""
 
     @property
-    def root(self) -> Path | None:
-        """The folder, or None for a bucket."""
+    def remote(self) -> bool:
+        """True of a bucket: each call is a round trip, and a file appears whole or not at all."""
+
+    def resolved(self) -> str:
+        """The location with its symlinks followed."""
+
+    def identity(self, folder: str = "") -> Hashable | None:
+        """What two ways to one folder have in common, whatever links and mounts lie between. None if it is missing."""
+
+    def holds(self, folder: str) -> bool:
+        """Could this be a folder of the store? Not if a file is in its way, or a symlink leads it outside."""
+
+    def check_exists(self) -> None:
+        """Raise ProfsyncError if the store is plainly not there: a typo must not read as an empty one."""
+
+    def check_writable(self, folder: str) -> None:
+        """Raise LogdirError if the folder plainly cannot take a file. Creates nothing."""
 
     def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
         """List one level, or just the names with one of these starts. A missing folder is empty."""
@@ -53,20 +75,42 @@ class Store(Protocol):
     ) -> Iterator[tuple[str, dict[str, Entry]]]:
         """Yield each folder at or below this one that has files, leaving out what lies in a skipped folder."""
 
+    def watch(self, wake: threading.Event) -> Listener | None:
+        """Something to collect file events and set `wake` at each, or None if the store has no events."""
+
     def read(self, key: str) -> bytes | None:
         """Read a small file, or return None if it is not there."""
 
-    def chunks(self, entry: Entry) -> Iterator[bytes]:
-        """Stream a file. Raises TraceError, at the end at the latest, if it is no longer as it was listed."""
+    def chunks(self, entry: Entry, size: int | None = None) -> Iterator[bytes]:
+        """Stream a file, in pieces of at most `size` or whatever is fastest.
+
+        Raises TraceError, at the end at the latest, if the file is no longer as it was listed.
+        """
+
+    def fetch(self, entry: Entry, scratch: Callable[[], Path]) -> Path:
+        """A file for a parser to read, and never to change. If that takes a copy, it goes into `scratch()`."""
+
+    def is_locked(self, key: str) -> bool:
+        """Does a live process hold a lock on this file?"""
 
     def put(self, key: str, chunks: Iterable[bytes], *, replace: bool) -> bool:
         """Write a whole, durable file or nothing. Without `replace`, return False if the key is taken."""
+
+    def claim(self, key: str, data: bytes) -> bool:
+        """Create a small file for which writers race. Only one of them gets True."""
 
     def delete(self, key: str) -> None:
         """Remove a file, if it is there."""
 
     def tidy(self, folder: str, *, remove_if_empty: bool = False) -> None:
         """Remove what killed writers left in a folder."""
+
+    def keeping_times(self) -> AbstractContextManager[None]:
+        """Put the top folder's own times back afterwards, so that a trial write leaves no sign."""
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
 
 
 def changed_while_read(path: str) -> TraceError:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import obstore
@@ -16,15 +18,14 @@ from obstore.store import from_url
 
 from profsync.errors import Code, LogdirError, UsageError
 from profsync.limits import MIB
-from profsync.logdir.layout import join
-from profsync.store.base import Entry, Listing, changed_while_read
+from profsync.store.base import Entry, Listing, changed_while_read, join
 
 _PART = 5 * MIB  # The smallest that S3 allows.
 _RANGE = 8 * MIB
 
 
 class BucketStore:
-    root = None
+    remote = True
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
@@ -40,6 +41,21 @@ class BucketStore:
                 f"cannot use the bucket {self.location}: {_summary(error)}",
                 "write it like s3://BUCKET/PATH, and set the provider's usual variables (docs/storage.md)",
             ) from error
+
+    def resolved(self) -> str:
+        return self.location
+
+    def identity(self, folder: str = "") -> str:
+        return join(self.location, folder)
+
+    def holds(self, folder: str) -> bool:
+        return True
+
+    def check_exists(self) -> None:
+        """Any listing of a missing bucket fails by itself."""
+
+    def check_writable(self, folder: str) -> None:
+        self.list(join(folder, ".profsync"))  # Short of writing, a cheap listing is all that can be tried.
 
     def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
         with self._failing("list", folder):
@@ -66,20 +82,36 @@ class BucketStore:
                 # Consoles and FUSE mounts mark a folder with an empty object of its name.
                 yield key, {name: entry for name, entry in files.items() if entry.size or entry.key not in folders}
 
+    def watch(self, wake: threading.Event) -> None:
+        return None
+
     def read(self, key: str) -> bytes | None:
         with self._failing("read", key), suppress(FileNotFoundError):
             return bytes(obstore.get(self._store, key).bytes())
         return None
 
-    def chunks(self, entry: Entry) -> Iterator[bytes]:
+    def chunks(self, entry: Entry, size: int | None = None) -> Iterator[bytes]:
+        size = size or _RANGE
         # In ranges, so that the deadline bounds a stall and not the size of a file.
-        for start in range(0, entry.size, _RANGE):
+        for start in range(0, entry.size, size):
             with self._failing("read", entry.key):
-                part = obstore.get(self._store, entry.key, options={"range": (start, min(start + _RANGE, entry.size))})
+                part = obstore.get(self._store, entry.key, options={"range": (start, min(start + size, entry.size))})
                 if _entry(part.meta).stamp != entry.stamp:
                     raise changed_while_read(join(self.location, entry.key))
                 chunk = bytes(part.bytes())
             yield chunk
+
+    def fetch(self, entry: Entry, scratch: Callable[[], Path]) -> Path:
+        copy = scratch() / entry.name
+        with copy.open("wb") as file:
+            file.writelines(self.chunks(entry))
+        return copy
+
+    def is_locked(self, key: str) -> bool:
+        return False
+
+    def claim(self, key: str, data: bytes) -> bool:
+        return self.put(key, [data], replace=False)
 
     def put(self, key: str, chunks: Iterable[bytes], *, replace: bool) -> bool:
         chunks = iter(chunks)
@@ -109,6 +141,9 @@ class BucketStore:
 
     def tidy(self, folder: str, *, remove_if_empty: bool = False) -> None:
         """A bucket has no folders, and only its lifecycle rules can remove unfinished uploads."""
+
+    def keeping_times(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @contextmanager
     def _failing(self, action: str, key: str) -> Iterator[None]:

@@ -6,16 +6,20 @@ import errno
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from profsync.errors import Code, LogdirError
+from profsync.errors import Code, LogdirError, ProfsyncError, UsageError
 from profsync.limits import MIB
-from profsync.logdir.layout import RECEIPT, STATE, join
 from profsync.names import random_id
-from profsync.store.base import Entry, Listing, changed_while_read
+from profsync.store.base import Entry, Listing, changed_while_read, join
 from profsync.writeback import with_writeback
+
+if TYPE_CHECKING:
+    from profsync.store.changes import Listener
 
 _CHUNK = 2 * MIB
 _STAGED = re.compile(r"\..*\.profsync-[0-9a-z]{8}\.partial", re.DOTALL)
@@ -36,9 +40,45 @@ def entry_of(key: str, status: os.stat_result) -> Entry:
 
 
 class FolderStore:
+    remote = False
+
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.location = os.path.abspath(root)
-        self.root = Path(self.location)
+
+    def resolved(self) -> str:
+        return os.path.realpath(self.location)
+
+    def identity(self, folder: str = "") -> Hashable | None:
+        try:
+            status = os.stat(self._path(folder))
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino
+
+    def holds(self, folder: str) -> bool:
+        real = Path(os.path.realpath(self._path(folder)))
+        return real.is_relative_to(self.resolved()) and not any(map(os.path.isfile, (real, *real.parents)))
+
+    def check_exists(self) -> None:
+        with self._failing("list", ""):
+            if not Path(self.location).exists():
+                fix = "give the folder that holds plugins/profile"
+                raise ProfsyncError(Code.NOT_FOUND, f"{self.location} does not exist", fix)
+        if not os.path.isdir(self.location):
+            raise UsageError(f"{self.location} is a file, not a folder", "for one trace file, use: profsync import")
+
+    def check_writable(self, folder: str) -> None:
+        wanted = Path(self._path(folder))
+        existing = next(path for path in (wanted, *wanted.parents) if os.path.lexists(path))
+        if not existing.is_dir():
+            number = errno.ENOTDIR
+        elif os.statvfs(existing).f_flag & os.ST_RDONLY:
+            number = errno.EROFS
+        elif not os.access(existing, os.W_OK | os.X_OK):
+            number = errno.EACCES
+        else:
+            return
+        raise folder_error("write", str(existing), OSError(number, os.strerror(number)))
 
     def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
         listing = Listing()
@@ -69,21 +109,43 @@ class FolderStore:
             below = (join(folder, name) for name in sorted(listing.folders, reverse=True))
             waiting.extend(key for key in below if not skip(key))
 
+    def watch(self, wake: threading.Event) -> Listener:
+        from profsync.store.changes import Listener  # Only a watcher pays for importing watchdog.
+
+        return Listener(self, wake)
+
     def read(self, key: str) -> bytes | None:
         with self._failing("read", key), suppress(FileNotFoundError), open(self._path(key), "rb", opener=_open) as file:
             return file.read()
         return None
 
-    def chunks(self, entry: Entry) -> Iterator[bytes]:
+    def chunks(self, entry: Entry, size: int | None = None) -> Iterator[bytes]:
         with self._failing("read", entry.key), open(self._path(entry.key), "rb", buffering=0, opener=_open) as file:
             left = entry.size
-            while left and (chunk := file.read(min(left, _CHUNK))):
+            while left and (chunk := file.read(min(left, size or _CHUNK))):
                 left -= len(chunk)
                 yield chunk
             if left or entry_of(entry.key, os.fstat(file.fileno())).stamp != entry.stamp:
                 raise changed_while_read(self._path(entry.key))
 
+    def fetch(self, entry: Entry, scratch: Callable[[], Path]) -> Path:
+        return Path(self._path(entry.key))
+
+    def is_locked(self, key: str) -> bool:
+        with self._failing("read", key), suppress(FileNotFoundError), open(self._path(key), "rb", opener=_open) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def claim(self, key: str, data: bytes) -> bool:
+        return self._put(key, [data], replace=False, is_claim=True)
+
     def put(self, key: str, chunks: Iterable[bytes], *, replace: bool) -> bool:
+        return self._put(key, chunks, replace=replace, is_claim=False)
+
+    def _put(self, key: str, chunks: Iterable[bytes], *, replace: bool, is_claim: bool) -> bool:
         target = self._path(key)
         folder = os.path.dirname(target)
         with self._failing("write", key):
@@ -92,14 +154,25 @@ class FolderStore:
                 _write(descriptor, chunks)
                 if replace:
                     _rename(staged, target)
-                elif not _link(staged, target, is_claim=key.endswith(RECEIPT) or key.startswith(STATE)):
+                elif not _link(staged, target, is_claim=is_claim):
                     return False
             _sync_folder(folder)
         return True
 
     def delete(self, key: str) -> None:
         with self._failing("remove", key), suppress(FileNotFoundError):
-            os.unlink(self._path(key))
+            try:
+                os.unlink(self._path(key))
+            except PermissionError as error:  # Workers make folders with mode 0755, so it is mostly the uid.
+                owner = os.stat(os.path.dirname(self._path(key))).st_uid
+                if owner == os.geteuid():
+                    raise
+                raise LogdirError(
+                    Code.LOGDIR_UNAVAILABLE,
+                    f"{folder_error('remove', self._path(key), error)}. "
+                    f"Its folder belongs to uid {owner} and profsync runs as uid {os.geteuid()}",
+                    "run both as one uid, or capture with profsync, which makes its own folders",
+                ) from error
 
     def tidy(self, folder: str, *, remove_if_empty: bool = False) -> None:
         path = self._path(folder)
@@ -111,6 +184,16 @@ class FolderStore:
                     os.unlink(file.name)
             if remove_if_empty and folder:
                 os.rmdir(path)
+
+    @contextmanager
+    def keeping_times(self) -> Iterator[None]:
+        with self._failing("list", ""):
+            before = os.stat(self.location)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.utime(self.location, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def _path(self, key: str) -> str:
         return f"{self.location}/{key}" if key else self.location

@@ -5,15 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
-from profsync.logdir.location import identity
-from profsync.shipping.check import Activity
+from profsync.store.base import Activity, Store
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +37,18 @@ class Changes:
 
 
 class Listener(events.FileSystemEventHandler):
-    def __init__(self, root: Path, wake: threading.Event) -> None:
-        self._root = root
+    def __init__(self, store: Store, wake: threading.Event) -> None:
+        self._store = store
         self._wake = wake
         self._lock = threading.Lock()
         self._changes = Changes()
         self._observer: BaseObserver | None = None
-        self._watched: tuple[int, int] | None = None
+        self._watched: Hashable | None = None
         self._warned = False
 
     def keep_listening(self) -> None:
         """Start, or start again: an observer ends without a word when its folder is removed."""
-        now = identity(self._root)
+        now = self._store.identity()
         if self._observer and now == self._watched and all(emitter.is_alive() for emitter in self._observer.emitters):
             return
         self.close()
@@ -57,12 +56,12 @@ class Listener(events.FileSystemEventHandler):
             return
         observer = Observer()
         try:
-            observer.schedule(self, os.path.realpath(self._root), recursive=True, event_filter=list(_ACTIVITY))
+            observer.schedule(self, self._store.resolved(), recursive=True, event_filter=list(_ACTIVITY))
             observer.start()
         except OSError as error:
             observer.stop()
             if not self._warned:
-                log.warning("no file events from %s (%s); relying on the periodic scan", self._root, error)
+                log.warning("no file events from %s (%s); relying on the periodic scan", self._store.location, error)
             self._warned = True
             return
         self._observer, self._watched = observer, now
@@ -78,7 +77,7 @@ class Listener(events.FileSystemEventHandler):
         return changes
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
-        key = os.path.relpath(os.fsdecode(event.dest_path or event.src_path), os.path.realpath(self._root))
+        key = os.path.relpath(os.fsdecode(event.dest_path or event.src_path), self._store.resolved())
         if key.startswith("../") or key == ".":
             return
         with self._lock:
