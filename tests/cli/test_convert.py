@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from profsync import limits
-from profsync.trace.framing import check_xplane
+from profsync.trace.check import check_xplane
 from tests.support.processes import PROFSYNC, run, run_profsync
 from tests.support.traces import FIXTURES, spans_in_json, xplane_bytes
 

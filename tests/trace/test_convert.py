@@ -7,7 +7,7 @@ import pytest
 
 from profsync import limits
 from profsync.errors import Code, UsageError
-from profsync.trace import lanes, scratch
+from profsync.trace import builder, layout
 from profsync.trace.convert import convert
 from tests.support.traces import Span, trace_json_bytes, xplane_bytes, xspace_of
 
@@ -76,8 +76,8 @@ def test_a_window_with_nothing_in_it_is_refused(refused):
 
 
 def test_spans_that_perfetto_would_drop_move_to_tracks_where_they_nest(converted, monkeypatch):
-    monkeypatch.setattr(lanes, "_SORTED_AT_ONCE", 500)
-    monkeypatch.setattr(scratch, "_HELD_BYTES", 1000)
+    monkeypatch.setattr(layout, "_SORTED_AT_ONCE", 500)
+    monkeypatch.setattr(builder, "_HELD_BYTES", 1000)
     starts = [i * 7919 % 3000 for i in range(3000)]
     output = converted(xspace_of([Span("a", i * 2000, 5000) for i in starts]).SerializeToString(), "a.json")
     expected = ["main", "main (overlap 1)", "main (overlap 2)"] * 1000

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from profsync.trace import framing, lanes
+from profsync.trace import framing, layout
 from profsync.trace.xplane import wire
 from tests.support.traces import Span, xspace_of
 
@@ -45,13 +45,13 @@ def test_spans_go_to_the_same_tracks_whether_or_not_nesting_is_checked_in_bulk(c
 
     spans = [span for track in "xy" for span in nested(0, 3000, track)]
     spans += [Span("stray", dice.randrange(3000) * 1000, 40_000, track="x") for _ in range(seed)]
-    data, verdicts, nest = xspace_of(spans).SerializeToString(), [], lanes._nest
-    monkeypatch.setattr(lanes, "_nest", lambda *columns: verdicts.append(nest(*columns)) or verdicts[-1])
-    monkeypatch.setattr(lanes, "_SAMPLE_EVERY", 5)
-    monkeypatch.setattr(lanes, "_SORTED_AT_ONCE", 40)
+    data, verdicts, nest = xspace_of(spans).SerializeToString(), [], layout._nest
+    monkeypatch.setattr(layout, "_nest", lambda *columns: verdicts.append(nest(*columns)) or verdicts[-1])
+    monkeypatch.setattr(layout, "_SAMPLE_EVERY", 5)
+    monkeypatch.setattr(layout, "_SORTED_AT_ONCE", 40)
     outputs = []
     for fewest in (1, np.inf):
-        monkeypatch.setattr(lanes, "_FEWEST_FOR_NUMPY", fewest)
+        monkeypatch.setattr(layout, "_FEWEST_FOR_NUMPY", fewest)
         outputs.append(converted(data, "a.json").spans)
     assert outputs[0] == outputs[1]
     assert any(verdicts)

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from profsync.errors import Code
-from profsync.trace.detect import Format, detect_format, viewers_show
+from profsync.trace.detect import Format, detect_format
 from tests.support import gpu_traces
 from tests.support.traces import FIXTURES, Span, trace_json_bytes, trace_json_gz_bytes, xplane_bytes, xspace_of
 
@@ -56,6 +56,8 @@ def test_an_xplane_whose_length_looks_like_text_is_still_an_xplane(tmp_path):
         (b'Defaulted container "serving"\n' + trace_json_bytes(), Code.NOT_A_TRACE, "Defaulted container"),
         (b"[INFO] starting\n", Code.NOT_A_TRACE, "[INFO]"),
         (b'{"model": "v2", "layers": [{"ph": 1}]}', Code.NOT_A_TRACE, "traceEvents"),
+        (bytes.fromhex("83af70d10d884a3f") + bytes(56), Code.NOT_A_TRACE, "Riegeli"),
+        (b'{"rocprofiler-sdk-tool":[{"metadata":{"pid":1}}]}', Code.NOT_A_TRACE, "rocprofv3 --output-format pftrace"),
         (b"[1, 2, 3]", Code.NOT_A_TRACE, "other than events"),
         (b'[{"name": "Ada"}, {"name": "Bob"}]', Code.NOT_A_TRACE, '"ph"'),
         (b'{"traceEvents": [{}]}', Code.NO_EVENTS, "no events"),
@@ -78,15 +80,9 @@ def test_what_is_not_a_file_is_refused_without_waiting_on_it(refused, tmp_path):
     assert refused(tmp_path / "absent").code == Code.NOT_FOUND
 
 
-@pytest.mark.parametrize(
-    ("planes", "shown"),
-    [
-        (["/host:metadata", "/host:CPU", "Task Environment"], True),
-        (["/host:CPU", "/device:GPU:0", "/device:TPU:1", "/device:CUSTOM:npu"], True),
-        (["/device:GPU:0"], False),
-        (["/host:CPU", "my plane"], False),
-        (["/host:CPU", "/host:CPU"], False),
-    ],
-)
-def test_viewers_need_one_host_plane_and_names_that_they_know(planes, shown):
-    assert viewers_show(planes) is shown
+def test_each_step_from_a_rocpd_database_to_json_is_named(refused, tmp_path):
+    database = gpu_traces.write_database(tmp_path / "1_results.db", {"rocpd_metadata_0000a1": [{"tag": "uuid"}]})
+    error = refused(database)
+    assert "rocprofv3" in error.message and "rocpd convert" in error.fix
+    (tmp_path / "out.pftrace").write_bytes(b"\n\x04\x40\x01\x50\x01")
+    assert "traceconv json" in refused(tmp_path / "out.pftrace").fix

@@ -8,8 +8,8 @@ import pytest
 
 from profsync import limits
 from profsync.errors import Code
-from profsync.shipping.check import check
 from profsync.trace import framing
+from profsync.trace.check import check_json
 from tests.support.folders import put
 
 EVENTS = [
@@ -57,7 +57,7 @@ def _block_sizes(request, monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_reads_like_the_clean_file(converted, tmp_path, form):
     data = FORMS[form] if isinstance(FORMS[form], bytes) else FORMS[form].encode()
-    check(put(tmp_path, "saved", data), ".trace.json", count_up_to=0)  # Shipping must not refuse it either.
+    check_json(put(tmp_path, "saved", data), max_bytes=10**6)  # Shipping must not refuse it either.
     output = converted(data)
     assert output.timeline == [('caf\xe9 "}],{\\', 10500, 20250), ("\U0001f680", 12000, 1000)]
     assert [(span.track, span.args) for span in output.spans] == [("main", {"shape": "[[1],[]]"}), ("main", {})]
@@ -125,3 +125,20 @@ def test_the_size_limit_is_a_setting_and_counts_unpacked_bytes(converted, refuse
     text = CLEAN.encode() + b" " * 10**6
     assert "--max-json-size" in refused(pack(text), max_json_bytes=len(text) - 1).fix
     assert converted(pack(text), max_json_bytes=len(text)).result.events == 2
+
+
+@pytest.mark.usefixtures("_block_sizes")
+@pytest.mark.parametrize("name", ['say "hi"', 'a 5" disk {', '{"user": "a", "n": [1]}', '"', 'x", "y'])
+def test_pytorchs_unescaped_quotes_are_kept_with_a_warning(converted, tmp_path, name):
+    event = '{\n  "ph": "X", "cat": "user_annotation", "name": "%s", "pid": 1, "tid": 1,\n  "ts": 1, "dur": 1\n}'
+    events = [event % name, event % 'right \\"one\\"', event % "plain"]
+    data = ('{"traceEvents": [\n' + ",\n".join(events) + '\n], "traceName": "a.json"}').encode()
+    check_json(put(tmp_path, "saved", data), max_bytes=10**6)
+    output = converted(data)
+    assert {span.name for span in output.spans} == {name, 'right "one"', "plain"}
+    assert ["quote" in sentence for sentence in output.result.warnings] == [True]
+
+
+def test_an_unescaped_quote_in_an_arg_or_beside_the_events_is_kept(converted):
+    text = b'{"traceEvents":[{"ph":"X","ts":1,"dur":1,"args":{"text":"f("a")["b"] 5" x","n":1}}],"traceName":"a"b"}'
+    assert converted(text).spans[0].args == {"text": 'f("a")["b"] 5" x', "n": 1}

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from profsync.errors import ProfsyncError
-from profsync.trace import framing, scratch
+from profsync.trace import builder, framing
 from tests.support import gpu_traces
 from tests.support.traces import FIXTURES, Span, xspace_of
 
@@ -42,7 +42,7 @@ def in_order(spans):
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(framing, "RUN_BYTES", 3001)
-    monkeypatch.setattr(scratch, "_HELD_BYTES", 2000)
+    monkeypatch.setattr(builder, "_HELD_BYTES", 2000)
 
 
 @seeded

@@ -1,8 +1,8 @@
 import pytest
 
 from profsync.errors import Code
-from profsync.trace.detect import open_trace, viewers_show
-from profsync.trace.framing import check_xplane
+from profsync.trace.check import check_xplane
+from profsync.trace.detect import open_trace
 from profsync.trace.xplane import reader as xplane_reader
 from tests.support.traces import FIXTURES, Span, XSpace, json_events, spans_in_xplane, xplane_bytes, xspace_of
 
@@ -49,7 +49,7 @@ def test_events_on_a_plane_that_viewers_ignore_move_to_the_host(converted, tmp_p
         ("/host:CPU", "my plane: main"),
         ("/host:CPU", "/host:python-tracer: main"),
     ]
-    assert viewers_show(check_xplane(tmp_path / "out" / "out.xplane.pb", count=False).planes)
+    assert check_xplane(tmp_path / "out" / "out.xplane.pb", count=False).fit_for_viewers
     assert sum(output.result.dropped.values()) == 1
 
 

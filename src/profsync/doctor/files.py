@@ -16,7 +16,6 @@ from profsync.names import command_line
 from profsync.shipping.check import check
 from profsync.shipping.scan import Bundle, Source
 from profsync.store.base import Entry, Store
-from profsync.trace.detect import viewers_show
 from profsync.units import format_count
 
 _FIRST_TO_READ_XPLANES = (2, 4)
@@ -109,7 +108,7 @@ class Files:
                 Code.IO_ERROR.value, f"cannot read {path}: {error.strerror}", f"chmod a+r {shlex.quote(path)}"
             )
         else:
-            if summary and not viewers_show(summary.planes):
+            if summary and not summary.fit_for_viewers:
                 message = f"{path} has no host plane, or planes whose names make viewers hide their events"
                 fix = command_line("import", path, "--logdir", self._store.location)
                 yield Diagnosis("hidden_planes", message, fix, "warning" if "/host:CPU" in summary.planes else "error")

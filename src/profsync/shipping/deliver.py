@@ -17,7 +17,6 @@ from profsync.results import ConvertResult
 from profsync.shipping.check import check, is_doubtful
 from profsync.shipping.isolation import Isolation
 from profsync.store.base import Store
-from profsync.trace.plane_names import viewers_show
 
 # What is wrong with the file itself. Trying again is pointless until it changes.
 CONTENT_CODES = (Code.TRUNCATED, Code.DAMAGED, Code.NOT_A_TRACE, Code.LIMIT_EXCEEDED, Code.NO_EVENTS)
@@ -145,7 +144,7 @@ def _checked(parcel: Parcel, known: set[str], policy: Policy, scratch: _Scratch,
             item.verify()
             if summary and summary.events is not None:
                 events = summary.events
-            if summary and not viewers_show(summary.planes):
+            if summary and not summary.fit_for_viewers:
                 delivery.warnings += (
                     f"{item.source} has planes that viewers hide or fail on; `profsync import` mends a copy",
                 )

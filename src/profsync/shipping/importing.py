@@ -18,9 +18,9 @@ from profsync.logdir.parcel import Item, Parcel
 from profsync.results import SyncResult
 from profsync.shipping.deliver import Policy, deliver
 from profsync.shipping.tally import Tally
+from profsync.trace.check import check_xplane
 from profsync.trace.convert import convert
-from profsync.trace.detect import Format, detect_format, viewers_show
-from profsync.trace.framing import check_xplane
+from profsync.trace.detect import Format, detect_format
 
 _EXTENSIONS = re.compile(r"(\.(pt|trace|xplane|json|jsonl|gz|pb|sqlite|sqlite3|db|nvvp|nvprof|txt))+$", re.IGNORECASE)
 
@@ -75,7 +75,7 @@ def _prepare(
     kind = detect_format(file)
     with file.open("rb") as stream:
         zipped = stream.read(2) == b"\x1f\x8b"
-    if kind is Format.xplane and not zipped and viewers_show(check_xplane(file, count=False).planes):
+    if kind is Format.xplane and not zipped and check_xplane(file, count=False).fit_for_viewers:
         return (Item.of_file(file, XPLANE),), None
     # Under a name that no viewer reads, whatever the file was called.
     extension = {Format.xplane: ".pb", Format.chrome: ".json"}.get(kind, ".sqlite")

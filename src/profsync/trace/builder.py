@@ -3,20 +3,37 @@
 from __future__ import annotations
 
 import marshal
+import os
 import re
-from collections import Counter
+import tempfile
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
 import numpy as np
 from isal import isal_zlib
 
-from profsync.trace.model import LONGEST_NS, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Plane, Trace, Track
-from profsync.trace.scratch import Scratch
-from profsync.trace.timebase import FAR_EVENTS, choose_origin
+from profsync import limits
+from profsync.trace.model import (
+    FAR_EVENTS,
+    LONGEST_NS,
+    PS_PER_NS,
+    Args,
+    ArgType,
+    Batch,
+    Column,
+    Kind,
+    Name,
+    Plane,
+    Trace,
+    Track,
+    choose_origin,
+)
 from profsync.units import format_count
 
 K = TypeVar("K", bound=Hashable)
@@ -27,8 +44,64 @@ LATEST_NS = 2**62 - 1
 NO_TIME = "events with no valid time"
 
 _BATCH_EVENTS = 8192
+_HELD_BYTES = 8 * limits.MIB
 _SHARED_TEXTS, _SHARED_TEXT_LENGTH = 20_000, 256  # Texts mostly repeat, so the first short ones are stored once.
 _DIGITS = re.compile(r"0|-?[1-9][0-9]{0,18}").fullmatch
+
+
+class Scratch:
+    """Disk space that keeps memory flat. The file has no name, so even a killed process leaves nothing behind."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def put(self, data: bytes | bytearray) -> tuple[int, int]:
+        """Store some bytes, and return the arguments with which `get` finds them."""
+        at = self._file.seek(0, os.SEEK_END)
+        try:
+            view = memoryview(data)
+            while view:
+                view = view[self._file.write(view) :]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, f"the scratch folder {tempfile.gettempdir()} (TMPDIR)") from None
+        return at, len(data)
+
+    def get(self, at: int, size: int) -> bytes:
+        self._file.seek(at)
+        return self._file.read(size)
+
+
+@contextmanager
+def open_scratch() -> Iterator[Scratch]:
+    with tempfile.TemporaryFile(buffering=0, prefix="profsync-") as file:
+        yield Scratch(file)
+
+
+class Shelves:
+    """Sorts a stream of bytes onto numbered shelves, each of which reads back in the order in which it was filled."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.sizes: Counter[int] = Counter()
+        self._scratch = scratch
+        self._held: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self._held_bytes = 0
+        self._stored: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+
+    def add(self, shelf: int, data: bytes | memoryview) -> None:
+        self._held[shelf] += data
+        self._held_bytes += len(data)
+        self.sizes[shelf] += len(data)
+        if self._held_bytes > _HELD_BYTES:
+            for number, held in self._held.items():
+                self._stored[number].extend(self._scratch.put(held))
+            self._held.clear()
+            self._held_bytes = 0
+
+    def read(self, shelf: int) -> Iterator[bytes]:
+        places, held = self._stored[shelf][:], bytes(self._held[shelf])  # Other shelves may be filled meanwhile.
+        for at, size in zip(places[::2], places[1::2], strict=True):
+            yield self._scratch.get(at, size)
+        yield held
 
 
 class Verbatim(bytes):
@@ -50,7 +123,7 @@ _TYPES = {int: ArgType.INT, float: ArgType.FLOAT, str: ArgType.TEXT, Verbatim: A
 _TYPE_CODES: Index[type] = Index(lambda python_type: int(_TYPES.get(python_type, ArgType.JSON)))
 
 
-class Recorder:
+class Builder:
     """Times are nanoseconds on the source's clock. The reader keeps the tables of planes and tracks."""
 
     def __init__(self, scratch: Scratch) -> None:

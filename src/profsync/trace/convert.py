@@ -20,14 +20,15 @@ from profsync.names import random_id
 from profsync.results import ConvertResult
 from profsync.trace.chrome.writer import ChromeWriter
 from profsync.trace.detect import Format, detect_format, open_trace
-from profsync.trace.lanes import untangle
+from profsync.trace.layout import untangle
 from profsync.trace.model import Batch, Progress, Trace
-from profsync.trace.window import cut, nothing_in_window, parse_window
 from profsync.trace.xplane.writer import XPlaneWriter
-from profsync.units import format_count
+from profsync.units import format_count, parse_time
 from profsync.writeback import with_writeback
 
 _ENDINGS = {".pb": Format.xplane, ".json": Format.chrome, ".json.gz": Format.chrome}
+_PS_PER_MS = 10**9
+_FOREVER = 2**63 - 1
 
 
 def convert(
@@ -48,7 +49,7 @@ def convert(
     Raises `UsageError`, `TraceError` if the source is not a whole trace with events, and `OSError`.
     """
     source, target = Path(source), Path(target)
-    output_format, window = _format_for(target), parse_window(start, end)
+    output_format, window = _format_for(target), _window(start, end)
     input_format = detect_format(source)
     _check_target(source, target)
     report = progress or (lambda share: None)
@@ -58,7 +59,7 @@ def convert(
         _whole_file(target) as file,
         open_trace(source, max_json_bytes=max_json_bytes, progress=lambda share: report(share * reading)) as trace,
     ):
-        chosen = cut(trace, window) if window else trace
+        chosen = _cut(trace, *window) if window else trace
         # Perfetto drops spans that do not nest. TensorBoard only overdraws them, so a thread's own can stay there.
         all_tracks = output_format is Format.chrome or input_format in (Format.nsys, Format.nvprof)
         tangled = np.array([all_tracks or track.concurrent for track in chosen.tracks], bool)
@@ -68,7 +69,7 @@ def convert(
         file.writelines(with_writeback(file.fileno(), blocks))
         dropped = dict(Counter(trace.dropped) + Counter(writer.dropped))
         if not writer.events:
-            raise nothing_in_window(trace, source) if window else _no_events(source, dropped)
+            raise _nothing_in_window(trace, source) if window else _no_events(source, dropped)
         size = file.tell()
     report(1.0)
 
@@ -98,6 +99,39 @@ def _check_target(source: Path, target: Path) -> None:
         raise UsageError(f"the output {target} is the input", "give the output another name")
     if target.exists() and not target.is_file():
         raise UsageError(f"the output {target} exists and is not a regular file", "give the output another name")
+
+
+def _window(start: str | timedelta | None, end: str | timedelta | None) -> tuple[int, int] | None:
+    """Return picoseconds on the viewer's time axis. A window includes its start and not its end."""
+    if start is None and end is None:
+        return None
+    first = 0 if start is None else round(parse_time(start, "--start") * 1e9) * 1000
+    last = _FOREVER if end is None else round(parse_time(end, "--end") * 1e9) * 1000
+    if end is not None and last <= first:
+        raise UsageError("--end is not after --start", "write them like --start 1s --end 1.5s")
+    return min(first, _FOREVER), min(last, _FOREVER)
+
+
+def _cut(trace: Trace, start: int, end: int) -> Trace:
+    """Keep the events that touch the window. They stay whole, so that every duration is still true."""
+
+    def batches() -> Iterator[Batch]:
+        for batch in trace.batches():
+            yield batch.where((batch.start < end) & ((batch.start >= start) | (batch.start + batch.duration > start)))
+
+    return replace(trace, batches=batches)
+
+
+def _nothing_in_window(trace: Trace, source: Path) -> TraceError:
+    extents = [
+        (int(batch.start.min()), int((batch.start + batch.duration).max())) for batch in trace.batches() if len(batch)
+    ]
+    first, last = min((start for start, _ in extents), default=0), max((end for _, end in extents), default=0)
+    return TraceError(
+        Code.NO_EVENTS,
+        f"{source} has no events between --start and --end",
+        f"its events run from {first / _PS_PER_MS:.3f}ms to {last / _PS_PER_MS:.3f}ms: choose a window that meets some",
+    )
 
 
 def _no_events(source: Path, dropped: dict[str, int]) -> TraceError:

@@ -16,23 +16,27 @@ from profsync.errors import Code, TraceError
 from profsync.trace import framing
 from profsync.trace.chrome.text import encoding_of
 from profsync.trace.framing import GZIP_MAGIC
-from profsync.trace.plane_names import viewers_show
 
 if TYPE_CHECKING:
     from profsync.trace.model import Progress, Trace
-
-__all__ = ["Format", "detect_format", "open_trace", "viewers_show"]
 
 _HEAD_BYTES = 64 * limits.KIB
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:["}]|\Z)|\[\s*(?:[\]\[{"\d-]|\Z)|\Z)')
 # A line feed, a length, and the tag of a plane's id or name.
 _XPLANE_START = re.compile(r"\r?\n.{1,6}[\x08\x12]", re.DOTALL)
+_ROCPROF_START = re.compile(r'\s*\{\s*"rocprofiler-sdk-tool"\s*:')
+_PERFETTO_SUFFIXES = (".pftrace", ".perfetto-trace")  # Its framing is an XPlane's, so here the name has to help.
 _SUPPORTED = "give an XPlane (.xplane.pb), Chrome trace JSON, or an Nsight Systems or nvprof SQLite database"
 _UNPACK = "unpack it, and give the trace that is inside"
 
 # Files that are taken for traces: how each starts, what it is, and what to do.
 _LOOKALIKES = (
+    (
+        rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f",
+        "in Riegeli format (.xplane.riegeli), which XProf's continuous profiling writes and profsync does not read",
+        "open its run in TensorBoard with a recent profile plugin; for profsync, take an ordinary capture (.xplane.pb)",
+    ),
     (
         rb"NVIDIA Tegra Profiler Report",
         "an Nsight Systems report, whose format only NVIDIA's tools read",
@@ -69,15 +73,27 @@ def detect_format(path: Path) -> Format:
         if head in (b"", GZIP_MAGIC[:1]):
             raise framing.truncated(path, f"it has {len(head)} bytes")
         if head.startswith(_SQLITE_MAGIC):
-            from profsync.trace.nvidia.database import producer_of
+            from profsync.trace.nvidia.cupti import producer_of
 
             return Format(producer_of(path))
+        if (
+            head.startswith(b"\n")
+            and path.suffix in _PERFETTO_SUFFIXES
+            and not _JSON_START.match(head.decode("latin-1"))
+        ):
+            raise TraceError(Code.NOT_A_TRACE, f"{path} is in Perfetto's own format", framing.FROM_PERFETTO)
         if _is_whole_xplane(file, path):
             return Format.xplane
         if packed := head.startswith(GZIP_MAGIC):
             file.seek(0)
             head = next(framing.gunzip(file, path, limits.JSON_BYTES), b"")[:_HEAD_BYTES]
     text = head.decode(encoding_of(head), "replace")
+    if _ROCPROF_START.match(text):
+        raise TraceError(
+            Code.NOT_A_TRACE,
+            f"{path} is the JSON of AMD's rocprofv3, which is not Chrome trace JSON",
+            f"record again with `rocprofv3 --output-format pftrace`, then {framing.FROM_PERFETTO}",
+        )
     if _JSON_START.match(text):
         return Format.chrome
     like_xplane = _XPLANE_START.match(text)

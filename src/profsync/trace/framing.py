@@ -1,14 +1,10 @@
-"""Whether a file is whole, told from its framing alone.
-
-The sidecar runs this in its own process, so it needs no numpy or protobuf and reads in flat memory.
-"""
+"""Walks the framing of XPlanes and of gzip, in flat memory and with no numpy, and says what is wrong with it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
@@ -34,12 +30,16 @@ EVENT_TAG = EVENTS << 3 | SIZED
 RUN_BYTES = 512 * limits.KIB
 _HEADER_BYTES = 20  # A tag and a varint.
 _TEXT_BYTES = 4096
-_MOST_LISTED = 4096
+FROM_PERFETTO = "run Perfetto's `traceconv json FILE.pftrace FILE.json`, and give the .json file"
 _COPY_AS_BINARY = "copy the original again as binary: `kubectl cp`, not `kubectl exec -t`, an editor or PowerShell's >"
 
 
 class Malformed(ValueError):
     """Bytes that are not the protobuf message that they should be."""
+
+
+class TooMuchJson(TraceError):
+    """The one fault of a JSON file that no repair can change."""
 
 
 class Field(NamedTuple):
@@ -55,14 +55,6 @@ class EventRun(NamedTuple):
 
     start: int
     ends: Sequence[int] | Column  # Of each event, counted from `start`.
-
-
-@dataclass(frozen=True)
-class XPlaneSummary:
-    events: int | None
-    has_events: bool
-    planes: tuple[str, ...]
-    notes: tuple[str, ...]
 
 
 def varint(data: bytes, at: int) -> tuple[int, int]:
@@ -138,6 +130,12 @@ def line_parts(
             at = field.end
             continue
         file.seek(at)
+        if field.end - at > limits.JSON_EVENT_BYTES:
+            raise TraceError(
+                Code.LIMIT_EXCEEDED,
+                f"{file.name} has an event over the limit of 64 MiB",
+                "record it again with smaller args",
+            )
         if file.read(1)[0] != EVENT_TAG:
             raise Malformed(f"the tag at byte {at:,} is padded")
         file.seek(at)
@@ -235,32 +233,8 @@ def _check_cut_field(file: BinaryIO, field: Field, size: int) -> None:
             return
 
 
-def check_xplane(path: Path, *, count: bool) -> XPlaneSummary:
-    """Check an XPlane's framing down to its lines, and with `count` down to each event."""
-    events, has_events = 0, False
-    planes: list[str] = []
-    notes: list[str] = []
-    with open(path, "rb") as file, diagnosed(path):
-        for field in space_fields(file, path):
-            if field.number in (ERRORS, WARNINGS) and len(notes) < _MOST_LISTED:
-                notes.append(text(file, field))
-            if field.number != PLANES:
-                continue
-            name = ""
-            for part in fields(file, field, XPLANE):
-                if part.number == NAME:
-                    name = text(file, part)
-                elif part.number == LINES and count:
-                    events += sum(len(run.ends) for run in line_parts(file, part) if isinstance(run, EventRun))
-                elif part.number == LINES:
-                    has_events |= any(inner.number == EVENTS for inner in fields(file, part, XLINE))
-            if len(planes) < _MOST_LISTED:
-                planes.append(name)
-    return XPlaneSummary(events if count else None, has_events or events > 0, tuple(planes), tuple(notes))
-
-
 def too_much_json(path: Path, max_bytes: int) -> TraceError:
-    return TraceError(
+    return TooMuchJson(
         Code.LIMIT_EXCEEDED,
         f"{path} unpacks to more than the limit of {format_size(max_bytes)}",
         "if the trace is really that large, raise --max-json-size",
@@ -283,16 +257,3 @@ def gunzip(file: BinaryIO, path: Path, max_bytes: int) -> Iterator[bytes]:
         raise truncated(path, "its gzip stream has no end") from None
     except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise TraceError(Code.DAMAGED, f"{path} is not valid gzip: {error}", _COPY_AS_BINARY) from None
-
-
-def check_gzip(path: Path, *, max_bytes: int) -> None:
-    """Check that a gzip file is whole, by unpacking it to nowhere."""
-    with open(path, "rb") as file:
-        head = file.read(2)
-        if head in (b"", GZIP_MAGIC[:1]):
-            raise truncated(path, f"it has {len(head)} bytes")
-        if head != GZIP_MAGIC:
-            refuse_text_conversion(path)
-        file.seek(0)
-        for _ in gunzip(file, path, max_bytes):
-            pass

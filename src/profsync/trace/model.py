@@ -32,6 +32,9 @@ NO_STATS: Mapping[str, Value] = {}
 PS_PER_NS = 1000
 # Times are int64 picoseconds, which end after 106 days. Readers drop, and count, events beyond this.
 LONGEST_NS = 100 * 86400 * 10**9
+FAR_EVENTS = "events months away from the rest"
+# Times this small already count from the start of the recording, and are left as they are.
+_RELATIVE_NS = 3600 * 10**9
 
 
 class Kind(IntEnum):
@@ -220,3 +223,15 @@ class Trace:
     @cached_property
     def _key_index(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.keys)}
+
+
+def choose_origin(times_ns: Sequence[int], weights: Sequence[int]) -> int:
+    """Return the earliest time, not counting strays (such as a 0 among epoch times) far from where most events are."""
+    ordered = sorted(zip(times_ns, weights, strict=True))
+    remaining = sum(weights) / 2
+    for middle, weight in ordered:
+        remaining -= weight
+        if remaining < 0:
+            first = next(time for time, _ in ordered if middle - time <= LONGEST_NS // 2)
+            return 0 if 0 <= first < _RELATIVE_NS else first
+    return 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,12 +13,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from profsync.trace.builder import NO_TIME, Index, Recorder, Verbatim
+from profsync.trace.builder import NO_TIME, Builder, Index, Verbatim, open_scratch
 from profsync.trace.chrome.events import NO_START, Event, Label, parse_events
 from profsync.trace.chrome.split import EventSplitter, not_a_trace
-from profsync.trace.chrome.text import utf8_blocks
+from profsync.trace.chrome.text import read_leniently
 from profsync.trace.model import FULL_NAME_ARG, Column, Kind, Plane, Progress, Trace, Track
-from profsync.trace.scratch import open_scratch
 from profsync.units import format_count
 
 _TENSORFLOW_CAP = 1_000_000
@@ -58,8 +56,8 @@ def _device(process: str) -> str | None:
 
 
 class _Reader:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
         self.objects = 0
         self.phases = 0
         self.complete_events = 0
@@ -76,7 +74,7 @@ class _Reader:
 
     def _number_name(self, key: tuple[Label, Label, str]) -> int:
         shown, category, full = _text(key[0]), _text(key[1]), key[2]
-        return self.recorder.names[(full, shown, category) if full else (shown, "", category)]
+        return self.builder.names[(full, shown, category) if full else (shown, "", category)]
 
     def _name(self, event: Event, args: dict[str, Any]) -> int:
         full = args.pop(FULL_NAME_ARG) if type(args.get(FULL_NAME_ARG)) is str else ""
@@ -96,7 +94,7 @@ class _Reader:
         """Nearly all of a large trace is such events, so each step here is one tight loop."""
         self.complete_events += len(spans)
         if flows := len([event for event in spans if event.bind_id is not None]):
-            self.recorder.dropped["flows bound to spans by bind_id"] += flows
+            self.builder.dropped["flows bound to spans by bind_id"] += flows
         args = [event.args if type(event.args) is dict else _args(event) for event in spans]
         full_names = [own.pop(FULL_NAME_ARG, "") for own in args]
         if set(map(type, full_names)) != {str}:
@@ -105,7 +103,7 @@ class _Reader:
                     args[row][FULL_NAME_ARG], full_names[row] = value, ""
         threads = [(event.pid, event.tid) for event in spans]
         names = zip([event.name for event in spans], [event.cat for event in spans], full_names, strict=True)
-        self.recorder.add_columns(
+        self.builder.add_columns(
             np.fromiter(map(self.threads.__getitem__, threads), np.int32, len(spans)),
             np.full(len(spans), Kind.SPAN),
             np.fromiter(map(self.names.__getitem__, names), np.int32, len(spans)),
@@ -118,13 +116,13 @@ class _Reader:
         phase = event.ph
         if not phase:
             if event.name is not None or time != NO_START:  # TensorFlow ends its list with an empty object.
-                self.recorder.dropped['events with no "ph"'] += 1
+                self.builder.dropped['events with no "ph"'] += 1
             return
         self.phases += 1
         if phase == "M":
             self._add_metadata(event)
         elif time == NO_START:
-            self.recorder.dropped[NO_TIME] += 1
+            self.builder.dropped[NO_TIME] += 1
         elif phase == "B":
             self.stacks[self.threads[event.pid, event.tid]].append(_Half(event, time))
         elif phase == "E":
@@ -132,7 +130,7 @@ class _Reader:
             if self.stacks[track]:
                 self._add_span(track, self.stacks[track].pop(), _args(event), time)
             else:
-                self.recorder.dropped["ends with no begin"] += 1
+                self.builder.dropped["ends with no begin"] += 1
         elif phase in ("b", "S", "e", "F"):
             self._add_async_half(_Half(event, time), begins=phase in ("b", "S"))
         elif phase in ("n", "T", "p"):
@@ -150,11 +148,11 @@ class _Reader:
             self._add_point(self.threads[event.pid, event.tid], kind, event, time, {"": Verbatim(rest[1:-1])})
 
     def _add_point(self, track: int, kind: Kind, event: Event, time: int, args: dict[str, Any]) -> None:
-        self.recorder.add(track, kind, self._name(event, args), time, 0, args)
+        self.builder.add(track, kind, self._name(event, args), time, 0, args)
 
     def _add_span(self, track: int, begin: _Half, more_args: dict[str, Any], end: int) -> None:
         args = _args(begin.event) | more_args
-        self.recorder.add(track, Kind.SPAN, self._name(begin.event, args), begin.time, end - begin.time, args)
+        self.builder.add(track, Kind.SPAN, self._name(begin.event, args), begin.time, end - begin.time, args)
 
     def _add_metadata(self, event: Event) -> None:
         pid, args = _text(event.pid), _args(event)
@@ -192,12 +190,12 @@ class _Reader:
 
     def _close_open_spans(self) -> list[str]:
         if ends := sum(map(len, self.async_ends.values())):
-            self.recorder.dropped["ends with no begin"] += ends
+            self.builder.dropped["ends with no begin"] += ends
         still_open = [(track, begin) for track, stack in self.stacks.items() for begin in stack]
         still_open += [(self._async_track(half.event), half) for group in self.async_begins.values() for half in group]
         if not still_open:
             return []
-        last = max(self.recorder.last_ns(), *(begin.time for _, begin in still_open))
+        last = max(self.builder.last_ns(), *(begin.time for _, begin in still_open))
         for track, begin in still_open:
             self._add_span(track, begin, {"unfinished": 1}, last)
         return [f"{format_count(len(still_open), 'span')} had no end: each is shown until the trace ends"]
@@ -225,23 +223,22 @@ class _Reader:
         tracks = [self._track(pids[key[0]], *key) for key in self.tracks]
         planes = [self._plane(pid) for pid in pids | dict.fromkeys(self.process_names)]
         self.names.clear()
-        return self.recorder.finish(planes, tracks, epoch_ns=epoch_ns, remarks=remarks)
+        return self.builder.finish(planes, tracks, epoch_ns=epoch_ns, remarks=remarks)
 
 
 @contextmanager
 def open_chrome(path: Path, max_bytes: int, progress: Progress) -> Iterator[Trace]:
-    with open_scratch() as scratch:
-        reader, splitter = _Reader(Recorder(scratch)), EventSplitter(path)
-        dropped = reader.recorder.dropped
-        mended: set[str] = set()
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for text in splitter.split(utf8_blocks(file, path, max_bytes, mended)):
-                reader.add(*parse_events(text, path, mended, dropped))
-                progress(min(file.tell() / size, 1.0))
+    def read(blocks: Iterator[bytes], mended: set[str]) -> Trace:
+        reader, splitter = _Reader(Builder(scratch)), EventSplitter(path)
+        dropped = reader.builder.dropped
+        for text in splitter.split(blocks):
+            reader.add(*parse_events(text, path, mended, dropped))
         if not reader.phases + reader.complete_events and (dropped or reader.objects > 1):
             raise not_a_trace(path, 'nothing in its list is an event with a "ph" and a time')
         dropped.update(f'"{key}" sections' for key in sorted(splitter.other_data))
         if splitter.clocks_differ:
             mended.add("it joins traces whose baseTimeNanoseconds differ, so they do not line up: import each alone")
-        yield reader.finish(splitter.base_time_ns, sorted(mended))
+        return reader.finish(splitter.base_time_ns, sorted(mended))
+
+    with open_scratch() as scratch:
+        yield read_leniently(path, max_bytes, read, progress)

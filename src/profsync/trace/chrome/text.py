@@ -7,13 +7,20 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
+from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
 
+T = TypeVar("T")
+
+PADDING = "\0 \t\r\n,\ufffd".encode()  # What may follow the end. The last is what a lone byte after UTF-16 becomes.
+
+STRAY_QUOTE = "a quote in a string was not escaped, as PyTorch writes it, and was kept as a quote"
 STRAY_BACKSLASH = "a stray backslash in a string was kept as a backslash"
 INVALID_TEXT = "text that is not valid Unicode was replaced by U+FFFD"
 CONTROL_CHARACTER = "a raw control character in a string was kept as it is"
@@ -23,7 +30,15 @@ NOT_A_NUMBER = "NaN and Infinity, which JSON lacks, were kept as strings"
 # quote and be followed by a letter, so no valid JSON matches. The first branch steps over escaped backslashes.
 _SWALLOWED_QUOTE = re.compile(rb'\\(?:\\|(")(?=[\s,\]}{]{1,200}"[A-Za-z]))')
 _SWALLOWED_LAST_QUOTE = re.compile(rb'\A\\(")(?=[\s\]}]+\Z)')
+# PyTorch writes a name as it is, between these keys, so even one that looks like JSON can be told from what follows.
+_PYTORCH_NAME = re.compile(rb'("ph": ?"X",\s*"cat": ?"\w+",\s*"name": ?")([^\n]{0,65536}?)(?=",\s*"pid":)')
+# Any other string ends at the first quote after which JSON could go on.
+_PLAIN = rb'[^"\\]*(?:\\.[^"\\]*)*'
+_GOES_ON = rb'\s*(?:[:,]\s*(?:["\[\]{}\d-]|true|false|null|NaN|Infinity|\Z)|[\]}]\s*(?:[,\[\]{}]|\Z)|\Z)'
+_LOOSE_STRING = re.compile(rb'"(%s(?:"(?!%s)%s)*)("|\\?\Z)' % (_PLAIN, _GOES_ON, _PLAIN), re.DOTALL)
+_BARE_QUOTE = re.compile(rb'(\\.)|"', re.DOTALL)
 _LOOKAHEAD = 256
+_MOST_HELD = 4 * limits.MIB
 _LINE_WITHOUT_COMMA = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\b(?:NaN|nan|Infinity|inf)\b|,\s*(?=[\]},])|\}\s*(?=\{)', re.DOTALL)
 _BACKSLASH = re.compile(r'\\([\\"]?)')
@@ -37,6 +52,7 @@ def encoding_of(head: bytes) -> str:
 
 def utf8_blocks(file: BinaryIO, path: Path, max_bytes: int, mended: set[str]) -> Iterator[bytes]:
     """Give the text in blocks that split no escape. Adds a sentence to `mended` for each kind of repair."""
+    file.seek(0)
     packed = file.read(2) == framing.GZIP_MAGIC
     file.seek(0)
     if not packed and os.fstat(file.fileno()).st_size > max_bytes:
@@ -47,7 +63,64 @@ def utf8_blocks(file: BinaryIO, path: Path, max_bytes: int, mended: set[str]) ->
     blocks = chain([head.removeprefix(codecs.BOM_UTF8)], blocks)
     if not encoding.startswith("utf-8"):
         blocks = _reencoded(blocks, encoding, mended)
-    return _with_quotes_restored(blocks, mended)
+    return _with_backslashes_escaped(blocks, mended)
+
+
+def read_leniently(
+    path: Path,
+    max_bytes: int,
+    read: Callable[[Iterator[bytes], set[str]], T],
+    progress: Callable[[float], None] = lambda share: None,
+) -> T:
+    """Call `read` with the file's text and its repairs. If that fails, call it again with stray quotes escaped.
+
+    Looking for those costs more than parsing does, so only a file that has failed pays for it.
+    """
+    with open(path, "rb") as file:
+        mended: set[str] = set()
+        size = max(os.fstat(file.fileno()).st_size, 1)
+
+        def blocks() -> Iterator[bytes]:
+            for block in utf8_blocks(file, path, max_bytes, mended):
+                yield block
+                progress(min(file.tell() / size, 1.0))
+
+        try:
+            return read(blocks(), mended)
+        except framing.TooMuchJson:
+            raise
+        except TraceError as error:
+            fault = error.with_traceback(None)
+        mended, last = set(), b""
+        for block in utf8_blocks(file, path, max_bytes, mended):
+            last = block.rstrip(PADDING)[-1:] or last
+        if last in (b"}", b"]"):  # Not merely cut short.
+            with suppress(TraceError):
+                return read(_with_quotes_escaped(blocks(), mended), mended)
+        raise fault
+
+
+def _with_quotes_escaped(blocks: Iterable[bytes], mended: set[str]) -> Iterator[bytes]:
+    def escaped(inside: bytes) -> bytes:
+        if b'"' not in without_escapes(inside):
+            return inside
+        mended.add(STRAY_QUOTE)
+        return _BARE_QUOTE.sub(lambda match: match[1] or b'\\"', inside)
+
+    def mend(text: bytes) -> bytes:
+        text = _PYTORCH_NAME.sub(lambda match: match[1] + escaped(match[2]), text)
+        return _LOOSE_STRING.sub(lambda match: b'"' + escaped(match[1]) + match[2], text)
+
+    held = b""
+    for block in blocks:
+        held += block
+        if (cut := held.rfind(b'"ph"')) > 0:  # A place that is surely outside a string.
+            yield mend(held[:cut])
+            held = held[cut:]
+        elif len(held) > _MOST_HELD:
+            yield held
+            held = b""
+    yield mend(held)
 
 
 def without_escapes(block: bytes) -> bytes:
@@ -62,7 +135,7 @@ def _reencoded(blocks: Iterable[bytes], encoding: str, mended: set[str]) -> Iter
         yield text.encode()
 
 
-def _with_quotes_restored(blocks: Iterable[bytes], mended: set[str]) -> Iterator[bytes]:
+def _with_backslashes_escaped(blocks: Iterable[bytes], mended: set[str]) -> Iterator[bytes]:
     def restore(match: re.Match[bytes]) -> bytes:
         if not match[1]:
             return match[0]

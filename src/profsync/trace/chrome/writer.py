@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec.json import encode
 
-from profsync.trace.ids import distinct_ids
+from profsync.trace.layout import distinct_ids
 from profsync.trace.model import FULL_NAME_ARG, PS_PER_NS, Args, ArgType, Batch, Column, Kind, Name, Plane, Trace, Value
 
 _PIDS, _TIDS = range(1, 2**31), range(1, 2**32)  # To Perfetto, 0 is the kernel's idle task.

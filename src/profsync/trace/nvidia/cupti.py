@@ -1,14 +1,25 @@
-"""What the Nsight Systems and nvprof readers share: both store CUPTI's activity records, on the same kinds of track."""
+"""What the Nsight Systems and nvprof readers share: both store CUPTI's activity records in SQLite."""
 
 from __future__ import annotations
 
+import os
+import sqlite3
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-from profsync.trace.builder import NO_TIME, Index, Recorder
+from profsync import limits
+from profsync.errors import Code, TraceError
+from profsync.trace import framing
+from profsync.trace.builder import NO_TIME, Builder, Index
 from profsync.trace.model import NVTX, Kind, Plane, Progress, Trace, Track
-from profsync.trace.nvidia.database import Database, Row
 from profsync.units import format_count
+
+Row = dict[str, Any]
+
+# Each profiler's table of strings, and that table's key.
+_STRINGS = {"nsys": ("StringIds", "id"), "nvprof": ("StringTable", "_id_")}
 
 ACTIVITY = "CUPTI_ACTIVITY_KIND_"
 KERNEL_COLUMNS = "gridX gridY gridZ blockX blockY blockZ registersPerThread staticSharedMemory dynamicSharedMemory"
@@ -26,11 +37,107 @@ _ARG_NAMES = {
 }
 
 
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Database:
+    """Read-only access to a file whose tables and columns vary by version and by use."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        # Only stored tables: a view or a virtual table could compute for ever.
+        stored = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0")
+        self.tables = sorted(str(name) for (name,) in stored)
+        self.producer = next((name for name, (table, _) in _STRINGS.items() if table in self.tables), None)
+        if not self.producer and "NVTX_EVENTS" in self.tables:
+            self.producer = "nsys"
+
+    def columns(self, table: str) -> set[str]:
+        if table not in self.tables:
+            return set()
+        return {column[1] for column in self._connection.execute(f"PRAGMA table_info({_quoted(table)})")}
+
+    def count(self, table: str) -> int:
+        return int(self._connection.execute(f"SELECT count(*) FROM {_quoted(table)}").fetchone()[0])
+
+    def rows(self, table: str, numbers: str, *, strings: str = "", raw: str = "", order: str = "") -> Iterator[Row]:
+        """Select columns, named with spaces between. One that the file lacks is None, and a missing table is empty.
+
+        `numbers` come as integers, `strings` are looked up in the table of strings, and `raw` come as they are.
+        """
+        if not (present := self.columns(table)):
+            return
+        lookup, key = _STRINGS[self.producer or "nsys"]
+        selected = {name: f"CAST(t.{_quoted(name)} AS INTEGER)" for name in numbers.split() if name in present}
+        selected |= {name: f"t.{_quoted(name)}" for name in raw.split() if name in present}
+        query = f"FROM {_quoted(table)} t"
+        for number, name in enumerate(strings.split()):
+            if name in present and lookup in self.tables:
+                selected[name] = f"CAST(s{number}.value AS TEXT)"
+                query += f" LEFT JOIN {lookup} s{number} ON s{number}.{key} = t.{_quoted(name)}"
+        if keys := [f"t.{_quoted(name)}" for name in order.split() if name in present]:
+            query += f" ORDER BY {', '.join(keys)}"
+        names = f"{numbers} {strings} {raw}".split()
+        for values in self._connection.execute(f"SELECT {', '.join(selected.get(n, 'NULL') for n in names)} {query}"):
+            yield dict(zip(names, values, strict=True))
+
+
+def _check_whole(path: Path) -> None:
+    with open(path, "rb") as file:
+        header, size = file.read(100), os.fstat(file.fileno()).st_size
+    page_size = int.from_bytes(header[16:18], "big")
+    # The count of pages holds only if it was written with the last change.
+    pages = int.from_bytes(header[28:32], "big") if header[24:28] == header[92:96] else 0
+    expected = max(pages * (65536 if page_size == 1 else page_size), 512)
+    if size < expected:
+        raise framing.truncated(path, f"it has {size:,} of {expected:,} bytes")
+
+
+@contextmanager
+def open_database(path: Path) -> Iterator[Database]:
+    # Even a read-only connection can leave files beside the database, unless told that it cannot change. That would
+    # hide what a killed profiler left in its write-ahead log.
+    log = Path(f"{path}-wal")
+    has_log = log.is_file() and log.stat().st_size > 0
+    if not has_log:
+        _check_whole(path)
+    address = f"{path.resolve().as_uri()}?mode=ro{'' if has_log else '&immutable=1'}"
+    try:
+        with closing(sqlite3.connect(address, uri=True)) as connection:
+            connection.text_factory = lambda raw: raw.decode(errors="replace")
+            connection.execute("PRAGMA trusted_schema = OFF")
+            if hasattr(connection, "setlimit"):  # Python 3.11 and later.
+                connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.JSON_EVENT_BYTES)
+            yield Database(connection)
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        message = f"{path} is a damaged SQLite database: {error}"
+        raise TraceError(Code.DAMAGED, message, "copy it again as binary, or export it again") from None
+
+
+def producer_of(path: Path) -> str:
+    """Return "nsys" or "nvprof"."""
+    with open_database(path) as database:
+        if database.producer:
+            return database.producer
+        if any(table.startswith("rocpd_") for table in database.tables):
+            raise TraceError(
+                Code.NOT_A_TRACE,
+                f"{path} is a rocpd database from AMD's rocprofv3, which profsync does not read",
+                f"run `rocpd convert -i FILE.db --output-format pftrace`, then {framing.FROM_PERFETTO}",
+            )
+    raise TraceError(
+        Code.NOT_A_TRACE,
+        f"{path} is a SQLite database, but from neither Nsight Systems nor nvprof",
+        "give a file made by `nsys export --type sqlite` or by `nvprof -o`",
+    )
+
+
 class Timeline:
     """Puts rows on tracks. A pid or tid is None where the file does not say."""
 
-    def __init__(self, database: Database, recorder: Recorder, progress: Progress) -> None:
-        self.recorder = recorder
+    def __init__(self, database: Database, builder: Builder, progress: Progress) -> None:
+        self.builder = builder
         self.process_names: dict[int | None, str] = {}
         self.thread_names: dict[tuple[int | None, int | None], str] = {}
         self._database, self._progress = database, progress
@@ -59,13 +166,11 @@ class Timeline:
     def add(self, track: int, row: Row, name: str, category: str, shown: str = "", **args: Any) -> None:
         start, end = row["start"], row["end"]
         if start is None or (start == 0 and not end):  # CUPTI writes zeros for work that it could not time.
-            self.recorder.dropped[NO_TIME] += 1
+            self.builder.dropped[NO_TIME] += 1
             return
         args |= {arg: row[column] for column, arg in _ARG_NAMES.items() if row.get(column) is not None}
-        name_index = self.recorder.names[name, "" if shown == name else shown, category]
-        self.recorder.add(
-            track, Kind.INSTANT if end is None else Kind.SPAN, name_index, start, (end or 0) - start, args
-        )
+        name_index = self.builder.names[name, "" if shown == name else shown, category]
+        self.builder.add(track, Kind.INSTANT if end is None else Kind.SPAN, name_index, start, (end or 0) - start, args)
 
     def add_kernel(self, pid: int | None, row: Row, name: str, shown: str) -> None:
         shapes = {shape: [row[shape + axis] for axis in "XYZ"] for shape in ("grid", "block")}
@@ -95,8 +200,8 @@ class Timeline:
         """Add a range, or with no end a mark. Each domain has its own stack of ranges, and so its own track."""
         purpose = "NVTX" if tid is None else f"NVTX {args['domain']}" if "domain" in args else ""
         kind, duration = (Kind.INSTANT, 0) if end is None else (Kind.SPAN, end - start)
-        self.recorder.add(
-            self.thread(pid, tid, purpose), kind, self.recorder.names[name, "", NVTX], start, duration, args
+        self.builder.add(
+            self.thread(pid, tid, purpose), kind, self.builder.names[name, "", NVTX], start, duration, args
         )
 
     def add_unfinished_nvtx(self, pid: int | None, name: str, start: int, args: dict[str, Any]) -> None:
@@ -108,19 +213,19 @@ class Timeline:
     def finish(self, epoch_ns: int = 0) -> Trace:
         remarks = []
         if self._unfinished:
-            last = max(self.recorder.last_ns(), *(start for _, _, start, _ in self._unfinished))
+            last = max(self.builder.last_ns(), *(start for _, _, start, _ in self._unfinished))
             for pid, name, start, args in self._unfinished:
-                track, name_index = self.thread(pid, None, "NVTX with no end"), self.recorder.names[name, "", NVTX]
-                self.recorder.add(track, Kind.SPAN, name_index, start, last - start, args | {"unfinished": 1})
+                track, name_index = self.thread(pid, None, "NVTX with no end"), self.builder.names[name, "", NVTX]
+                self.builder.add(track, Kind.SPAN, name_index, start, last - start, args | {"unfinished": 1})
             count = format_count(len(self._unfinished), "NVTX range")
             remarks.append(f"no end was recorded for {count}: each is shown until the trace ends, on a separate track")
-        self.recorder.dropped.update({f"rows of {table}": count for table, count in self._unread.items() if count})
+        self.builder.dropped.update({f"rows of {table}": count for table, count in self._unread.items() if count})
         owners: Index[tuple[int | None, int | None]] = Index()  # By device, or on the host by pid.
         tracks = [
             self._track(owners[device, pid if device is None else None], device, pid, tid, purpose)
             for device, pid, tid, purpose in self._tracks
         ]
-        return self.recorder.finish(
+        return self.builder.finish(
             [self._plane(*owner) for owner in owners], tracks, epoch_ns=epoch_ns, remarks=remarks
         )
 

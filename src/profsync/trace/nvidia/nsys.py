@@ -8,11 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from profsync.trace.builder import NO_TIME, Recorder
+from profsync.trace.builder import NO_TIME, Builder, open_scratch
 from profsync.trace.model import Progress, Trace
-from profsync.trace.nvidia.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Timeline
-from profsync.trace.nvidia.database import Database, Row, open_database
-from profsync.trace.scratch import open_scratch
+from profsync.trace.nvidia.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Database, Row, Timeline, open_database
 
 # Values of NVTX_EVENTS.eventType. The second of each pair is the same thing imported from a text file.
 _MARKS, _START_END_RANGES = (34, 65), (60, 71)
@@ -65,7 +63,7 @@ def _read_nvtx(database: Database, timeline: Timeline) -> None:
             if isinstance(value := row[column], int | str) or (isinstance(value, float) and math.isfinite(value)):
                 args["payload"] = value
         if row["start"] is None:
-            timeline.recorder.dropped[NO_TIME] += 1
+            timeline.builder.dropped[NO_TIME] += 1
         elif row["eventType"] in _MARKS:
             timeline.add_nvtx(pid, tid, _nvtx_text(row), row["start"], None, args)
         elif row["end"] is None or row["end"] < row["start"]:
@@ -112,7 +110,7 @@ def _read_calls(database: Database, timeline: Timeline) -> None:
 def open_nsys(path: Path, progress: Progress) -> Iterator[Trace]:
     with open_scratch() as scratch:
         with open_database(path) as database:
-            timeline = Timeline(database, Recorder(scratch), progress)
+            timeline = Timeline(database, Builder(scratch), progress)
             _read_names(database, timeline)
             _read_nvtx(database, timeline)
             _read_calls(database, timeline)

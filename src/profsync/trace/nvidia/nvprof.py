@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from profsync.trace.builder import NO_TIME, Recorder
+from profsync.trace.builder import NO_TIME, Builder, open_scratch
 from profsync.trace.model import Progress, Trace
-from profsync.trace.nvidia.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Timeline
-from profsync.trace.nvidia.database import Database, Row, open_database
-from profsync.trace.scratch import open_scratch
+from profsync.trace.nvidia.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Database, Row, Timeline, open_database
 
 _INSTANT, _START, _END = 1, 2, 4  # A marker's flags.
 _PROCESS, _THREAD = 1, 2  # What an objectId identifies.
@@ -95,7 +93,7 @@ def _read_markers(timeline: Timeline) -> None:
         pid, tid = _ids(row)
         key, flags = (pid, row["id"]), row["flags"] or _INSTANT
         if row["timestamp"] is None:
-            timeline.recorder.dropped[NO_TIME] += 1
+            timeline.builder.dropped[NO_TIME] += 1
         elif flags & _START:
             starts.setdefault(key, []).append(row)
         elif not flags & _END:
@@ -108,7 +106,7 @@ def _read_markers(timeline: Timeline) -> None:
             name, time, args = parts(start)
             timeline.add_nvtx(pid, tid if _ids(start)[1] == tid else None, name, time, row["timestamp"], args)
         else:
-            timeline.recorder.dropped["NVTX ends with no start"] += 1
+            timeline.builder.dropped["NVTX ends with no start"] += 1
     for (pid, _), rows in starts.items():
         for row in rows:
             timeline.add_unfinished_nvtx(pid, *parts(row))
@@ -145,7 +143,7 @@ def _read_gpu(database: Database, timeline: Timeline) -> None:
 def open_nvprof(path: Path, progress: Progress) -> Iterator[Trace]:
     with open_scratch() as scratch:
         with open_database(path) as database:
-            timeline = Timeline(database, Recorder(scratch), progress)
+            timeline = Timeline(database, Builder(scratch), progress)
             _read_names(database, timeline)
             _read_markers(timeline)
             pids = _read_calls(timeline)

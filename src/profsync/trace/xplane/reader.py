@@ -14,10 +14,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from profsync import limits
-from profsync.errors import Code, TraceError
 from profsync.trace import framing
 from profsync.trace.framing import EventRun, Field, Malformed
 from profsync.trace.model import (
+    FAR_EVENTS,
     LONGEST_NS,
     NO_STATS,
     PS_PER_NS,
@@ -31,10 +31,10 @@ from profsync.trace.model import (
     Trace,
     Track,
     Value,
+    choose_origin,
 )
-from profsync.trace.plane_names import device_of
-from profsync.trace.timebase import FAR_EVENTS, choose_origin
 from profsync.trace.xplane import schema
+from profsync.trace.xplane.schema import device_of
 from profsync.trace.xplane.wire import Buffer, event_ends
 
 # Remembering where events end speeds up each pass, and costs a byte or two for each, up to this many.
@@ -139,7 +139,6 @@ class _Reader:
     def _read_plane(self, plane: Field) -> None:
         name, id_ = "", 0
         lines: list[_Line] = []
-        stats = []
         keys: dict[int, str] = {}
         for field in framing.fields(self.file, plane, framing.XPLANE):
             if field.number == framing.ID:
@@ -151,8 +150,8 @@ class _Reader:
             elif field.number == framing.STAT_METADATA:
                 entry = self._parse("Entry", field)
                 keys[entry.id] = entry.value.name.decode(errors="replace")
-            elif field.number == framing.PLANE_STATS:
-                stats.append(self._parse("Stat", field))
+        parts = () if name == schema.SCOPE_PLANE else framing.fields(self.file, plane, framing.XPLANE)
+        stats = (self._parse("Stat", part) for part in parts if part.number == framing.PLANE_STATS)
         verbatim = None if lines else partial(self._blocks, plane)
         self.planes.append(Plane(name, id_, device_of(name), _stat_values(stats, keys), verbatim))
         if lines:
@@ -173,9 +172,6 @@ class _Reader:
                 numbers[part.number] = _signed(part.value)
         if not runs:
             return []
-        if any(run.end - run.start > limits.JSON_EVENT_BYTES for run in runs):
-            message = f"{self.path} has an event over the limit of 64 MiB"
-            raise TraceError(Code.LIMIT_EXCEEDED, message, "record it again with smaller args")
         id_ = numbers.get(framing.DISPLAY_ID) or numbers.get(framing.ID, 0)
         self.tracks.append(Track(len(self.planes), id_, texts.get(framing.DISPLAY_NAME) or texts.get(framing.NAME, "")))
         return [_Line(len(self.tracks) - 1, numbers.get(framing.TIMESTAMP_NS, 0), runs)]

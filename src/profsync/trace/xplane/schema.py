@@ -1,28 +1,27 @@
-"""What the XPlane reader and writer share: events' tags, and the messages that are few enough to leave to protobuf."""
+"""What an XPlane's reader, writer and check share: its messages, and the names that mean something to viewers."""
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
-from profsync.messages import declare
 from profsync.trace.framing import FIXED64, SIZED, VARINT
-from profsync.trace.model import ArgType
 
 # An XEvent's fields. An XStat has ID_TAG too, and one of VALUE_TAGS.
 ID_TAG, OFFSET_TAG, DURATION_TAG, OCCURRENCES_TAG = (number << 3 | VARINT for number in (1, 2, 3, 5))
 STAT_TAG = 4 << 3 | SIZED
-VALUE_TAGS = {
-    type_: type_ << 3 | wire
-    for type_, wire in (
-        (ArgType.FLOAT, FIXED64),
-        (ArgType.UINT, VARINT),
-        (ArgType.INT, VARINT),
-        (ArgType.TEXT, SIZED),
-        (ArgType.BYTES, SIZED),
-        (ArgType.REF, VARINT),
-    )
+VALUE_TAGS = {  # By field number, which is also the ArgType.
+    number: number << 3 | wire for number, wire in enumerate((FIXED64, VARINT, VARINT, SIZED, SIZED, VARINT), 2)
 }
+
+HOST_PLANE = "/host:CPU"
+SCOPE_PLANE = "/host:__ScopeRangeCallStack__"  # XLA's tree of scopes on a GPU: a nameless stat for each.
+_DEVICE = re.compile(r"/device:((?:GPU|TPU):\d.*|CUSTOM:.+)", re.DOTALL)
+# Planes in which profilers leave data for the viewer's other tools.
+_BOOKKEEPING = re.compile(
+    rf"Task Environment|Host CPUs|/host:(metadata|tfstreamz|Tfstreamz)|{SCOPE_PLANE}|Scope Range.*|#Chip.*"
+)
 
 CATEGORY_STAT = "cat"
 TASK_PLANE = "Task Environment"
@@ -34,9 +33,21 @@ class Unsigned(int):
     """A stat that was a uint64, and must be written as one again: the viewer's tools read each stat as one type."""
 
 
+def device_of(plane_name: str) -> str | None:
+    """Return `GPU:0` for `/device:GPU:0`, and None for a name that is not a device's."""
+    match = _DEVICE.fullmatch(plane_name)
+    return match[1] if match else None
+
+
+def is_bookkeeping(plane_name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(plane_name))
+
+
 @cache
 def messages() -> dict[str, Any]:
     """Names are declared as bytes, since protobuf would refuse a whole message for one that is not UTF-8."""
+    from profsync.messages import declare
+
     return declare(
         "profsync.xplane",
         {
@@ -59,5 +70,9 @@ def messages() -> dict[str, Any]:
             },
             # An XStatMetadata is an XEventMetadata as far as its id and name go.
             "Entry": {1: "int64 id", 2: "Metadata value"},
+            # These are only for the check. The reader decodes events with numpy.
+            "Event": {1: "int64 id", 2: "int64 offset", 3: "int64 duration", 4: "repeated Stat stats"},
+            "Line": {4: "repeated Event events"},
+            "Plane": {4: "repeated Entry names", 5: "repeated Entry keys", 6: "repeated Stat stats"},
         },
     )

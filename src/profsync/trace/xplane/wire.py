@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profsync.trace.framing import EVENT_TAG, FIXED32, FIXED64, SIZED, VARINT, Malformed, varint
+from profsync.trace.framing import EVENT_TAG, FIXED32, SIZED, VARINT, Malformed, varint
 from profsync.trace.model import Column
 
 _U = np.uint64
+# By wire type. Types 3 and 4 bracket a group, which no profiler writes. Protobuf, and so the check, steps over one.
+_WIDTHS = np.array([0, 8, 0, 0, 0, 4])
 _PADDING = bytes(32)
 _VARINT_STEPS = np.array([1 << bits for bits in range(7, 64, 7)], _U)
 _SQUEEZES = np.array(
@@ -105,10 +107,10 @@ class Buffer:
                     raise Malformed("a field overruns its event")
                 after += length
             if (fixed := np.flatnonzero((wire != VARINT) & ~sized)).size:
-                if not ((wire[fixed] == FIXED64) | (wire[fixed] == FIXED32)).all():
+                if wire.max() > FIXED32:
                     raise Malformed("an event has a field of no known type")
                 value[fixed] = self._words[at[fixed]].view(np.int64)
-                after[fixed] = at[fixed] + np.where(wire[fixed] == FIXED64, 8, 4)
+                after[fixed] = at[fixed] + _WIDTHS[wire[fixed]]
             if (after > end).any():
                 raise Malformed("a field overruns its event")
             yield Fields(message, tag, value, after)
@@ -127,8 +129,8 @@ class Buffer:
             if tag & 7 in (VARINT, SIZED):
                 value, at = varint(self.data, at)
                 at += value if tag & 7 == SIZED else 0
-            elif tag & 7 in (FIXED64, FIXED32):
-                value, at = int(self._words[at]), at + (8 if tag & 7 == FIXED64 else 4)
+            elif tag & 7 <= FIXED32:
+                value, at = int(self._words[at]), at + int(_WIDTHS[tag & 7])
             else:
                 raise Malformed("an event has a field of no known type")
             if at > end:

@@ -12,11 +12,10 @@ import numpy as np
 from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
-from profsync.trace.builder import Index
+from profsync.trace.builder import Index, Shelves, open_scratch
+from profsync.trace.layout import PlaneLayout, lay_out
 from profsync.trace.model import PS_PER_NS, ArgType, Batch, Column, Kind, Trace, Value, is_any
-from profsync.trace.scratch import Shelves, open_scratch
 from profsync.trace.xplane import schema
-from profsync.trace.xplane.layout import PlaneLayout, lay_out
 from profsync.trace.xplane.wire import copy_ranges, put_fields, varint_sizes
 
 _UNSUPPORTED = {Kind.FLOW: "flow events (arrows)", Kind.OBJECT: "object events", Kind.OTHER: "events of other types"}
