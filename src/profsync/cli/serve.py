@@ -6,11 +6,11 @@ from typing import Annotated
 
 from profsync import names
 from profsync.capturing.spool import DEFAULT_SPOOL
+from profsync.child import default_memory_cap
 from profsync.cli import lifetime, options
 from profsync.cli.options import setting
 from profsync.errors import UsageError
 from profsync.logdir.location import DEFAULT_LOGDIR
-from profsync.shipping.isolation import default_memory_cap
 from profsync.sidecar.config import Config
 from profsync.sidecar.rule import TriggerSettings, parse_rule
 from profsync.units import parse_size, parse_time

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from profsync import limits
+from profsync.child import ChildRunner, time_for
 from profsync.errors import Code, Problem, ProfsyncError, TraceError, problem_of
 from profsync.logdir import tombstones
 from profsync.logdir.layout import CHROME, JSON_TRACES, XPLANE, Run
@@ -15,7 +16,6 @@ from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.publish import Placement, RunFolder, holding
 from profsync.results import ConvertResult
 from profsync.shipping.check import check, is_doubtful
-from profsync.shipping.isolation import Isolation
 from profsync.store.base import Store
 
 # What is wrong with the file itself. Trying again is pointless until it changes.
@@ -28,11 +28,11 @@ _RISKY_BYTES = 256 * limits.KIB
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How to deliver. With an `isolation`, deriving runs in a child process."""
+    """How to deliver. With a `child`, deriving runs in a child process."""
 
     derive: bool = True
     chrome_trace: bool = False
-    isolation: Isolation | None = None
+    child: ChildRunner | None = None
     max_json_bytes: int = limits.JSON_BYTES
     count_up_to: int = 8 * limits.MIB
     skip_pruned: bool = False
@@ -95,11 +95,11 @@ def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery
             about = replace(parcel.about, events=result.events if suffix == XPLANE else parcel.about.events)
             parcel = Parcel(parcel.host, (*parcel.items, derived), about)
             delivery.warnings += result.warnings
-        except TraceError as error:
+        except ProfsyncError as error:
             if error.code in CONTENT_CODES and unproven:
                 delivery.rejected[original.suffix] = error.problem
                 parcel = _without(parcel, original)
-            elif error.code is Code.IO_ERROR:
+            elif error.code in (Code.IO_ERROR, Code.LOGDIR_UNAVAILABLE, Code.LOGDIR_UNSAFE, Code.DRAINING, Code.BUSY):
                 raise
             else:
                 delivery.derive_error = error.problem
@@ -177,9 +177,13 @@ def _missing(folder: RunFolder, planned: Placement, parcel: Parcel, policy: Poli
 
 
 def _convert(source: Path, target: Path, policy: Policy) -> ConvertResult:
-    if policy.isolation:
-        result: ConvertResult = policy.isolation.call(
-            "profsync.trace.convert:convert", source, target, max_json_bytes=policy.max_json_bytes
+    if policy.child:
+        result: ConvertResult = policy.child.call(
+            "profsync.trace.convert:convert",
+            source,
+            target,
+            timeout=time_for(source.stat().st_size),
+            max_json_bytes=policy.max_json_bytes,
         )
         return result
     from profsync.trace.convert import convert
@@ -199,7 +203,7 @@ class _Attempts:
     policy: Policy
 
     def run(self, convert: Callable[[], ConvertResult]) -> ConvertResult:
-        if self.policy.isolation is None:
+        if self.policy.child is None:
             return convert()
         for attempt in range(self.planned.receipt.derive_attempts, _MAX_ATTEMPTS):
             if self.original.size > _RISKY_BYTES:

@@ -61,7 +61,7 @@ class Lanes:
             except Exception as error:
                 problem = problem_of(error)
                 tracked.failures += 1
-                if problem.code not in (Code.TRUNCATED, Code.CANCELLED):
+                if problem.code not in (Code.TRUNCATED, Code.DRAINING):
                     self._journal.count("shipping_errors")
                     self._journal.error(problem, topic=problem.code.value)
                 # On the second, so that a long backlog is retried in few passes.

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from profsync.child import ChildRunner, default_memory_cap
 from profsync.errors import Code, LogdirError, Problem, problem_of
 from profsync.logdir.location import Location, open_logdir, open_store
 from profsync.shipping.backlog import Backlog
 from profsync.shipping.caps import Caps
 from profsync.shipping.courier import Courier
 from profsync.shipping.deliver import Policy
-from profsync.shipping.isolation import Isolation, default_memory_cap
 from profsync.shipping.journal import Journal
 from profsync.shipping.lanes import Lanes
 from profsync.shipping.scan import Bundle
@@ -221,8 +221,8 @@ def watching(
     grace: float = 20.0,
 ) -> Iterator[None]:
     """Ship in the background, and on the way out, drain for up to `grace` seconds."""
-    isolation = Isolation(default_memory_cap())
-    policy = Policy(chrome_trace=chrome_trace, isolation=isolation, max_json_bytes=max_json_bytes)
+    child = ChildRunner(default_memory_cap())
+    policy = Policy(chrome_trace=chrome_trace, child=child, max_json_bytes=max_json_bytes)
     courier = Courier(open_store(source), open_logdir(logdir), policy)
     watcher = Watcher(courier, Journal(), interval=interval, remove_shipped=remove_shipped)
     if remove_shipped:
@@ -237,4 +237,4 @@ def watching(
         watcher.drain(time.monotonic() + grace)
     finally:
         watcher.stop()
-        isolation.close()
+        child.close()

@@ -38,9 +38,7 @@ def build_app(parts: Parts) -> ASGIApp:
 
     v1 = APIRouter(prefix="/v1", responses=documented(401, 403, 413, 422, 500))
     v1.include_router(capture_routes(parts.jobs, config.max_duration))
-    v1.include_router(
-        run_routes(Runs(parts.watcher.courier.logdir, parts.jobs, parts.isolation, config.max_json_bytes))
-    )
+    v1.include_router(run_routes(Runs(parts.watcher.courier.logdir, parts.jobs, parts.child, config.max_json_bytes)))
 
     @v1.get("/status", response_model=status.Status)
     def get_status() -> Response:

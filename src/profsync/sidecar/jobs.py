@@ -20,11 +20,11 @@ from profsync.capturing.hunt import take
 from profsync.capturing.recorder import Recorder, Recording, Start
 from profsync.capturing.settings import Settings
 from profsync.capturing.spool import JobFolder, Spool
+from profsync.child import ChildRunner, time_for
 from profsync.errors import CaptureError, Code, ProfsyncError, TraceError, UsageError
 from profsync.limits import MIB
 from profsync.logdir.layout import CHROME, XPLANE
 from profsync.shipping.check import check
-from profsync.shipping.isolation import Isolation
 from profsync.shipping.journal import Journal
 from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
@@ -48,7 +48,7 @@ class Busy(ProfsyncError):
 
 
 class Jobs:
-    def __init__(self, config: Config, watcher: Watcher, journal: Journal, isolation: Isolation) -> None:
+    def __init__(self, config: Config, watcher: Watcher, journal: Journal, child: ChildRunner) -> None:
         self.pod = names.safe_name(config.pod or os.uname().nodename)
         self.spool = Spool(config.spool, config.worker_spool, required=True)
         # Every replica's worker is at localhost, so that would name none of them.
@@ -57,7 +57,7 @@ class Jobs:
         self._config = config
         self._watcher = watcher
         self._journal = journal
-        self._isolation = isolation
+        self._child = child
         self._lock = threading.RLock()
         self._jobs: dict[str, Job] = {}
         self._latest: Job | None = None
@@ -176,7 +176,12 @@ class Jobs:
             profiler.close()
 
     def _examine(self, trace: Path, threshold_ms: float) -> Any:
-        return self._isolation.call("profsync.analysis.slowest:slowest_request", trace, threshold_ms=threshold_ms)
+        return self._child.call(
+            "profsync.analysis.slowest:slowest_request",
+            trace,
+            timeout=time_for(trace.stat().st_size),
+            threshold_ms=threshold_ms,
+        )
 
     def _adopt(self, folder: JobFolder) -> None:
         intent, trace = folder.intent, _whole_trace(folder)

@@ -6,11 +6,11 @@ import logging
 import threading
 import time
 
+from profsync.child import ChildRunner
 from profsync.errors import UsageError, problem_of
 from profsync.logdir.location import check_writable, is_url, open_logdir
 from profsync.shipping.courier import Courier
 from profsync.shipping.deliver import Policy
-from profsync.shipping.isolation import Isolation
 from profsync.shipping.journal import Journal
 from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
@@ -29,11 +29,9 @@ class Parts:
             raise UsageError("--spool must be a folder", "to copy from a bucket, use: profsync sync URL LOGDIR --watch")
         self.config = config
         self.journal = Journal()
-        self.isolation = Isolation(config.child_memory)
+        self.child = ChildRunner(config.child_memory)
         logdir = open_logdir(config.logdir)
-        policy = Policy(
-            chrome_trace=config.chrome_trace, isolation=self.isolation, max_json_bytes=config.max_json_bytes
-        )
+        policy = Policy(chrome_trace=config.chrome_trace, child=self.child, max_json_bytes=config.max_json_bytes)
         self.watcher = Watcher(
             Courier(FolderStore(config.spool), logdir, policy),
             self.journal,
@@ -42,7 +40,7 @@ class Parts:
             is_spool=True,
             spool_cap=config.spool_cap,
         )
-        self.jobs = Jobs(config, self.watcher, self.journal, self.isolation)
+        self.jobs = Jobs(config, self.watcher, self.journal, self.child)
         self.trigger = None
         if config.trigger:
             self.trigger = Trigger(config.trigger, self.jobs, logdir, self.journal, config.max_duration)
@@ -67,7 +65,7 @@ class Parts:
     def stop(self) -> None:
         self._stopping.set()
         self.watcher.stop()
-        self.isolation.close()
+        self.child.close()
 
     def _try_logdir(self) -> None:
         """Say now if it is unusable, and not first in the middle of an incident."""

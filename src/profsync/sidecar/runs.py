@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profsync.capturing.recorder import Recording
+from profsync.child import ChildRunner, time_for
 from profsync.errors import Code, ProfsyncError
 from profsync.logdir import catalog, receipts
 from profsync.logdir.catalog import FileInfo, HostInfo, RunInfo
 from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, is_profile_file, join
 from profsync.logdir.parcel import Item
 from profsync.logdir.publish import RunFolder
-from profsync.shipping.isolation import Isolation
 from profsync.sidecar.jobs import Jobs
 from profsync.store.base import Store
 
@@ -54,10 +54,10 @@ def checked_run(prefix: str, name: str) -> Run:
 class Runs:
     """Methods that take a Run touch the logdir, and can hang."""
 
-    def __init__(self, logdir: Store, jobs: Jobs, isolation: Isolation, max_json_bytes: int) -> None:
+    def __init__(self, logdir: Store, jobs: Jobs, child: ChildRunner, max_json_bytes: int) -> None:
         self._logdir = logdir
         self._jobs = jobs
-        self._isolation = isolation
+        self._child = child
         self._max_json_bytes = max_json_bytes
 
     def page(self, prefix: str | None, after: str | None, limit: int) -> RunPage:
@@ -94,8 +94,13 @@ class Runs:
         with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
             page = Path(scratch, "report.html") if as_html else None
             source = self._local_copy(run, Path(scratch, run.name))
-            report = self._isolation.call(
-                "profsync.analysis.report:report", source, html=page, max_json_bytes=self._max_json_bytes
+            size = sum(file.stat().st_size for file in (source.iterdir() if source.is_dir() else [source]))
+            report = self._child.call(
+                "profsync.analysis.report:report",
+                source,
+                timeout=time_for(size),
+                html=page,
+                max_json_bytes=self._max_json_bytes,
             )
             text = page.read_text("utf-8") if page else json.dumps(report, default=dataclasses.asdict)
         # The reader knows the run's place in the logdir, and not the copy's.
