@@ -16,7 +16,10 @@ from tests.support import environments
 
 
 def available():
-    return sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if "\ndef main(" in path.read_text())
+    folder = Path(__file__).parent
+    files = {path.stem: path for path in folder.glob("[a-z]*.py")}
+    packages = {path.parent.name: path for path in folder.glob("*/__init__.py")}
+    return sorted(name for name, path in (files | packages).items() if "\ndef main(" in path.read_text())
 
 
 def main():

@@ -1,0 +1,156 @@
+"""Plant one cause in a PyTorch training loop on CPU, with gloo between its ranks."""
+
+import dataclasses
+import gc
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import models
+import torch
+import torch._inductor.config  # The profiler imports this as it starts, which would take a second in every fork.
+from torch import distributed, profiler
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+WARM_UP = 3
+
+
+def _remote_lookup(seconds):
+    time.sleep(float(seconds[0]))
+    return torch.ones(())
+
+
+class Ops:
+    scope = staticmethod(profiler.record_function)
+    mean = staticmethod(torch.mean)
+    relu = staticmethod(torch.relu)
+    tanh = staticmethod(torch.tanh)
+
+    @staticmethod
+    def gather(table, ids):
+        return functional.embedding(ids, table)
+
+    @staticmethod
+    def softmax(x):
+        return x.softmax(-1)
+
+    @staticmethod
+    def transpose(x):
+        return x.mT
+
+    @staticmethod
+    def convolve(x, kernel):
+        return functional.conv2d(x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1), padding=1).permute(0, 2, 3, 1)
+
+    @staticmethod
+    def join_last_axes(x):
+        return x.flatten(2)
+
+    @staticmethod
+    def lookup(seconds, name):
+        return getattr(torch.ops.features, name)(seconds)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: models.Model
+    steps: int
+    ranks: int = 1
+    loader_workers: int = 0
+    read_s: float = 0  # What reading a batch takes.
+    slow_steps: tuple = ()  # In these the model's lookup takes `lookup_s`.
+    lookup_s: float = 0
+    shared_floats: int = 2000  # What the ranks sum in each step.
+    straggler: int | None = None
+    straggler_read_s: float = 0
+    straggler_times_the_rows: int = 1
+
+
+class Batches(Dataset):
+    def __init__(self, job, rank):
+        self.job, straggles = job, rank == job.straggler
+        self.rows = job.model.rows * (job.straggler_times_the_rows if straggles else 1)
+        self.read_s = job.straggler_read_s if straggles else job.read_s
+
+    def __len__(self):
+        return 2 * (WARM_UP + self.job.steps)
+
+    def __getitem__(self, number):
+        if self.read_s:
+            time.sleep(self.read_s)
+        hard = self.job.lookup_s if number - WARM_UP in self.job.slow_steps else 0
+        return self.job.model.inputs(self.rows, hard=hard)
+
+
+def train(job, rank, meeting, folder):
+    """Run one rank, and return its steps as its own clock saw them."""
+    torch.set_num_threads(1)
+    if job.ranks > 1:
+        distributed.init_process_group("gloo", init_method=meeting.as_uri(), rank=rank, world_size=job.ranks)
+    if job.model.side:
+        library = torch.library.Library("features", "DEF")
+        library.define(f"{job.model.side_name}(Tensor seconds) -> Tensor")
+        library.impl(job.model.side_name, _remote_lookup, "CPU")
+    weights = {key: torch.from_numpy(value).requires_grad_() for key, value in job.model.weights().items()}
+    optimizer, shared = torch.optim.SGD(weights.values(), lr=1e-4), torch.zeros(job.shared_floats)
+    batches = iter(DataLoader(Batches(job, rank), batch_size=None, num_workers=job.loader_workers))
+    gc.freeze()
+
+    steps = []
+    schedule = profiler.schedule(wait=WARM_UP - 1, warmup=1, active=job.steps, repeat=1)
+    write = profiler.tensorboard_trace_handler(str(folder), worker_name=f"rank{rank}", use_gzip=True)
+    with profiler.profile(schedule=schedule, on_trace_ready=write) as profile:
+        for number in range(-WARM_UP, job.steps):
+            start = time.monotonic()
+            inputs = next(batches)
+            loaded = time.monotonic()
+            optimizer.zero_grad()
+            job.model.forward(Ops, weights, *inputs).square().mean().backward()
+            computed = time.monotonic()
+            if job.ranks > 1:
+                distributed.all_reduce(shared)
+            parts = {"loading": loaded - start, "collective": time.monotonic() - computed}
+            optimizer.step()
+            kind = "planted" if number in job.slow_steps else "usual"
+            steps.append({"kind": kind, "due": start, "start": start, "end": time.monotonic(), **parts})
+            profile.step()
+    if job.ranks > 1:
+        distributed.barrier()
+    return steps[WARM_UP:]
+
+
+def plant(random, cause):
+    model, steps = models.draw(random, mflop=(80, 140)), random.randint(20, 30)
+    if cause == "healthy":
+        ranks = random.randint(1, 2)
+        return Job(model, steps + 10, ranks, loader_workers=random.randint(0, 2 - ranks))
+    if cause == "slow_op":
+        slow_steps = tuple(random.sample(range(steps + 20), random.randint(2, 4)))
+        model = model.with_side("lookup", random)
+        return Job(model, steps + 20, slow_steps=slow_steps, lookup_s=random.uniform(0.08, 0.15))
+    if cause == "input_pipeline":  # Storage is slow, and there are too few workers to hide it.
+        workers = random.randint(0, 2)
+        return Job(model, steps, loader_workers=workers, read_s=random.uniform(0.03, 0.06) * max(1, workers))
+    if cause == "communication":  # The gradients of a big table are summed in every step.
+        return Job(model, steps // 2, ranks=2, shared_floats=random.randint(12, 20) * 10**6)
+    ranks = random.randint(2, 3)
+    job = Job(model, steps // 2, ranks, straggler=random.randrange(ranks))
+    if random.random() < 0.5:  # Its disk is slow, or its shard holds more.
+        return dataclasses.replace(job, straggler_read_s=random.uniform(0.04, 0.09))
+    return dataclasses.replace(job, straggler_times_the_rows=random.randint(5, 8))
+
+
+def record(random, cause, settings, folder):
+    job, meeting = plant(random, cause), Path(tempfile.mkdtemp()) / "meeting"
+    with ProcessPoolExecutor(max(1, job.ranks - 1), multiprocessing.get_context("fork")) as pool:
+        others = [pool.submit(train, job, rank, meeting, folder) for rank in range(1, job.ranks)]
+        ranks = [train(job, 0, meeting, folder), *(other.result() for other in others)]
+    facts = {key: value for key, value in dataclasses.asdict(job).items() if key != "ranks"}
+    if job.model.side:
+        facts["subjects"] = [job.model.side_name]
+    if cause == "straggler":
+        facts["subjects"] = [f"rank{job.straggler}", f"rank {job.straggler}"]
+    return {**facts, "world_size": job.ranks, "calls": ranks[0], "ranks": ranks}
