@@ -133,7 +133,7 @@ def plant(random, cause):
         return Job(model, steps + 20, slow_steps=slow_steps, lookup_s=random.uniform(0.08, 0.15))
     if cause == "input_pipeline":  # Storage is slow, and there are too few workers to hide it.
         workers = random.randint(0, 2)
-        return Job(model, steps, loader_workers=workers, read_s=random.uniform(0.03, 0.06) * max(1, workers))
+        return Job(model, steps, loader_workers=workers, read_s=random.uniform(0.05, 0.08) * max(1, workers))
     if cause == "communication":  # The gradients of a big table are summed in every step.
         return Job(model, steps // 2, ranks=2, shared_floats=random.randint(12, 20) * 10**6)
     ranks = random.randint(2, 3)

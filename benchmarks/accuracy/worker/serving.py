@@ -56,14 +56,14 @@ class Plants:
         stretch = SECONDS * (last - first) / count
         return [SECONDS * first + stretch * (index + self.random.uniform(0, 0.5)) for index in range(count)]
 
-    def plan(self, requests, rate, planted=(), *, mix=None, meanwhile=None):
-        """`mix` weighs the kinds of the ordinary stream, and `planted` adds arrivals to it."""
+    def plan(self, requests, rate, extra=(), *, mix=None, meanwhile=None):
+        """`mix` weighs the kinds of the ordinary stream, and `extra` adds arrivals to it."""
         mix = mix or {"usual": 1}
         rate = self.facts["rate"] = self.settings.get("rate", rate)
         self.random.seed(f"{self.random.random()} {self.settings.get('arrivals')}")
         arrivals = traffic.arrivals(self.random, rate, SECONDS, list(mix), list(mix.values()))
         facts = self.facts | {"root_span": self.root}
-        return traffic.Plan(requests, [*arrivals, *planted], SECONDS, self.threads, facts, meanwhile)
+        return traffic.Plan(requests, [*arrivals, *extra], SECONDS, self.threads, facts, meanwhile)
 
     def now_and_then(self, usual, planted):
         moments = self.moments(self.random.randint(3, 6))
@@ -98,11 +98,12 @@ class Plants:
         return min(trials, key=lambda trial: abs(trial["times_slower"] - 1.25))
 
     def two_models(self):
-        """A twelfth of the traffic goes to a model several times as big. Nothing is wrong."""
+        """A few of the requests go to a model several times as big. Nothing is wrong."""
         small = models.draw(self.random, mflop=(60, 100))
         _, other = self.load(models.draw(self.random, mflop=(500, 800), unlike=small))
         _, usual = self.load(small)
-        return self.plan({"usual": usual, "other": other}, self.rate() * 0.7, mix={"usual": 11, "other": 1})
+        others = [(self.random.uniform(0.1, SECONDS - 0.1), "other") for _ in range(self.random.randint(8, 14))]
+        return self.plan({"usual": usual, "other": other}, self.rate() * 0.7, others)
 
     def slow_op(self):
         """A lookup misses its cache, or non-max suppression meets a crowd. The input's shape is as ever."""
@@ -189,7 +190,7 @@ class Plants:
         """Batches of a few rows are padded to the smallest size allowed, which is far bigger."""
         self.facts["subjects"] = ["allowed_batch_sizes"]
         least = self.random.choice((16, 24, 32))
-        model = models.draw(self.random, mflop=(500 / least, 650 / least), rows=1)
+        model = models.draw(self.random, mflop=(400 / least, 500 / least), rows=1)
         timeout = self.random.choice((0, 500, 1000))
         return self._batching(model, [1, 2, 3], (25, 35), timeout, [least, 2 * least])
 
