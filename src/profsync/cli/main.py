@@ -5,8 +5,11 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import select
 import signal
 import sys
+import threading
+import time
 from collections.abc import Iterable
 from typing import Annotated, Any, NoReturn
 
@@ -30,6 +33,10 @@ COMMANDS = {
     "view": "view",
     "drain": "drain",
 }
+
+_ENDING = (signal.SIGINT, signal.SIGTERM)
+_EXIT_SECONDS = 3.0
+_DEAF_SECONDS = 5.0
 
 # Typer exports this base class only in releases that need Python 3.11.
 _ParseError: Any = next(base for base in typer.BadParameter.__mro__ if base.__name__ == "ClickException")
@@ -89,11 +96,47 @@ def run(args: list[str]) -> int:
     return problem.code.exit_status
 
 
+def _heed_signals() -> None:
+    """Python runs a handler only in the main thread, and does not wake that for a signal which another thread got.
+
+    So nudge it until it has answered. If it cannot, as when it is stuck on a hung mount, end the process.
+    """
+    nudges: list[int] = []
+    signal.signal(signal.SIGURG, lambda number, frame: nudges.append(number))
+    arrivals, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    main_thread = threading.get_ident()
+
+    def relay() -> None:
+        unanswered, nudged, since = 0, 0, 0.0
+        while True:
+            # The kernel keeps a signal for a main thread that is stuck, until another thread unblocks it.
+            signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING))
+            ready, _, _ = select.select([arrivals], [], [], 0.1 if unanswered else 2)
+            if len(nudges) > nudged:
+                unanswered, nudged = 0, len(nudges)
+            if ready and os.read(arrivals, 1)[0] in _ENDING:
+                unanswered, since = unanswered + 1, time.monotonic()
+            elif unanswered and not ready:
+                # To a command with a handler of its own, one signal means: end early, but keep the work.
+                may_lose_work = unanswered > 1 or signal.getsignal(signal.SIGTERM) is signal.default_int_handler
+                if may_lose_work and time.monotonic() - since > _DEAF_SECONDS:
+                    os._exit(Code.CANCELLED.exit_status)
+                signal.pthread_kill(main_thread, signal.SIGURG)
+
+    threading.Thread(target=relay, name="signals", daemon=True).start()
+
+
 def main() -> NoReturn:
     # Unwind on SIGTERM as on Ctrl-C, so that temporary files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats, less clearly, what profsync reports.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, and none is used.
+    _heed_signals()
     status = run(sys.argv[1:])
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])  # Python waits for a pool's threads, hung or not.
+    last_resort.daemon = True
+    last_resort.start()
     gc.freeze()  # Or the exit would go through them all again.
     sys.exit(status)
