@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+from concurrent import futures
 
 from profsync.errors import UsageError, missing_extra
 from profsync.logdir.layout import PROFILE
 from profsync.store.base import Store
 from profsync.store.folder import FolderStore
+from profsync.threads import in_background
 
 DEFAULT_LOGDIR = "./logs"
 
 INNER_PATH = re.compile(r"/(plugins(/profile(/[^/]+)?)?)$")
+
+_RESOLVE_SECONDS = 2.0
 
 Location = str | os.PathLike[str]
 
@@ -21,8 +25,11 @@ def is_url(location: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]*://", location) is not None
 
 
-def open_store(location: Location) -> Store:
-    """Check the spelling alone. The storage is not touched, since it may be down or hung."""
+def open_store(location: Location, *, patient: bool = False) -> Store:
+    """Check the spelling and a bucket's settings. The storage is not touched, since it may be down or hung.
+
+    A command that runs until stopped is `patient`: credentials that it cannot use yet are an outage, to sit out.
+    """
     text = os.fspath(location)
     if not text:
         raise UsageError("an empty path was given", "give a folder, or an s3://, gs:// or az:// URL")
@@ -37,15 +44,21 @@ def open_store(location: Location) -> Store:
         from profsync.store.bucket import BucketStore
     except ImportError as error:
         raise missing_extra("cloud", "a bucket") from error
-    return BucketStore(text)
+    bucket = BucketStore(text)
+    if not patient:
+        bucket.check_settings()
+    return bucket
 
 
-def open_logdir(location: Location) -> Store:
+def open_logdir(location: Location, *, patient: bool = False) -> Store:
     """Like `open_store`, but `logs/plugins/profile[/RUN]` means `logs`: runs below the former would never be shown."""
-    store = open_store(location)
-    real = store.resolved()
+    store = open_store(location, patient=patient)
+    try:
+        real = in_background("resolve", store.resolved).result(_RESOLVE_SECONDS) if patient else store.resolved()
+    except futures.TimeoutError:  # Its mount is hung, so go by the spelling.
+        real = store.location
     tail = INNER_PATH.search(real)
-    return open_store(real[: tail.start()] or "/") if tail and tail[2] else store
+    return open_store(real[: tail.start()] or "/", patient=patient) if tail and tail[2] else store
 
 
 def require_folder(store: Store) -> Store:

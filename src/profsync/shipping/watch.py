@@ -223,7 +223,7 @@ def watching(
     """Ship in the background, and on the way out, drain for up to `grace` seconds."""
     child = ChildRunner(default_memory_cap())
     policy = Policy(chrome_trace=chrome_trace, child=child, max_json_bytes=max_json_bytes)
-    courier = Courier(open_store(source), open_logdir(logdir), policy)
+    courier = Courier(open_store(source, patient=True), open_logdir(logdir, patient=True), policy)
     watcher = Watcher(courier, Journal(), interval=interval, remove_shipped=remove_shipped)
     if remove_shipped:
         watcher.survey()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -14,7 +15,17 @@ from profsync.errors import Code, LogdirError, TraceError
 if TYPE_CHECKING:
     from profsync.store.changes import Listener
 
+STAGED = re.compile(r"\..*\.profsync-[0-9a-z]{8}\.partial", re.DOTALL)
+
 Activity = Literal["writing", "closed"]  # What a file's latest event said.
+
+
+class OutOfReach(LogdirError):
+    """One folder or file is out of reach, though the store is well: it is another user's, or has an impossible name."""
+
+
+class NoSpace(LogdirError):
+    """The disk or the quota is full."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +44,11 @@ class Entry:
     @property
     def name(self) -> str:
         return self.key.rpartition("/")[2]
+
+    @property
+    def is_staged(self) -> bool:
+        """Is this what `put` writes before it gives a file its name?"""
+        return STAGED.fullmatch(self.name) is not None
 
 
 @dataclass(frozen=True)

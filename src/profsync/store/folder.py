@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,18 +14,17 @@ from typing import TYPE_CHECKING
 from profsync.errors import Code, LogdirError, ProfsyncError, UsageError
 from profsync.limits import MIB
 from profsync.names import random_id
-from profsync.store.base import Entry, Listing, changed_while_read, join
+from profsync.store.base import STAGED, Entry, Listing, NoSpace, OutOfReach, changed_while_read, join
 from profsync.writeback import with_writeback
 
 if TYPE_CHECKING:
     from profsync.store.changes import Listener
 
 _CHUNK = 2 * MIB
-_STAGED = re.compile(r"\..*\.profsync-[0-9a-z]{8}\.partial", re.DOTALL)
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _FIXES = {
-    errno.ENOSPC: "free some space there, for example with: profsync prune",
-    errno.EDQUOT: "free some space there, for example with: profsync prune",
+    errno.ENOSPC: "free some space there, for example with: profsync prune LOGDIR --keep 100",
+    errno.EDQUOT: "free some space there, for example with: profsync prune LOGDIR --keep 100",
     errno.EROFS: "mount it read-write, or choose another folder",
     errno.EACCES: f"give uid {os.getuid()} access to it, or choose another folder",
     errno.ENOTDIR: "a part of that path is a file: choose a folder",
@@ -177,7 +175,7 @@ class FolderStore:
     def tidy(self, folder: str, *, remove_if_empty: bool = False) -> None:
         path = self._path(folder)
         with suppress(OSError):
-            for name in filter(_STAGED.fullmatch, os.listdir(path)):
+            for name in filter(STAGED.fullmatch, os.listdir(path)):
                 # A live writer holds a lock on its file, and the kernel drops that when the writer dies.
                 with suppress(OSError), open(f"{path}/{name}", "rb", opener=_open) as file:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -207,7 +205,8 @@ class FolderStore:
 
 
 def folder_error(action: str, path: str, error: OSError) -> LogdirError:
-    return LogdirError(
+    kinds = {errno.ENOSPC: NoSpace, errno.EDQUOT: NoSpace, errno.EACCES: OutOfReach, errno.EPERM: OutOfReach}
+    return kinds.get(error.errno or 0, LogdirError)(
         Code.LOGDIR_UNAVAILABLE,
         f"cannot {action} {path} on {os.uname().nodename}: {error.strerror or error}",
         _FIXES.get(error.errno or 0, "check that the folder is mounted and healthy"),
