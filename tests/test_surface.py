@@ -17,11 +17,11 @@ from profsync import annotate
 from profsync.cli.drain import DrainResult
 from profsync.cli.ls import RunList
 from profsync.cli.main import COMMANDS, build
-from profsync.doctor.results import DoctorResult
 from profsync.logdir.prune import PruneResult
 from profsync.logdir.receipts import Receipt
 from profsync.logdir.slots import Slot
 from profsync.logdir.tombstones import Tombstone
+from profsync.results import DoctorResult
 from tests.support.folders import RUN, put, snapshot
 from tests.support.processes import Sidecar, run, run_profsync
 from tests.support.traces import FIXTURES
@@ -92,7 +92,7 @@ def test_a_run_stored_with_receipt_version_1_opens_whole_and_is_not_rewritten(lo
         ("profsync", "grpc numpy typer msgspec google httpx"),
         ("profsync.cli.sync", "grpc numpy fastapi httpx watchdog obstore rich"),
         ("profsync.cli.capture", "numpy fastapi httpx watchdog obstore lightkube rich"),
-        ("profsync.sidecar.server", "numpy jinja2 obstore lightkube"),
+        ("profsync.sidecar.service", "numpy jinja2 obstore lightkube"),
     ],
 )
 def test_a_part_imports_only_what_it_uses(module, unwanted):

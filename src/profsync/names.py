@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import time
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 from profsync import limits
@@ -72,4 +73,8 @@ def printable(text: str) -> str:
     """Escape control characters, so that users' text cannot steer a terminal or forge a log line."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    return "".join(char if _shows(char) else char.encode("unicode_escape").decode() for char in text)
+
+
+def _shows(char: str) -> bool:
+    return char.isprintable() or unicodedata.category(char) == "Zs"  # To Python, no space but ASCII's is printable.

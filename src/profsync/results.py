@@ -89,3 +89,26 @@ class ConvertResult:
     dropped: dict[str, int] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     error: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What the doctor found. An `error` is a reason for a missing or wrong trace viewer; a `warning` may become one."""
+
+    code: str
+    message: str
+    fix: str
+    severity: Literal["error", "warning"] = "error"
+
+    @classmethod
+    def of(cls, problem: Problem) -> Diagnosis:
+        return cls(problem.code.value, problem.message, problem.fix)
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    """`passed` says what was checked and found well."""
+
+    passed: tuple[str, ...]
+    findings: tuple[Diagnosis, ...]
+    error: Problem | None

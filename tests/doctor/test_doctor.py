@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from profsync.doctor.mount import examine_mount
+from profsync.doctor.examine import examine_mount
 from profsync.store.folder import FolderStore
 from tests.support.certificates import certificate
 from tests.support.folders import RUN, files, put, snapshot

@@ -1,13 +1,16 @@
+import signal
+import sys
 import time
 
 import pytest
 
 import profsync
-from profsync.logdir.catalog import list_runs
+from profsync.logdir.catalog import list_runs, read_logdir
 from profsync.logdir.location import open_store
 from profsync.logdir.prune import prune
-from tests.support.folders import files, put, snapshot
-from tests.support.processes import run_profsync
+from profsync.logdir.receipts import Receipt, encode
+from tests.support.folders import RUN, files, put, small_disk, snapshot
+from tests.support.processes import run, run_profsync
 from tests.support.traces import xplane_bytes
 
 DAY = 86400
@@ -92,3 +95,73 @@ def test_ls_shows_time_hosts_events_size_and_labels_as_text(logs, spool):
     assert header.split() == ["RUN", "TIME", "(UTC)", "HOSTS", "EVENTS", "SIZE", "LABELS"]
     assert newest.split()[3:] == ["h", "10", str(trace.stat().st_size), "B", "note=\\x1b[31m[red]"]
     assert "does not exist" in run_profsync("ls", logs / "typo", status=1).stderr
+
+
+def test_a_full_logdir_is_freed_and_what_was_pruned_is_remembered(spool, tmp_path):
+    with small_disk(logs := tmp_path / "small"):
+        profsync.sync(spool, logs)
+        with pytest.raises(OSError, match="No space"):
+            (logs / "filler").write_bytes(bytes(2**20))
+        run_profsync("prune", logs, "--keep", "1", "--min-age", "0s")
+        assert (len(names(logs)), profsync.sync(spool, logs).shipped) == (1, ())
+
+
+DIES_IN_MID_UPLOAD = """
+import os, sys, profsync
+write = os.write
+def die(descriptor, data):
+    if len(data) > 50_000:
+        write(descriptor, data[:50_000])
+        os.kill(os.getpid(), 9)
+    return write(descriptor, data)
+os.write = die
+profsync.sync(*sys.argv[1:])
+"""
+
+
+def test_what_a_killed_upload_left_is_mentioned_and_then_removed(logs, tmp_path):
+    put(tmp_path, f"dead/{RUN}/pod.xplane.pb", xplane_bytes(20_000))
+    run([sys.executable, "-c", DIES_IN_MID_UPLOAD, tmp_path / "dead", logs], status=-signal.SIGKILL)
+    left = files(logs / RUN)
+    listed = run_profsync("ls", logs, "--json").json
+    assert [(u["run"], u["hosts"], sorted(u["leftovers"])) for u in listed["unfinished"]] == [("run", ["pod"], left)]
+    assert (len(left), len(listed["runs"])) == (2, 3)
+    assert f"profsync prune {logs} --unfinished" in run_profsync("ls", logs).stderr
+    assert [f["code"] for f in run_profsync("doctor", "--logdir", logs, "--json").json["findings"]] == [
+        "unfinished_upload"
+    ]
+    assert "may still go on" in run_profsync("prune", logs, "--unfinished").stdout
+    run_profsync("prune", logs, "--unfinished", "--min-age", "0s", "--dry-run")
+    assert files(logs / RUN) == left
+    assert "unfinished upload left in run" in run_profsync("prune", logs, "--unfinished", "--min-age", "0s").stdout
+    assert ((logs / RUN).exists(), len(names(logs))) == (False, 3)
+
+
+def test_a_dead_claim_is_removed_unless_a_whole_file_arrived_under_it(store):
+    claim = encode(Receipt(origin="gone", time="2026-01-01T00:00:00.000Z"))
+    for name, data in {"a.profsync.json": claim, "b.profsync.json": claim, "b.xplane.pb": b"x"}.items():
+        store.put(f"{RUN}/{name}", [data], replace=False)
+    store.put(f"{RUN}/c.profsync.json", [], replace=False)
+    result = prune(store, keep=9, older_than=None, min_age=0, dry_run=False, now=time.time() + 5)
+    assert [upload.leftovers for upload in result.unfinished] == [("a.profsync.json", "c.profsync.json")]
+    (upload,) = read_logdir(store).unfinished.values()
+    assert sorted(store.list(RUN).files) == ["b.profsync.json", "b.xplane.pb"]
+    assert "files may be missing" in upload.explain(store.location)[0]
+
+
+def test_an_upload_that_is_alive_is_left_alone_however_old(tmp_path):
+    store = open_store(tmp_path)
+
+    def chunks():
+        yield b"a"
+        assert prune(store, keep=0, older_than=None, min_age=0, dry_run=False, now=time.time() + DAY).unfinished == ()
+        yield b"b"
+
+    store.put(f"{RUN}/h.xplane.pb", chunks(), replace=False)
+    assert store.read(f"{RUN}/h.xplane.pb") == b"ab"
+
+
+def test_a_prefix_may_be_named_plugins(tmp_path):
+    for prefix in ("", "plugins/", "plugins/a/", "a/plugins/", "profile/", "plugins/profile/"):
+        put(tmp_path, f"{prefix}{RUN}/h.xplane.pb", b"x")
+    assert sorted(names(tmp_path)) == ["a/plugins/run", "plugins/a/run", "plugins/run", "profile/run", "run"]

@@ -6,7 +6,7 @@ import pytest
 
 import profsync
 from tests.support.folders import RUN, put
-from tests.support.processes import run
+from tests.support.processes import run, run_profsync
 from tests.support.traces import xplane_bytes
 
 # Waiting is left to other tests, since a generated hunt may last a day. Real names let some requests find a run.
@@ -59,3 +59,16 @@ def test_schemathesis_finds_no_fault_in_the_schema(stand_in, spool, logs, tmp_pa
     command += ["--exclude-checks", "use_after_free"]  # DELETE cancels a capture, which can then still be read.
     said = run([*command, "-H", "Authorization: Bearer t", "--max-examples", "25", "--seed", "1"], cwd=tmp_path).stdout
     assert "Tested: 13" in said
+
+
+def test_any_run_that_is_listed_can_be_downloaded(spool, logs, start_sidecar):
+    names = ["wide\u3000space", "hard\u00a0space", "joined\u200dword", "tab\tbed", ".dotted", "100%"]
+    for name in names:
+        put(logs, f"a{name}/plugins/profile/{name}/h{name}.xplane.pb", name.encode())
+    get = start_sidecar(spool, logs).http.get
+    paths = [
+        f"/v1/runs/{quote(run['name'])}/files/{quote(run['hosts'][0]['files'][0]['name'])}?prefix={quote(run['prefix'])}"
+        for run in get("/v1/runs").json()["runs"]
+    ]
+    assert sorted(get(path).text for path in paths) == sorted(names)
+    assert "wide\u3000space" in run_profsync("ls", logs).stdout

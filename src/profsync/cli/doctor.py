@@ -8,8 +8,8 @@ import typer
 from profsync.cli import options, output
 from profsync.cli.options import setting
 from profsync.doctor.examine import examine
-from profsync.doctor.results import DoctorResult
 from profsync.logdir.location import DEFAULT_LOGDIR
+from profsync.results import DoctorResult
 from profsync.units import format_count
 from profsync.workers.address import Tls, parse_address
 

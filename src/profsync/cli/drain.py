@@ -5,7 +5,7 @@ from typing import Annotated
 
 from profsync.cli import options, output
 from profsync.errors import Code, Problem
-from profsync.sidecar.home import ask_to_drain
+from profsync.sidecar.drain import ask_to_drain
 from profsync.units import parse_time
 from profsync.workers.address import SIDECAR_PORT, parse_address
 

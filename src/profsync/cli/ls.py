@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from profsync.cli import options, output
 from profsync.errors import Problem
-from profsync.logdir.catalog import RunInfo, list_runs
+from profsync.logdir.catalog import RunInfo, Unfinished, read_logdir
 from profsync.logdir.location import DEFAULT_LOGDIR, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.units import format_size
@@ -16,16 +16,20 @@ _MOST_HOSTS = 3
 class RunList:
     logdir: str
     runs: list[RunInfo]
+    unfinished: list[Unfinished]
     error: Problem | None = None
 
 
 def command(logdir: options.LogdirArgument = DEFAULT_LOGDIR, as_json: options.AsJson = False) -> None:
     """List the runs in a logdir, newest first."""
     store = require_folder(open_logdir(logdir))
-    output.finish(RunList(store.location, list_runs(store)), as_json, _render)
+    contents = read_logdir(store)
+    output.finish(RunList(store.location, contents.runs, list(contents.unfinished.values())), as_json, _render)
 
 
 def _render(result: RunList) -> None:
+    for upload in result.unfinished:
+        output.warn("; ".join(upload.explain(result.logdir)))
     if not result.runs:
         output.note(f"{result.logdir} has no runs; to learn why: {command_line('doctor', '--logdir', result.logdir)}")
         return

@@ -115,7 +115,7 @@ def command(
         grace=parse_time(grace, "--grace"),
         trigger=trigger_settings,
     )
-    from profsync.sidecar.server import serve
+    from profsync.sidecar.service import serve
 
     serve(config, ending)
 

@@ -9,13 +9,14 @@ from contextlib import suppress
 from profsync.capturing.spool import DEFAULT_SPOOL, Spool
 from profsync.doctor import viewer
 from profsync.doctor.files import Files
-from profsync.doctor.mount import examine_mount
-from profsync.doctor.results import Diagnosis, DoctorResult
 from profsync.doctor.worker import examine_worker
-from profsync.errors import Code, Problem, ProfsyncError
+from profsync.errors import Code, LogdirError, Problem, ProfsyncError
+from profsync.logdir.catalog import read_logdir
 from profsync.logdir.location import open_logdir, open_store, require_folder
-from profsync.names import command_line
+from profsync.names import command_line, random_id
+from profsync.results import Diagnosis, DoctorResult
 from profsync.shipping.sync import sync
+from profsync.store.base import Store
 from profsync.units import format_count
 from profsync.workers.address import Address, Tls
 
@@ -54,6 +55,8 @@ def _examine_logdir(logdir: str, spool: str, plugin: str | None) -> Iterator[str
     try:
         require_folder(store)
         yield from Files(store, spool, viewer.parse_version(plugin) if plugin else None).examine()
+        for upload in read_logdir(store).unfinished.values():
+            yield Diagnosis("unfinished_upload", *upload.explain(store.location), "warning")
     except ProfsyncError as error:
         yield Diagnosis.of(error.problem)
     else:
@@ -88,3 +91,28 @@ def _verdict(findings: tuple[Diagnosis, ...]) -> Problem | None:
     if first is None:
         return None
     return Problem(next((code for code in Code if code.value == first.code), Code.NO_VIEWER), first.message, first.fix)
+
+
+def examine_mount(store: Store) -> Iterator[str | Diagnosis]:
+    """Write, replace and remove one dotted file, and put the folder's own times back."""
+    key = f".profsync-doctor-{random_id(8)}"
+    try:
+        with store.keeping_times():
+            try:
+                exclusive = store.claim(key, b"1") and not store.claim(key, b"2")
+                store.put(key, [b"3"], replace=True)
+            finally:
+                with suppress(LogdirError):
+                    store.delete(key)
+    except LogdirError as error:
+        message = error.message.replace(f"/{key}", "")
+        # TensorBoard's own mount is often read-only, and needs no more.
+        yield Diagnosis(
+            error.code.value, message, error.fix, "error" if error.code is Code.LOGDIR_UNSAFE else "warning"
+        )
+    else:
+        if exclusive:
+            yield f"{store.location} can take whole files safely"
+        else:
+            message = f"{store.location} does not keep two writers from taking one name"
+            yield Diagnosis(Code.LOGDIR_UNSAFE.value, message, "use storage that honours conditional writes")

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from profsync.doctor.results import Diagnosis
 from profsync.doctor.viewer import Version
 from profsync.errors import Code, LogdirError, TraceError
 from profsync.logdir import layout
 from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, TRACES, XPLANE, Run, join
 from profsync.names import command_line
+from profsync.results import Diagnosis
 from profsync.shipping.check import check
 from profsync.shipping.scan import Bundle, Source
 from profsync.store.base import Entry, Store

@@ -9,9 +9,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from profsync.doctor.results import Diagnosis
 from profsync.logdir.location import is_url
 from profsync.names import command_line
+from profsync.results import Diagnosis
 from profsync.store.base import Store
 from profsync.store.folder import FolderStore
 

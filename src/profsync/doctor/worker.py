@@ -10,8 +10,8 @@ from profsync.capturing.control import Control
 from profsync.capturing.recorder import Recorder
 from profsync.capturing.settings import Settings
 from profsync.capturing.spool import Spool
-from profsync.doctor.results import Diagnosis
 from profsync.errors import CaptureError, Code
+from profsync.results import Diagnosis
 from profsync.workers.address import SIDECAR_PORT, Address, Tls
 from profsync.workers.tensorflow import Profiler
 

@@ -1,11 +1,11 @@
-"""What a logdir holds: its runs, and each run's hosts and files."""
+"""What a logdir holds: its runs, each run's hosts and files, and uploads that never ended."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 
 from profsync.errors import LogdirError, ProfsyncError
@@ -13,7 +13,9 @@ from profsync.logdir import layout
 from profsync.logdir.layout import PROFILE, RECEIPT, Run, join
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.receipts import timestamp
-from profsync.store.base import Store
+from profsync.names import command_line
+from profsync.store.base import OutOfReach, Store
+from profsync.units import format_size
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,48 @@ class RunInfo:
     warnings: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """Uploads into a run that began and did not end. `time` is when the last of them was written to.
+
+    `leftovers` are of no use to anyone: staged files, and the claims of hosts that have no file.
+    """
+
+    run: str
+    hosts: tuple[str, ...]
+    leftovers: tuple[str, ...]
+    size: int
+    time: str
+
+    def explain(self, logdir: str) -> tuple[str, str]:
+        """What happened, and what to do."""
+        what = f"an upload of {', '.join(self.hosts)}" if self.hosts else "an upload"
+        message = f"{what} to the run {self.run} has not ended; it was last written to at {self.time[:19]}Z"
+        if not self.leftovers:
+            return (
+                f"{message}, and files may be missing",
+                "if its spool is still there, sync that again",
+            )
+        prune = command_line("prune", logdir, "--unfinished")
+        return message, f"if its writer is gone, remove what it left ({format_size(self.size)}) with: {prune}"
+
+
+@dataclass(frozen=True)
+class Contents:
+    runs: list[RunInfo]
+    unfinished: dict[Run, Unfinished]
+
+
 def find_runs(store: Store, prefix: str = "", *, nested: bool = True) -> Iterator[Run]:
     """Yield the runs under a prefix, and with `nested` those under longer ones, without listing any run's files."""
     folders = store.list(prefix).folders
     if "plugins" in folders:
         yield from (Run(prefix, name) for name in store.list(join(prefix, PROFILE)).folders)
     for name in folders if nested else ():
-        if name != "plugins" and not name.startswith(".") and name != "lost+found":
-            with _unless_forbidden():
-                yield from find_runs(store, join(prefix, name))
+        below = join(prefix, name)
+        if not (name.startswith(".") or name == "lost+found" or f"/{below}".endswith(f"/{PROFILE}")):
+            with suppress(OutOfReach):  # TensorBoard also passes over such a folder.
+                yield from find_runs(store, below)
 
 
 def describe(folder: RunFolder) -> RunInfo:
@@ -96,28 +131,57 @@ def describe(folder: RunFolder) -> RunInfo:
     )
 
 
-def describe_all(store: Store, runs: Sequence[Run]) -> list[RunInfo]:
+def unfinished(folder: RunFolder) -> Unfinished | None:
+    """Return None also while a writer is known to be alive, which only a lock on its staged file shows."""
+    leftovers = [entry for entry in folder.files.values() if entry.is_staged]
+    if any(folder.store.is_locked(entry.key) for entry in leftovers):
+        return None
+    claims = {}
+    for host, names in layout.split_hosts(list(filter(layout.is_profile_file, folder.files))).items():
+        if RECEIPT in names and _is_bare_claim(folder, host):
+            claims[host] = folder.files[names[RECEIPT]]
+            if len(names) == 1:
+                leftovers.append(claims[host])
+    if not (claims or leftovers):
+        return None
+    last = max(entry.modified for entry in (*claims.values(), *leftovers))
+    size = sum(entry.size for entry in leftovers)
+    return Unfinished(folder.run.label, tuple(claims), tuple(entry.name for entry in leftovers), size, timestamp(last))
+
+
+def _is_bare_claim(folder: RunFolder, host: str) -> bool:
+    try:
+        receipt = folder.receipt(host)
+    except LogdirError:
+        raise
+    except ProfsyncError:
+        return folder.files[host + RECEIPT].size == 0  # Without hard links, a claim begins as an empty file.
+    return receipt is not None and not receipt.complete
+
+
+def read_runs(store: Store, runs: Sequence[Run]) -> Contents:
     """Describe runs in the order given, leaving out those with no files."""
 
-    def describe_one(run: Run) -> RunInfo | None:
-        with _unless_forbidden():
-            return describe(RunFolder(store, run))
-        return None
+    def read(run: Run) -> tuple[RunInfo | None, Unfinished | None]:
+        with suppress(OutOfReach):
+            folder = RunFolder(store, run)
+            return describe(folder), unfinished(folder)
+        return None, None
 
-    with ThreadPoolExecutor(8 if store.remote else 1, "describe") as pool:
-        return [info for info in pool.map(describe_one, runs) if info and info.hosts]
+    with ThreadPoolExecutor(8, "describe") as pool:
+        found = list((pool.map if store.remote else map)(read, runs))
+    return Contents(
+        [info for info, _ in found if info and info.hosts],
+        {run: left for run, (_, left) in zip(runs, found, strict=True) if left},
+    )
+
+
+def read_logdir(store: Store) -> Contents:
+    """Every run, newest first."""
+    contents = read_runs(store, sorted(find_runs(store)))
+    contents.runs.sort(key=lambda info: (info.time, info.run), reverse=True)
+    return contents
 
 
 def list_runs(store: Store) -> list[RunInfo]:
-    """Every run, newest first."""
-    return sorted(describe_all(store, list(find_runs(store))), key=lambda info: (info.time, info.run), reverse=True)
-
-
-@contextmanager
-def _unless_forbidden() -> Iterator[None]:
-    """Pass over another user's folder, as TensorBoard does."""
-    try:
-        yield
-    except LogdirError as error:
-        if not isinstance(error.__cause__, PermissionError):
-            raise
+    return read_logdir(store).runs

@@ -1,18 +1,19 @@
-"""Removing old runs. Only what a receipt lists, and viewer caches, is ever removed."""
+"""Removing old runs. Only what a receipt lists, viewer caches, and what dead uploads left is ever removed."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from profsync.errors import Code, LogdirError, Problem
 from profsync.logdir import catalog, layout, slots, tombstones
-from profsync.logdir.catalog import RunInfo
+from profsync.logdir.catalog import RunInfo, Unfinished
 from profsync.logdir.layout import RECEIPT, Run
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.receipts import timestamp
 from profsync.results import FailedFile
-from profsync.store.base import Store
+from profsync.store.base import Entry, NoSpace, Store
 from profsync.units import format_count
 
 
@@ -37,6 +38,7 @@ class PruneResult:
     logdir: str
     removed: tuple[PrunedRun, ...]
     spared: tuple[SparedRun, ...]
+    unfinished: tuple[Unfinished, ...]
     failed: tuple[FailedFile, ...]
     dry_run: bool
     error: Problem | None
@@ -44,6 +46,8 @@ class PruneResult:
 
 def choose(newest_first: Sequence[RunInfo], *, keep: int | None, older_than: float | None, now: float) -> list[RunInfo]:
     """Return the runs that are past every rule given."""
+    if keep is None and older_than is None:
+        return []
     cutoff = None if older_than is None else timestamp(max(now - older_than, 0))
     return [info for info in newest_first[keep or 0 :] if cutoff is None or (info.time or "") < cutoff]
 
@@ -51,8 +55,21 @@ def choose(newest_first: Sequence[RunInfo], *, keep: int | None, older_than: flo
 def prune(
     store: Store, *, keep: int | None, older_than: float | None, min_age: float, dry_run: bool, now: float
 ) -> PruneResult:
-    removed, spared, failed = [], [], []
-    for info in choose(catalog.list_runs(store), keep=keep, older_than=older_than, now=now):
+    removed, spared, cleared, failed = [], [], [], []
+    contents = catalog.read_logdir(store)
+    for run in contents.unfinished:
+        try:
+            folder = RunFolder(store, run)
+            if (left := catalog.unfinished(folder)) and left.leftovers:
+                if left.time > timestamp(max(now - min_age, 0)):
+                    spared.append(SparedRun(left.run, "its unfinished upload may still go on (see --min-age)"))
+                    continue
+                if not dry_run:
+                    _delete(folder, [folder.files[name] for name in left.leftovers])
+                cleared.append(left)
+        except LogdirError as error:
+            failed.append(FailedFile(run.label, error.problem))
+    for info in choose(contents.runs, keep=keep, older_than=older_than, now=now):
         try:
             folder = RunFolder(store, Run(info.prefix, info.name))
             info = catalog.describe(folder)
@@ -67,7 +84,7 @@ def prune(
     problem = failed[0].error if failed else None
     if problem and removed:
         problem = Problem(Code.PARTIAL, f"{format_count(len(failed), 'run')} could not be removed", problem.fix)
-    return PruneResult(store.location, tuple(removed), tuple(spared), tuple(failed), dry_run, problem)
+    return PruneResult(store.location, tuple(removed), tuple(spared), tuple(cleared), tuple(failed), dry_run, problem)
 
 
 def _reason_to_spare(folder: RunFolder, info: RunInfo, recent: float) -> str | None:
@@ -89,9 +106,20 @@ def _remove(folder: RunFolder, info: RunInfo, dry_run: bool) -> PrunedRun:
     # Receipts go last: while one is there, an interrupted prune can be run again.
     doomed = [folder.files[name] for name in (*caches, *listed, *(n for n in folder.files if n.endswith(RECEIPT)))]
     if not dry_run:
-        tombstones.bury(folder.store, folder.run, listed.values())
-        for entry in doomed:
-            folder.store.delete(entry.key)
-        folder.store.tidy(folder.run.folder, remove_if_empty=True)
+        try:
+            tombstones.bury(folder.store, folder.run, listed.values())
+        except NoSpace:
+            # Make room first. At worst, a spool that still holds the run then ships it again.
+            _delete(folder, doomed)
+            with suppress(NoSpace):
+                tombstones.bury(folder.store, folder.run, listed.values())
+        else:
+            _delete(folder, doomed)
     left = tuple(file.name for file in files if not file.sha256)
     return PrunedRun(info.run, len(doomed), sum(entry.size for entry in doomed), left)
+
+
+def _delete(folder: RunFolder, entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        folder.store.delete(entry.key)
+    folder.store.tidy(folder.run.folder, remove_if_empty=True)

@@ -13,9 +13,9 @@ from profsync.capturing.recorder import Start
 from profsync.capturing.settings import Hunt, Settings
 from profsync.errors import Code, ProfsyncError
 from profsync.results import CaptureResult
+from profsync.sidecar.http.problems import AsciiJson, documented, problem_response
 from profsync.sidecar.job import Job
 from profsync.sidecar.jobs import Jobs
-from profsync.sidecar.problems import AsciiJson, documented, problem_response
 from profsync.workers.tensorflow import Levels
 
 _NAME = f"^{names.NAME_PATTERN}$"

@@ -6,20 +6,22 @@ import dataclasses
 import html
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from profsync.capturing.recorder import Recording
 from profsync.child import ChildRunner, time_for
 from profsync.errors import Code, ProfsyncError
+from profsync.limits import KIB
 from profsync.logdir import catalog, receipts
 from profsync.logdir.catalog import FileInfo, HostInfo, RunInfo
 from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, is_profile_file, join
-from profsync.logdir.parcel import Item
 from profsync.logdir.publish import RunFolder
 from profsync.sidecar.jobs import Jobs
-from profsync.store.base import Store
+from profsync.store.base import Entry, Store
+from profsync.store.folder import FolderStore, entry_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,15 @@ class RunPage:
 @dataclass(frozen=True)
 class Download:
     size: int
-    chunks: Iterator[bytes]
+    chunks: Callable[[int], Iterator[bytes]]  # Takes their greatest size.
+
+    @classmethod
+    def of(cls, data: bytes) -> Download:
+        """A big answer waits for its client on the disk."""
+        file = tempfile.SpooledTemporaryFile(32 * KIB)  # noqa: SIM115
+        file.write(data)
+        file.seek(0)
+        return cls(len(data), lambda size: iter(partial(file.read, size), b""))
 
 
 def not_found(what: str) -> ProfsyncError:
@@ -42,11 +52,10 @@ def not_found(what: str) -> ProfsyncError:
 
 def checked_run(prefix: str, name: str) -> Run:
     """Names on disk are anyone's, so any are allowed that cannot lead out of the logdir."""
-    parts = [*prefix.split("/"), name] if prefix else [name]
-    for part in parts:
-        if not part or part.startswith(".") or not part.isprintable() or len(part.encode()) > 255:
-            raise not_found("run")
-    if "/" in name or len(prefix) > 1024:
+    folders = prefix.split("/") if prefix else []
+    if any(folder.startswith(".") for folder in folders) or "/" in name or len(prefix) > 1024:
+        raise not_found("run")
+    if any(part in ("", ".", "..") or "\0" in part or len(part.encode()) > 255 for part in (*folders, name)):
         raise not_found("run")
     return Run(prefix, name)
 
@@ -67,7 +76,7 @@ class Runs:
         found = catalog.find_runs(self._logdir, prefix or "", nested=prefix is None)
         runs = sorted((run for run in found if not after or run.label < after), key=lambda r: r.label, reverse=True)
         following = runs[limit - 1].label if len(runs) > limit else None
-        return RunPage(catalog.describe_all(self._logdir, list(filter(self._is_inside, runs[:limit]))), following)
+        return RunPage(catalog.read_runs(self._logdir, list(filter(self._is_inside, runs[:limit]))).runs, following)
 
     def describe(self, run: Run) -> RunInfo:
         if recording := self._spooled(run):
@@ -80,14 +89,13 @@ class Runs:
     def download(self, run: Run, name: str) -> Download:
         recording = self._spooled(run)
         if recording and name == recording.job.intent.host + RECEIPT:
-            data = receipts.encode(recording.job.intent.about)
-            return Download(len(data), iter([data]))
-        if recording and (item := _spooled_items(recording).get(name)):
-            return Download(item.size, item.chunks())
+            return Download.of(receipts.encode(recording.job.intent.about))
+        if recording and (entry := _spooled_files(recording).get(name)):
+            return Download(entry.size, partial(FolderStore("/").chunks, entry))
         entry = self._open(run).files.get(name) if is_profile_file(name) else None
         if entry is None:
             raise not_found("file")
-        return Download(entry.size, self._logdir.chunks(entry))
+        return Download(entry.size, partial(self._logdir.chunks, entry))
 
     def report(self, run: Run, *, as_html: bool) -> str:
         """Return the report as JSON or as a page."""
@@ -139,13 +147,15 @@ class Runs:
         return scratch
 
 
-def _spooled_items(recording: Recording) -> dict[str, Item]:
-    return {path.name: Item.of_file(path, suffix) for suffix, path in recording.job.files().items()}
+def _spooled_files(recording: Recording) -> dict[str, Entry]:
+    """They may lie outside the spool, so their keys start from the root."""
+    paths = recording.job.files().values()
+    return {path.name: entry_of(str(path.absolute())[1:], path.stat()) for path in paths}
 
 
 def _describe_spooled(recording: Recording) -> RunInfo:
     intent = recording.job.intent
-    files = tuple(FileInfo(name, item.size, None, False) for name, item in _spooled_items(recording).items())
+    files = tuple(FileInfo(name, entry.size, None, False) for name, entry in _spooled_files(recording).items())
     return RunInfo(
         run=intent.run,
         prefix="",

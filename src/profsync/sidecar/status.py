@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import typing
 from collections.abc import Iterator
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,13 +14,21 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from profsync import __version__
+from profsync.errors import Code, Problem, problem_of
+from profsync.logdir.location import check_writable
 from profsync.logdir.receipts import timestamp
-from profsync.shipping.journal import RecentError
+from profsync.shipping.journal import Journal, RecentError
 from profsync.shipping.watch import BacklogStatus
-from profsync.sidecar.parts import Parts
 from profsync.sidecar.trigger import TriggerState, TriggerStatus
+from profsync.store.base import Store
+from profsync.threads import in_background
+
+if typing.TYPE_CHECKING:
+    from profsync.sidecar.service import Sidecar
 
 API_VERSION = 1
+
+_CHECK_SECONDS = 5.0  # How old a check of the logdir may be, and how long one may take.
 
 
 @dataclass(frozen=True)
@@ -53,9 +63,12 @@ class SpoolStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """`logdir_error` says why the logdir is unusable now. `errors` are past ones, of any kind."""
+
     pod: str
     version: str
     logdir: str
+    logdir_error: Problem | None
     tensorboard_url: str | None
     draining: bool
     running_capture: str | None
@@ -66,40 +79,75 @@ class Status:
     errors: tuple[RecentError, ...]
 
 
-def health(parts: Parts) -> Health:
-    config = parts.config
-    return Health("profsync", __version__, API_VERSION, config.worker.port, config.pod, parts.watcher.is_scanning())
+class LogdirCheck:
+    """Tries the logdir only when asked, so that an idle sidecar sends nothing, and in at most one thread."""
+
+    def __init__(self, logdir: Store, journal: Journal) -> None:
+        self._logdir = logdir
+        self._journal = journal
+        self._lock = threading.Lock()
+        self._check: futures.Future[None] | None = None
+        self._began = 0.0
+        self._problem: Problem | None = None
+
+    def problem(self, wait: float = 0.0) -> Problem | None:
+        """If a new check takes longer than `wait`, this is what the one before found."""
+        with self._lock:
+            if self._check is None or (self._check.done() and time.monotonic() - self._began > _CHECK_SECONDS):
+                self._began, self._check = time.monotonic(), in_background("logdir-check", self._run)
+            check, age = self._check, time.monotonic() - self._began
+        if age > _CHECK_SECONDS and not check.done():
+            return self._problem or Problem(
+                Code.LOGDIR_UNAVAILABLE, f"{self._logdir.location} does not answer", "check its mount, or the network"
+            )
+        futures.wait([check], wait)
+        return self._problem
+
+    def _run(self) -> None:
+        try:
+            check_writable(self._logdir)
+            self._problem = None
+        except Exception as error:
+            before, self._problem = self._problem, problem_of(error)
+            if before is None:
+                self._journal.error(self._problem)
 
 
-def status(parts: Parts) -> Status:
-    config, watcher, running = parts.config, parts.watcher, parts.jobs.running()
+def health(sidecar: Sidecar) -> Health:
+    config = sidecar.config
+    return Health("profsync", __version__, API_VERSION, config.worker.port, config.pod, sidecar.watcher.is_scanning())
+
+
+def status(sidecar: Sidecar) -> Status:
+    config, watcher, running = sidecar.config, sidecar.watcher, sidecar.jobs.running()
     return Status(
-        pod=parts.jobs.pod,
+        pod=sidecar.jobs.pod,
         version=__version__,
-        logdir=watcher.courier.logdir.location,
+        logdir=sidecar.logdir.location,
+        logdir_error=sidecar.logdir_check.problem(wait=0.5),
         tensorboard_url=config.tensorboard_url,
-        draining=parts.jobs.is_draining,
+        draining=sidecar.jobs.is_draining,
         running_capture=running.id if running else None,
         worker=WorkerStatus(str(config.worker), config.worker.is_listening(timeout=0.5)),
         spool=SpoolStatus(
-            path=str(parts.jobs.spool.path),
-            exists=parts.jobs.spool.path.is_dir(),
+            path=str(sidecar.jobs.spool.path),
+            exists=sidecar.jobs.spool.path.is_dir(),
             bytes=watcher.caps.used if watcher.caps.limit else None,
             cap=watcher.caps.limit,
-            dropped_files=parts.journal.counts()["dropped_files"],
+            dropped_files=sidecar.journal.counts()["dropped_files"],
             last_scan=timestamp(watcher.last_scan) if watcher.last_scan else None,
         ),
-        backlog=_backlog(parts),
-        triggers=[parts.trigger.status()] if parts.trigger else [],
-        errors=parts.journal.errors(),
+        backlog=_backlog(sidecar),
+        triggers=[sidecar.trigger.status()] if sidecar.trigger else [],
+        errors=sidecar.journal.errors(),
     )
 
 
-def _backlog(parts: Parts) -> BacklogStatus:
+def _backlog(sidecar: Sidecar) -> BacklogStatus:
     """The watcher's backlog, and the sidecar's own captures that the logdir has yet to take."""
-    watched = parts.watcher.status()
+    watched = sidecar.watcher.status()
     files, size, oldest = watched.files, watched.bytes, watched.oldest_seconds
-    for recording in parts.jobs.unshipped():
+    for recording in sidecar.jobs.unshipped():
         for path in recording.job.files().values():
             with suppress(OSError):
                 found = path.stat()
@@ -108,12 +156,12 @@ def _backlog(parts: Parts) -> BacklogStatus:
 
 
 class Metrics(Collector):
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
 
     def collect(self) -> Iterator[Metric]:
-        parts = self._parts
-        counts, backlog = parts.journal.counts(), _backlog(parts)
+        sidecar = self._sidecar
+        counts, backlog = sidecar.journal.counts(), _backlog(sidecar)
         captures = CounterMetricFamily("profsync_captures", "Captures that have ended.", labels=["outcome"])
         for outcome in ("succeeded", "failed", "cancelled"):
             captures.add_metric([outcome], counts[f"captures_{outcome}"])
@@ -127,19 +175,19 @@ class Metrics(Collector):
         ):
             yield CounterMetricFamily(f"profsync_{name}", text, counts[name])
         for name, text, value in (
-            ("capture_running", "1 while a capture runs.", parts.jobs.running() is not None),
+            ("capture_running", "1 while a capture runs.", sidecar.jobs.running() is not None),
             ("backlog_files", "Files that wait for the logdir.", backlog.files),
             ("backlog_bytes", "Size of the files that wait for the logdir.", backlog.bytes),
             ("backlog_oldest_age_seconds", "Age of the oldest waiting file.", backlog.oldest_seconds),
             ("set_aside_files", "Bad files that are kept in the spool.", backlog.set_aside),
-            ("last_scan_timestamp_seconds", "When the last full scan began.", parts.watcher.last_scan),
+            ("last_scan_timestamp_seconds", "When the last full scan began.", sidecar.watcher.last_scan),
         ):
             yield GaugeMetricFamily(f"profsync_{name}", text, value)
-        if parts.watcher.caps.limit:
-            yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", parts.watcher.caps.used)
-            yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", parts.watcher.caps.limit)
-        if parts.trigger:
-            yield from _trigger_metrics(parts.trigger.status())
+        if sidecar.watcher.caps.limit:
+            yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", sidecar.watcher.caps.used)
+            yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", sidecar.watcher.caps.limit)
+        if sidecar.trigger:
+            yield from _trigger_metrics(sidecar.trigger.status())
 
 
 def _trigger_metrics(trigger: TriggerStatus) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""The sidecar's private folder in TMPDIR: its scratch space, and the socket through which `profsync drain` asks.
+"""Both ends of `profsync drain`: a socket in the sidecar's private folder in TMPDIR, which is also its scratch space.
 
 A socket there needs no token and is out of the other containers' reach, which suits a preStop hook.
 """
@@ -10,7 +10,6 @@ import os
 import shutil
 import socket
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,13 +44,11 @@ class Home:
         self._server.listen()
 
     def answer_drains(self, drain: Callable[[float], bool]) -> None:
-        def serve() -> None:
-            while True:
-                with suppress(OSError, ValueError), self._server.accept()[0] as connection:
-                    connection.settimeout(5)
-                    connection.sendall(b"1" if drain(float(connection.recv(64))) else b"0")
-
-        threading.Thread(target=serve, name="drain", daemon=True).start()
+        """Never returns."""
+        while True:
+            with suppress(OSError, ValueError), self._server.accept()[0] as connection:
+                connection.settimeout(5)
+                connection.sendall(b"1" if drain(float(connection.recv(64))) else b"0")
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

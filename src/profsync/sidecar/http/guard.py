@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from profsync import limits
 from profsync.errors import Code, Problem
 from profsync.sidecar.config import Config
-from profsync.sidecar.problems import problem_response
+from profsync.sidecar.http.problems import problem_response
 from profsync.units import format_size
 
 log = logging.getLogger(__name__)

@@ -51,11 +51,14 @@ class ProblemDetails:
     instance: str | None
 
 
-class AsciiJson(JSONResponse):
+def ascii_json(content: Any) -> bytes:
     """Escapes all that is not ASCII, since a file's name need not be valid Unicode."""
+    return json.dumps(content, default=dataclasses.asdict, separators=(",", ":")).encode() + b"\n"
 
+
+class AsciiJson(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return json.dumps(content, default=dataclasses.asdict, separators=(",", ":")).encode() + b"\n"
+        return ascii_json(content)
 
 
 def problem_response(

@@ -1,36 +1,47 @@
-"""The sidecar's working parts, put together. Making them touches neither the logdir nor the worker."""
+"""The sidecar's process: its parts put together, started, drained and stopped."""
 
 from __future__ import annotations
 
 import logging
+import tempfile
 import threading
 import time
 
+from profsync import __version__
 from profsync.child import ChildRunner
-from profsync.errors import UsageError, problem_of
-from profsync.logdir.location import check_writable, is_url, open_logdir
+from profsync.errors import ProfsyncError, UsageError, problem_of
+from profsync.logdir.location import is_url, open_logdir
 from profsync.shipping.courier import Courier
 from profsync.shipping.deliver import Policy
 from profsync.shipping.journal import Journal
 from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
+from profsync.sidecar.drain import Home
+from profsync.sidecar.http.server import Api
 from profsync.sidecar.jobs import Jobs
+from profsync.sidecar.status import LogdirCheck
 from profsync.sidecar.trigger import Trigger
 from profsync.store.folder import FolderStore
+from profsync.threads import in_background
 
 log = logging.getLogger(__name__)
 
 _HOUSEKEEPING_SECONDS = 3.0
+_RELISTEN_SECONDS = 2.0
+_LAST_POLL_SECONDS = 1.5
 
 
-class Parts:
+class Sidecar:
+    """Making one waits for neither the logdir nor the worker."""
+
     def __init__(self, config: Config) -> None:
         if is_url(config.spool) or not config.spool:
             raise UsageError("--spool must be a folder", "to copy from a bucket, use: profsync sync URL LOGDIR --watch")
         self.config = config
         self.journal = Journal()
         self.child = ChildRunner(config.child_memory)
-        logdir = open_logdir(config.logdir)
+        self.logdir = logdir = open_logdir(config.logdir, patient=True)
+        self.logdir_check = LogdirCheck(logdir, self.journal)
         policy = Policy(chrome_trace=config.chrome_trace, child=self.child, max_json_bytes=config.max_json_bytes)
         self.watcher = Watcher(
             Courier(FolderStore(config.spool), logdir, policy),
@@ -48,8 +59,8 @@ class Parts:
 
     def start(self) -> None:
         self.watcher.start()
-        threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
-        threading.Thread(target=self._try_logdir, name="logdir", daemon=True).start()
+        in_background("housekeeping", self._keep_house)
+        self.logdir_check.problem()  # Says now if it is unusable, and not first in the middle of an incident.
         if self.trigger:
             self.trigger.start(self._stopping)
 
@@ -67,13 +78,6 @@ class Parts:
         self.watcher.stop()
         self.child.close()
 
-    def _try_logdir(self) -> None:
-        """Say now if it is unusable, and not first in the middle of an incident."""
-        try:
-            check_writable(self.watcher.courier.logdir)
-        except Exception as error:
-            self.journal.error(problem_of(error))
-
     def _keep_house(self) -> None:
         while not self._stopping.is_set():
             try:
@@ -81,3 +85,45 @@ class Parts:
             except Exception as error:
                 self.journal.error(problem_of(error), topic="housekeeping")
             self._stopping.wait(_HOUSEKEEPING_SECONDS)
+
+
+def serve(config: Config, ending: threading.Event) -> None:
+    """Serve until `ending` is set, then drain. The API stays up while it drains."""
+    if config.worker_tls and not config.in_kubernetes:
+        config.worker_tls.read()  # In a pod, the Secret may come later.
+    sidecar = Sidecar(config)
+    api = Api(sidecar)
+    # In a pod, an exit would unready the server beside it, so there the API is retried while shipping goes on.
+    if not config.in_kubernetes:
+        api.keep_listening()
+    home = _move_in(sidecar)
+    logdir = sidecar.logdir.location
+    log.info("profsync %s ships %s to %s, for the worker %s", __version__, config.spool, logdir, config.worker)
+    sidecar.start()
+    while not ending.is_set():
+        try:
+            api.keep_listening()
+        except ProfsyncError as error:
+            sidecar.journal.error(error.problem, topic="listen")
+        ending.wait(_RELISTEN_SECONDS)
+
+    was_capturing = sidecar.jobs.running()
+    sidecar.drain(config.grace)
+    if was_capturing:
+        time.sleep(_LAST_POLL_SECONDS)  # For its caller to learn the result.
+    sidecar.stop()
+    api.stop()
+    if home:
+        home.remove()
+    log.info("stopped")
+
+
+def _move_in(sidecar: Sidecar) -> Home | None:
+    try:
+        home = Home(sidecar.config.listen)
+    except OSError as error:
+        log.warning("no scratch folder of its own, so `profsync drain` will not work (%s); set TMPDIR", error)
+        return None
+    tempfile.tempdir = str(home.scratch)
+    in_background("drain", lambda: home.answer_drains(sidecar.drain))
+    return home
