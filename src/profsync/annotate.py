@@ -4,7 +4,7 @@
         with annotate.span("preprocess", batch=len(rows)):
             ...
 
-A mark goes to TensorFlow and to JAX, whichever the program has imported, and to NVTX if the `nvtx` package is
+A mark goes to TensorFlow, JAX and PyTorch, whichever the program has imported, and to NVTX if the `nvtx` package is
 installed. It adds no op to any graph. This file needs only the standard library and Python 3.6, so it can be copied
 into a program that cannot install profsync.
 """
@@ -26,6 +26,8 @@ _Start = Callable[[str, Dict[str, object]], Optional[_Stop]]  # Opens a range if
 
 # A mark travels as the text `name#key=value,key=value#`, which has no escapes.
 _RESERVED = str.maketrans("#,", "_;")
+# PyTorch writes a name into its JSON as it is.
+_UNESCAPED = str.maketrans('"\\\t\r\n', "'/   ")
 
 
 def _clean(args: Dict[str, object]) -> Dict[str, object]:
@@ -71,6 +73,22 @@ def _jax(module: Any) -> _Start:
     return start
 
 
+def _pytorch(module: Any) -> _Start:
+    record = module.autograd.profiler.record_function
+    profiler, enabled_here = module.autograd.profiler, module.autograd._profiler_enabled
+
+    def start(name: str, args: Dict[str, object]) -> Optional[_Stop]:
+        # The flag covers all threads, but old releases lack it, and a trace that a daemon asks for does not set it.
+        if not (getattr(profiler, "_is_profiler_enabled", False) or enabled_here()):
+            return None
+        # Its trace has no place for args. A step is numbered as its own are, in ProfilerStep#3.
+        mark = record(name.translate(_UNESCAPED) + (f"#{args['step_num']}" if "step_num" in args else ""))
+        mark.__enter__()
+        return functools.partial(mark.__exit__, None, None, None)
+
+    return start
+
+
 def _nvtx(module: Any) -> _Start:
     push, pop = module.push_range, module.pop_range
 
@@ -82,7 +100,12 @@ def _nvtx(module: Any) -> _Start:
 
 
 _starts: List[_Start] = []
-_awaited = {"tensorflow.python.profiler.internal._pywrap_traceme": _tensorflow, "jax.profiler": _jax, "nvtx": _nvtx}
+_awaited = {
+    "tensorflow.python.profiler.internal._pywrap_traceme": _tensorflow,
+    "jax.profiler": _jax,
+    "torch": _pytorch,
+    "nvtx": _nvtx,
+}
 _imported = sys.modules.keys()
 
 

@@ -1,4 +1,4 @@
-"""annotate in real TensorFlow and JAX, from a copy of its one file."""
+"""annotate in real TensorFlow, JAX and PyTorch, from a copy of its one file."""
 
 import importlib.util
 import shutil
@@ -28,6 +28,19 @@ JAX_LOOP = """
     with jax.profiler.trace("logs"):
         for _ in range(50):
             train(jax.numpy.ones((8, 8))).block_until_ready()
+"""
+
+PYTORCH_LOOP = """
+    with annotate.span("before the import"):
+        import torch
+    train = annotate.step()(annotate.span('say "hi"', rows=8)(lambda x: x @ x))
+    train(torch.ones(8, 8))
+    with torch.profiler.profile() as profile:
+        for _ in range(20):
+            train(torch.ones(8, 8))
+    import os
+    os.mkdir("logs")
+    profile.export_chrome_trace("logs/worker.pt.trace.json.gz")
 """
 
 SERVING_SESSION = """
@@ -107,6 +120,15 @@ def test_jax_records_decorated_steps_and_ranges(program, tmp_path):
     spans = recorded(tmp_path)
     assert [span.args["step_num"] for span in named(spans, "step")] == list(range(50))
     assert [span.args["rows"] for span in named(spans, "forward")] == [8] * 50
+
+
+def test_pytorch_records_steps_and_ranges_around_its_ops(program, tmp_path):
+    run(program("torch", PYTORCH_LOOP), cwd=tmp_path)
+    spans = recorded(tmp_path)
+    steps = [span for span in spans if span.name.startswith("step")]
+    assert [span.name for span in steps] == [f"step#{n}" for n in range(1, 21)]
+    for step, inner, op in zip(steps, named(spans, "say 'hi'"), named(spans, "aten::mm"), strict=True):
+        assert surrounds(step, inner) and surrounds(inner, op)
 
 
 @pytest.mark.parametrize("generation", ["tf-2.2", "tf-2.3", "tf-2.15"])
