@@ -119,3 +119,16 @@ def test_each_limit_holds_in_200_mib(tmp_path, start, filling, limit):
     ]
     assert error["code"] == "limit_exceeded"
     assert limit in error["message"]
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("start", "filling", "end"),
+    [(b'"v":[', b"1000,", b"1]"), (b"", b'"k":[],', b'"z":1'), (b'"v":"\xf0\x9f\x9a\x80', b"x", b'"')],
+    ids=["numbers", "keys", "text"],
+)
+def test_an_event_just_under_the_limit_converts_in_384_mib(tmp_path, start, filling, end):
+    head, block = b'[{"ph":"X","name":"a","ts":1,"dur":1,"args":{' + start, filling * (limits.MIB // len(filling))
+    source = write_gzip(tmp_path / "a", (head, 1), (block, 63), (end + b"}}]", 1))
+    result = run_capped("-d 393216", "convert", source, tmp_path / "b.pb")
+    assert result["bytes"] > 63 * len(block)

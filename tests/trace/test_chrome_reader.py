@@ -91,7 +91,7 @@ def test_epoch_times_keep_nanoseconds_that_a_double_cannot(converted):
 def test_an_event_at_zero_among_epoch_times_is_counted_and_does_not_displace_them(converted):
     output = converted([event("X", "stray", 0), *(event("X", "a", 1.7e15 + i, dur=1) for i in range(3))])
     assert output.timeline == [("a", 0, 1000), ("a", 1000, 1000), ("a", 2000, 1000)]
-    assert output.result.dropped == {"events months away from the rest": 1}
+    assert output.result.dropped == {"events with no valid time": 1}
 
 
 def test_begins_and_ends_pair_by_thread_and_merge_their_args(converted):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import os
 import re
 import tempfile
@@ -11,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
-from typing import Any, BinaryIO, Generic, TypeVar
+from itertools import accumulate, chain
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,9 +19,12 @@ from isal import isal_zlib
 
 from profsync import limits
 from profsync.trace.model import (
+    DEVICE_WORK,
     FAR_EVENTS,
     LONGEST_NS,
     PS_PER_NS,
+    RELATIVE_NS,
+    Activity,
     Args,
     ArgType,
     Batch,
@@ -30,9 +32,11 @@ from profsync.trace.model import (
     Kind,
     Name,
     Plane,
+    Process,
     Trace,
     Track,
     choose_origin,
+    is_any,
 )
 from profsync.units import format_count
 
@@ -44,8 +48,10 @@ LATEST_NS = 2**62 - 1
 NO_TIME = "events with no valid time"
 
 _BATCH_EVENTS = 8192
-_HELD_BYTES = 8 * limits.MIB
+_HELD_BYTES = _PIECE_BYTES = 8 * limits.MIB
 _SHARED_TEXTS, _SHARED_TEXT_LENGTH = 20_000, 256  # Texts mostly repeat, so the first short ones are stored once.
+# A stream does one thing at a time. Short kernels do overlap their next, as in graphs, but not like this.
+_SUSPECT_NS, _OVERTAKEN_BY = 50 * 10**6, 3
 _DIGITS = re.compile(r"0|-?[1-9][0-9]{0,18}").fullmatch
 
 
@@ -88,9 +94,13 @@ class Shelves:
         self._stored: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
 
     def add(self, shelf: int, data: bytes | memoryview) -> None:
+        self.sizes[shelf] += len(data)
+        for at in range(0, len(data), _PIECE_BYTES):  # An outsize event is not copied whole.
+            self._hold(shelf, data[at : at + _PIECE_BYTES])
+
+    def _hold(self, shelf: int, data: bytes | memoryview) -> None:
         self._held[shelf] += data
         self._held_bytes += len(data)
-        self.sizes[shelf] += len(data)
         if self._held_bytes > _HELD_BYTES:
             for number, held in self._held.items():
                 self._stored[number].extend(self._scratch.put(held))
@@ -102,6 +112,14 @@ class Shelves:
         for at, size in zip(places[::2], places[1::2], strict=True):
             yield self._scratch.get(at, size)
         yield held
+
+
+class _Place(NamedTuple):
+    """Where some columns lie in scratch space, packed end to end. The widest come first, so that all are aligned."""
+
+    at: int
+    size: int
+    columns: list[tuple[np.dtype[Any], int]]  # Each one's type and length.
 
 
 class Verbatim(bytes):
@@ -131,12 +149,13 @@ class Builder:
         self.dropped: Counter[str] = Counter()
         self._keys: Index[str] = Index()
         self._scratch = scratch
-        self._places: list[tuple[tuple[int, int], tuple[int, int]]] = []
+        self._places: list[tuple[_Place, _Place]] = []
         self._waiting: list[tuple[int, int, int, int, int, dict[str, Any]]] = []
         self._firsts: list[int] = []
         self._counts: list[int] = []
-        self._last_ns = -LATEST_NS
-        self._untimed = 0
+        self._last_start = self._last_ns = -LATEST_NS
+        self._tracks: Column = np.zeros(0, np.int32)
+        self._untimed = self._at_zero = self._far = self._longest = 0
 
     def add(self, track: int, kind: Kind, name: int, start: int, duration: int, args: dict[str, Any]) -> None:
         if abs(start) > LATEST_NS:
@@ -152,11 +171,17 @@ class Builder:
         start, duration = np.asarray(start, np.int64), np.asarray(duration, np.int64)
         self._untimed += int(np.count_nonzero(duration < 0))
         duration = np.maximum(duration, 0)
-        near = np.abs(start - np.partition(start, len(start) // 2)[len(start) // 2]) <= LONGEST_NS // 2
-        self._firsts.append(int(start[near].min()))
-        self._counts.append(len(start))
+        self._at_zero += int(np.count_nonzero(start == 0))
+        self._longest = max(self._longest, int(duration.max()))
+        timed = start[start != 0] if start.any() else start
+        near = np.abs(start - np.partition(timed, len(timed) // 2)[len(timed) // 2]) <= LONGEST_NS // 2
+        self._far += int(np.count_nonzero(~near & (start != 0)))
+        if start.any():
+            self._firsts.append(int(start[near & (start != 0)].min()))
+            self._counts.append(len(timed))
+        self._last_start = max(self._last_start, int(start[near].max()))
         self._last_ns = max(self._last_ns, int((start + duration)[near].max()))
-        events = (np.asarray(track, np.int32), np.asarray(kind, np.uint8), np.asarray(name, np.int32), start, duration)
+        events = (start, duration, np.asarray(track, np.int32), np.asarray(name, np.int32), np.asarray(kind, np.uint8))
         self._places.append((self._store(events), self._store(self._arg_columns(args))))
 
     def last_ns(self) -> int:
@@ -165,27 +190,73 @@ class Builder:
         return self._last_ns
 
     def finish(
-        self, planes: Sequence[Plane], tracks: Sequence[Track], *, epoch_ns: int = 0, remarks: Sequence[str] = ()
+        self,
+        planes: Sequence[Plane],
+        tracks: Sequence[Track],
+        processes: Sequence[Process],
+        *,
+        renumbered: Sequence[int] | None = None,
+        epoch_ns: int = 0,
+        remarks: Sequence[str] = (),
     ) -> Trace:
-        """`epoch_ns` is the time since the epoch at which the source's clock reads 0."""
+        """`renumbered` maps the track numbers given so far to `tracks`. The source's clock reads 0 at `epoch_ns`."""
         self._flush()
-        if self._untimed:
-            spans = format_count(self._untimed, "span")
-            remarks = [*remarks, f"{spans} had a missing or negative duration: each is shown with no length"]
-        zero = choose_origin(self._firsts, self._counts)
         names = [Name(*parts) for parts in self.names]
         self.names.clear()
+        self._tracks = np.array(range(len(tracks)) if renumbered is None else renumbered, np.int32)
+        zero, remarks = choose_origin(self._firsts, self._counts), list(remarks)
+        if self._untimed:
+            spans = format_count(self._untimed, "span")
+            remarks.append(f"{spans} had a missing or negative duration: each is shown with no length")
+        if zero > 0 and self._at_zero:
+            self.dropped[NO_TIME] += self._at_zero
+            events = format_count(self._at_zero, "event")
+            remarks.append(f"{events} had a time of zero, as when a profiler could not time them: each is left out")
+        if self._far:
+            remarks.append(f"{format_count(self._far, 'event')} had a time months from the rest, which cannot be right")
+        impossible = self._impossible(names, tracks, zero) if self._longest >= _SUSPECT_NS else np.zeros((0, 5), int)
+        if len(impossible):
+            _, name, _, _, longest = impossible[impossible[:, 4].argmax()].tolist()
+            remarks.append(
+                f"{format_count(len(impossible), 'span')} had an impossible duration, which overlaps later kernels on "
+                f"the same stream or far outlasts the trace ({longest / 1e9:,.3g} s of {names[name].shown[:60]!r}): "
+                "each is shown with no length"
+            )
         return Trace(
             planes,
             tracks,
             names,
             list(self._keys),
-            partial(self._batches, zero),
-            rows=sum(self._counts),
+            partial(self._batches, zero, impossible[:, 0]),
+            rows=sum(self._counts) + self._at_zero,
             origin_ns=epoch_ns + zero,
+            processes=processes or (Process(),),
             remarks=tuple(remarks),
             dropped=self.dropped,
         )
+
+    def _impossible(self, names: Sequence[Name], tracks: Sequence[Track], zero_ns: int) -> Column:
+        """Return a table of the spans that cannot have lasted as long as they say: row, name, track, start, length."""
+        activity = np.array([name.activity for name in names], np.uint8)
+        work = is_any(activity, *DEVICE_WORK)
+        if not work.any() and self._longest < RELATIVE_NS:
+            return np.zeros((0, 5), int)
+        serial = np.array([not track.concurrent for track in tracks], bool)
+        found = []
+        for first, (track, _, name, start, duration), _ in self._stored():
+            endless = (activity[name] != Activity.UNKNOWN) & (start + duration > self._last_start + RELATIVE_NS)
+            suspect = endless | (work[name] & serial[track] & (duration >= _SUSPECT_NS))
+            rows = np.flatnonzero(suspect & ((start != 0) | (zero_ns <= 0)))
+            found.append(np.column_stack((first + rows, name[rows], track[rows], start[rows], duration[rows])))
+        spans = np.concatenate(found)
+        on, begin, end = spans[:, 2], spans[:, 3], spans[:, 3] + spans[:, 4]
+        overtaken = np.zeros(len(spans), np.int64)
+        for _, (track, _, name, start, _), _ in self._stored() if len(spans) else ():
+            for stream in np.intersect1d(on, track):
+                starts, own = np.sort(start[work[name] & (track == stream)]), on == stream
+                overtaken[own] += np.searchsorted(starts, end[own]) - np.searchsorted(starts, begin[own], "right")
+        impossible: Column = spans[(overtaken >= _OVERTAKEN_BY) | (end > self._last_start + RELATIVE_NS)]
+        return impossible
 
     def _flush(self) -> None:
         if self._waiting:
@@ -211,8 +282,8 @@ class Builder:
                 code, raw = ArgType.TEXT, item.encode()
             elif type(item) is int and -(2**63) <= item < 2**64:
                 return (ArgType.INT, item, 0) if item < 2**63 else (ArgType.UINT, item - 2**64, 0)
-            elif type(item) is Verbatim:
-                code, raw = ArgType.VERBATIM, item
+            elif type(item) in (Verbatim, msgspec.Raw):
+                code, raw = ArgType.VERBATIM if type(item) is Verbatim else ArgType.JSON, item
             else:
                 code, raw = ArgType.JSON, msgspec.json.encode(item)
             data.extend(raw)
@@ -230,28 +301,40 @@ class Builder:
         for rows, items, pick in ((texts, distinct, which), (rest, values[rest].tolist(), slice(None))):
             described = np.fromiter(chain.from_iterable(map(describe, items)), np.int64).reshape(-1, 3)
             type_[rows], value[rows], size[rows] = described[pick].T
-        return counts, key, type_, value, size, np.frombuffer(data, np.uint8)
+        return value, counts, key, size, type_, np.frombuffer(data, np.uint8)
 
-    def _store(self, columns: Sequence[Column]) -> tuple[int, int]:
-        packed = marshal.dumps([(column.dtype.str, column.tobytes()) for column in columns])
-        return self._scratch.put(isal_zlib.compress(packed, 1))
+    def _store(self, columns: Sequence[Column]) -> _Place:
+        packer = isal_zlib.compressobj(1)
+        packed = b"".join([*(packer.compress(column.data) for column in columns if len(column)), packer.flush()])
+        return _Place(*self._scratch.put(packed), [(column.dtype, len(column)) for column in columns])
 
-    def _load(self, place: tuple[int, int]) -> list[Column]:
-        packed = isal_zlib.decompress(self._scratch.get(*place))
-        return [np.frombuffer(raw, dtype) for dtype, raw in marshal.loads(packed)]
+    def _load(self, place: _Place) -> list[Column]:
+        ends = [0, *accumulate(dtype.itemsize * length for dtype, length in place.columns)]
+        data = isal_zlib.decompress(self._scratch.get(place.at, place.size), bufsize=ends[-1] + 1)
+        return [np.frombuffer(data, *column, at) for column, at in zip(place.columns, ends, strict=False)]
 
-    def _load_args(self, place: tuple[int, int]) -> Args:
-        counts, key, type_, value, size, data = self._load(place)
+    def _load_args(self, place: _Place) -> Args:
+        value, counts, key, size, type_, data = self._load(place)
         event = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         return Args(len(counts), event, key, type_, value, size, data.tobytes())
 
-    def _batches(self, zero_ns: int) -> Iterator[Batch]:
-        far = 0
+    def _stored(self) -> Iterator[tuple[int, list[Column], _Place]]:
+        """Give each batch's first row, its columns, and the place of its args."""
+        first = 0
         for events, args in self._places:
-            track, kind, name, start, duration = self._load(events)
+            start, duration, track, name, kind = self._load(events)
+            yield first, [self._tracks[track], kind, name, start, duration], args
+            first += len(track)
+
+    def _batches(self, zero_ns: int, impossible: Column) -> Iterator[Batch]:
+        far = 0
+        for first, (track, kind, name, start, duration), args in self._stored():
+            if len(impossible):
+                duration = np.where(np.isin(first + np.arange(len(start)), impossible), 0, duration)
+            timed = (start != 0) | (zero_ns <= 0)
             start = start - zero_ns
-            near = np.abs(start) <= LONGEST_NS
-            far += len(near) - int(near.sum())
+            near = timed & (np.abs(start) <= LONGEST_NS)
+            far += int(timed.sum() - near.sum())
             duration = np.minimum(duration, LONGEST_NS - np.maximum(start, 0))
             load_args = partial(self._load_args, args)
             yield Batch(track, kind, name, start * PS_PER_NS, duration * PS_PER_NS, load_args).where(near)

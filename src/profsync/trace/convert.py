@@ -21,13 +21,15 @@ from profsync.results import ConvertResult
 from profsync.trace.chrome.writer import ChromeWriter
 from profsync.trace.detect import Format, detect_format, open_trace
 from profsync.trace.layout import untangle
-from profsync.trace.model import Batch, Progress, Trace
+from profsync.trace.model import PS_PER_NS, Batch, Progress, Trace
+from profsync.trace.xplane.schema import TASK_PLANE
 from profsync.trace.xplane.writer import XPlaneWriter
 from profsync.units import format_count, parse_time
 from profsync.writeback import with_writeback
 
 _ENDINGS = {".pb": Format.xplane, ".json": Format.chrome, ".json.gz": Format.chrome}
 _PS_PER_MS = 10**9
+_MOST_SHIFT_NS = 86400 * 10**9
 _FOREVER = 2**63 - 1
 
 
@@ -39,12 +41,14 @@ def convert(
     end: str | timedelta | None = None,
     max_json_bytes: int = limits.JSON_BYTES,
     progress: Progress | None = None,
+    origin_ns: int | None = None,
 ) -> ConvertResult:
     """Convert an XPlane, Chrome JSON, or an Nsight Systems or nvprof database.
 
     The target's name sets its format: `.xplane.pb`, `.json` or `.json.gz`. It appears whole or not at all, replacing
     any file of that name but the source. `start` and `end`, such as "100ms", are on the viewer's time axis, and keep
-    the events that touch that window. `progress` is called with the share done, from 0 to 1.
+    the events that touch that window. `progress` is called with the share done, from 0 to 1. `origin_ns` puts the
+    axis's zero at that time since the epoch, so that traces of one capture line up.
 
     Raises `UsageError`, `TraceError` if the source is not a whole trace with events, and `OSError`.
     """
@@ -59,6 +63,7 @@ def convert(
         _whole_file(target) as file,
         open_trace(source, max_json_bytes=max_json_bytes, progress=lambda share: report(share * reading)) as trace,
     ):
+        trace = trace if origin_ns is None else _shifted(trace, origin_ns, source)
         chosen = _cut(trace, *window) if window else trace
         # Perfetto drops spans that do not nest. TensorBoard only overdraws them, so a thread's own can stay there.
         all_tracks = output_format is Format.chrome or input_format in (Format.nsys, Format.nvprof)
@@ -110,6 +115,20 @@ def _window(start: str | timedelta | None, end: str | timedelta | None) -> tuple
     if end is not None and last <= first:
         raise UsageError("--end is not after --start", "write them like --start 1s --end 1.5s")
     return min(first, _FOREVER), min(last, _FOREVER)
+
+
+def _shifted(trace: Trace, origin_ns: int, source: Path) -> Trace:
+    shift = trace.origin_ns - origin_ns
+    if not 0 <= shift <= _MOST_SHIFT_NS:
+        message = f"{source} starts at {trace.origin_ns} ns, which is not within a day after origin_ns"
+        raise UsageError(message, "give the start of the earliest trace of the same capture, or no origin_ns")
+    # The writer makes this plane anew, with the new start.
+    planes = [replace(plane, stats={}, verbatim=None) if plane.name == TASK_PLANE else plane for plane in trace.planes]
+
+    def batches() -> Iterator[Batch]:
+        return (replace(batch, start=batch.start + shift * PS_PER_NS) for batch in trace.batches())
+
+    return replace(trace, planes=planes, batches=batches, origin_ns=origin_ns)
 
 
 def _cut(trace: Trace, start: int, end: int) -> Trace:

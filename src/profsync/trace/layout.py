@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 
+import msgspec
 import numpy as np
 
 from profsync.trace.builder import Shelves, open_scratch
 from profsync.trace.model import Batch, Column, Kind, Plane, Trace, Value
-from profsync.trace.xplane.schema import COUNTER_LINE, HOST_PLANE, is_bookkeeping
+from profsync.trace.xplane.schema import COUNTER_LINE, EXTRAS_STAT, HOST_PLANE, Extras, is_bookkeeping
 
 # The viewer makes a pid of a plane's id and a 32-bit tid of a line's, and draws those that are equal as one.
 _PLANE_IDS, _LINE_IDS = range(500), range(2**32)
@@ -110,7 +111,18 @@ def lay_out(trace: Trace) -> Layout:
         )
         for number, (name, id_) in enumerate(zip(names, ids, strict=True))
     ]
+    planes[0].stats.update(_extras(trace, planes))
     return Layout(planes, copied, unknown)
+
+
+def _extras(trace: Trace, planes: list[PlaneLayout]) -> dict[str, Value]:
+    lines: defaultdict[str, dict[int, tuple[int, bool]]] = defaultdict(dict)
+    for plane in planes:
+        for line in plane.lines[:-1]:
+            if (track := trace.tracks[line.shelf]).process or track.concurrent:
+                lines[plane.name][line.id] = track.process, track.concurrent
+    extras = Extras([(process.name, process.rank) for process in trace.processes], dict(lines), list(trace.remarks))
+    return {} if extras == Extras([("", None)], {}, []) else {EXTRAS_STAT: msgspec.json.encode(extras).decode()}
 
 
 def _lines(trace: Trace, plane_name: str, indexes: list[int], counter_shelf: int) -> list[LineLayout]:

@@ -11,11 +11,12 @@ index those tables. There is no Python object per event, and only the batch in h
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ PS_PER_NS = 1000
 LONGEST_NS = 100 * 86400 * 10**9
 FAR_EVENTS = "events months away from the rest"
 # Times this small already count from the start of the recording, and are left as they are.
-_RELATIVE_NS = 3600 * 10**9
+RELATIVE_NS = 3600 * 10**9
 
 
 class Kind(IntEnum):
@@ -62,6 +63,43 @@ class ArgType(IntEnum):
     VERBATIM = 10  # Like TEXT: the members of a Chrome event that the model has no column for.
 
 
+class Activity(IntEnum):
+    """What an event's category says that it is. TensorFlow and JAX give no category, so theirs are UNKNOWN."""
+
+    UNKNOWN = 0
+    OP = 1
+    ANNOTATION = 2  # The program's own mark.
+    API_CALL = 3  # To a device's runtime or driver, such as a launch or a wait.
+    PYTHON = 4  # A frame of a Python stack.
+    PROFILER = 5  # Its overhead, or the span of its whole recording.
+    KERNEL = 6
+    COPY = 7
+    MEMSET = 8
+    DEVICE_NOTE = 9  # Drawn on a device, but not work: a mark's shadow, a wait, or a range of counters.
+
+
+DEVICE_WORK = (Activity.KERNEL, Activity.COPY, Activity.MEMSET)
+
+# PyTorch's categories, with those of 2021 and of vendors' forks (mlu_memcpy), and NVIDIA's and AMD's tools'.
+_CATEGORIES = {
+    Activity.OP: r"cpu_op|operator",
+    Activity.ANNOTATION: r"user_annotation|nvtx",
+    Activity.API_CALL: r"([a-z]+1?_)?(runtime|driver)|hip_api",
+    Activity.PYTHON: r"python_function",
+    Activity.PROFILER: r"overhead|(?-i:Trace)",
+    Activity.KERNEL: r"kernel|kernel_dispatch|mtia_ccp_events",
+    Activity.COPY: r"([a-z]+_)?memcpy|memory_copy",
+    Activity.MEMSET: r"([a-z]+_)?memset",
+    Activity.DEVICE_NOTE: r"[a-z]+_(user_annotation|profiler_range)|(cuda|xpu|gcu)_(sync|event)|mtia_insight",
+}
+
+
+@lru_cache(1024)
+def activity_of(category: str) -> Activity:
+    matches = (activity for activity, pattern in _CATEGORIES.items() if re.fullmatch(pattern, category, re.IGNORECASE))
+    return next(matches, Activity.UNKNOWN)
+
+
 def is_any(column: Column, *wanted: int) -> Column:
     """`np.isin` for a column of uint8 codes, but several times as fast."""
     table = np.zeros(256, bool)
@@ -70,8 +108,16 @@ def is_any(column: Column, *wanted: int) -> Column:
 
 
 @dataclass(frozen=True)
+class Process:
+    """One running program, with its threads and the work that it launched on devices. Its ids mean nothing outside."""
+
+    name: str = ""
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
 class Plane:
-    """A process or a device: an XPlane, or a Chrome pid."""
+    """Tracks that viewers draw together, on the host or on one device: an XPlane, or a Chrome pid."""
 
     name: str
     id: int = 0
@@ -89,6 +135,7 @@ class Track:
     id: int
     name: str
     concurrent: bool = False  # Its spans are not a call stack: they overlap freely, as async events do.
+    process: int = 0  # An index into trace.processes. On a device, it is the one that launched the work.
 
 
 @dataclass(frozen=True, slots=True)  # There can be one for each event, where names carry serial numbers.
@@ -104,6 +151,10 @@ class Name:
     @property
     def shown(self) -> str:
         return self.display or self.name
+
+    @property
+    def activity(self) -> Activity:
+        return activity_of(self.category)
 
     @property
     def nvtx(self) -> bool:
@@ -205,6 +256,7 @@ class Trace:
     batches: Callable[[], Iterator[Batch]]
     rows: int  # No pass gives more events than this.
     origin_ns: int = 0  # Time zero on the source's clock: since the epoch, if the source says.
+    processes: Sequence[Process] = (Process(),)  # Never empty. Several only where the file tells them apart.
     hostnames: tuple[str, ...] = ()
     errors: tuple[str, ...] = ()  # What the profiler itself recorded: XSpace.errors.
     warnings: tuple[str, ...] = ()  # XSpace.warnings.
@@ -233,5 +285,5 @@ def choose_origin(times_ns: Sequence[int], weights: Sequence[int]) -> int:
         remaining -= weight
         if remaining < 0:
             first = next(time for time, _ in ordered if middle - time <= LONGEST_NS // 2)
-            return 0 if 0 <= first < _RELATIVE_NS else first
+            return 0 if 0 <= first < RELATIVE_NS else first
     return 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +16,11 @@ from profsync.trace.builder import NO_TIME, Builder, Index, Verbatim, open_scrat
 from profsync.trace.chrome.events import NO_START, Event, Label, parse_events
 from profsync.trace.chrome.split import EventSplitter, not_a_trace
 from profsync.trace.chrome.text import read_leniently
-from profsync.trace.model import FULL_NAME_ARG, Column, Kind, Plane, Progress, Trace, Track
+from profsync.trace.chrome.tracks import Tracks, label_text
+from profsync.trace.model import FULL_NAME_ARG, Column, Kind, Progress, Trace
 from profsync.units import format_count
 
 _TENSORFLOW_CAP = 1_000_000
-_DEVICE = re.compile(r"/device:CUSTOM:(.+)|(?:/|/device:|\(|^)(GPU|TPU)[: ](\d{1,9})\b", re.IGNORECASE)
 _VERBATIM_KINDS = dict.fromkeys("stf", Kind.FLOW) | dict.fromkeys("NOD", Kind.OBJECT)
 _MOST_CANDIDATES = 64  # How far back an async end looks for a begin of its own name.
 _NO_ARGS: dict[str, Any] = {}
@@ -34,25 +33,9 @@ class _Half(NamedTuple):
     time: int
 
 
-def _text(label: Label) -> str:
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    return "" if label is None else str(label)
-
-
-def _number(label: str) -> int:
-    """Return a pid or tid as a number, or -1 if it is a word."""
-    return int(label) if re.fullmatch(r"-?[0-9]{1,18}", label) else -1
-
-
 def _args(event: Event) -> dict[str, Any]:
     args = event.args
     return args if type(args) is dict else {"args": args} if args else _NO_ARGS
-
-
-def _device(process: str) -> str | None:
-    match = _DEVICE.search(process)
-    return match and (f"CUSTOM:{match[1]}" if match[1] else f"{match[2].upper()}:{int(match[3])}")
 
 
 class _Reader:
@@ -61,19 +44,14 @@ class _Reader:
         self.objects = 0
         self.phases = 0
         self.complete_events = 0
-        # By pid, tid or category, and whether that is the category of async events.
-        self.tracks: Index[tuple[str, str, bool]] = Index()
-        self.threads: Index[tuple[Label, Label]] = Index(lambda ids: self.tracks[_text(ids[0]), _text(ids[1]), False])
+        self.tracks = Tracks()
         self.names: Index[tuple[Label, Label, str]] = Index(self._number_name)
-        self.process_names: dict[str, str] = {}
-        self.process_labels: dict[str, str] = {}
-        self.thread_names: dict[tuple[str, str], str] = {}
-        self.stacks: defaultdict[int, list[_Half]] = defaultdict(list)
+        self.stacks: defaultdict[tuple[str, str], list[_Half]] = defaultdict(list)
         self.async_begins: dict[str, list[_Half]] = {}
         self.async_ends: dict[str, list[_Half]] = {}
 
     def _number_name(self, key: tuple[Label, Label, str]) -> int:
-        shown, category, full = _text(key[0]), _text(key[1]), key[2]
+        shown, category, full = label_text(key[0]), label_text(key[1]), key[2]
         return self.builder.names[(full, shown, category) if full else (shown, "", category)]
 
     def _name(self, event: Event, args: dict[str, Any]) -> int:
@@ -101,10 +79,12 @@ class _Reader:
             for row, value in enumerate(full_names):
                 if type(value) is not str:
                     args[row][FULL_NAME_ARG], full_names[row] = value, ""
-        threads = [(event.pid, event.tid) for event in spans]
+        threads = [(event.pid, event.tid, event.cat) for event in spans]
+        track = np.fromiter(map(self.tracks.by_thread.__getitem__, threads), np.int32, len(spans))
+        self.tracks.note_devices(track, args)
         names = zip([event.name for event in spans], [event.cat for event in spans], full_names, strict=True)
         self.builder.add_columns(
-            np.fromiter(map(self.threads.__getitem__, threads), np.int32, len(spans)),
+            track,
             np.full(len(spans), Kind.SPAN),
             np.fromiter(map(self.names.__getitem__, names), np.int32, len(spans)),
             start,
@@ -120,32 +100,32 @@ class _Reader:
             return
         self.phases += 1
         if phase == "M":
-            self._add_metadata(event)
+            self.tracks.note_names(event, _args(event))
         elif time == NO_START:
             self.builder.dropped[NO_TIME] += 1
         elif phase == "B":
-            self.stacks[self.threads[event.pid, event.tid]].append(_Half(event, time))
+            self.stacks[label_text(event.pid), label_text(event.tid)].append(_Half(event, time))
         elif phase == "E":
-            track = self.threads[event.pid, event.tid]
-            if self.stacks[track]:
-                self._add_span(track, self.stacks[track].pop(), _args(event), time)
+            if stack := self.stacks[label_text(event.pid), label_text(event.tid)]:
+                begin = stack.pop()
+                self._add_span(self.tracks.of(begin.event), begin, _args(event), time)
             else:
                 self.builder.dropped["ends with no begin"] += 1
         elif phase in ("b", "S", "e", "F"):
             self._add_async_half(_Half(event, time), begins=phase in ("b", "S"))
         elif phase in ("n", "T", "p"):
-            self._add_point(self._async_track(event), Kind.INSTANT, event, time, _args(event))
+            self._add_point(self.tracks.of_async(event), Kind.INSTANT, event, time, _args(event))
         elif phase in ("i", "I", "R"):
-            self._add_point(self.threads[event.pid, event.tid], Kind.INSTANT, event, time, _args(event))
+            self._add_point(self.tracks.of(event), Kind.INSTANT, event, time, _args(event))
         elif phase == "C":
             if event.id is not None:
-                event.name = f"{_text(event.name)} {event.id}"
-            self._add_point(self.threads[event.pid, event.tid], Kind.COUNTER, event, time, _args(event))
+                event.name = f"{label_text(event.name)} {event.id}"
+            self._add_point(self.tracks.of(event), Kind.COUNTER, event, time, _args(event))
         else:
             members = {key: getattr(event, key) for key in ("ph", "id", "id2", "scope", "s", "bp", "args")}
             rest = msgspec.json.encode({key: value for key, value in members.items() if value is not None})
             kind = _VERBATIM_KINDS.get(phase, Kind.OTHER)
-            self._add_point(self.threads[event.pid, event.tid], kind, event, time, {"": Verbatim(rest[1:-1])})
+            self._add_point(self.tracks.of(event), kind, event, time, {"": Verbatim(rest[1:-1])})
 
     def _add_point(self, track: int, kind: Kind, event: Event, time: int, args: dict[str, Any]) -> None:
         self.builder.add(track, kind, self._name(event, args), time, 0, args)
@@ -154,23 +134,11 @@ class _Reader:
         args = _args(begin.event) | more_args
         self.builder.add(track, Kind.SPAN, self._name(begin.event, args), begin.time, end - begin.time, args)
 
-    def _add_metadata(self, event: Event) -> None:
-        pid, args = _text(event.pid), _args(event)
-        if event.name == "process_name" and "name" in args:
-            self.process_names[pid] = str(args["name"])
-        elif event.name == "process_labels" and "labels" in args:
-            self.process_labels[pid] = str(args["labels"])
-        elif event.name == "thread_name" and "name" in args:
-            self.thread_names[pid, _text(event.tid)] = str(args["name"])
-
-    def _async_track(self, event: Event) -> int:
-        return self.tracks[_text(event.pid), _text(event.cat), True]
-
     def _add_async_half(self, half: _Half, *, begins: bool) -> None:
         """Pair by category and id. An end can come first in the file, since another thread may have written it."""
         event = half.event
-        local = _text(event.pid) if isinstance(event.id2, dict) and "local" in event.id2 else ""
-        key = f"{_text(event.cat)}\0{event.scope}\0{event.id}\0{event.id2}\0{local}"
+        local = label_text(event.pid) if isinstance(event.id2, dict) and "local" in event.id2 else ""
+        key = f"{label_text(event.cat)}\0{event.scope}\0{event.id}\0{event.id2}\0{local}"
         own, others = (self.async_begins, self.async_ends) if begins else (self.async_ends, self.async_begins)
         waiting = others.get(key, [])
         candidates = [
@@ -186,13 +154,15 @@ class _Reader:
         if not waiting:
             del others[key]
         begin, end = (half, other) if begins else (other, half)
-        self._add_span(self._async_track(begin.event), begin, _args(end.event), end.time)
+        self._add_span(self.tracks.of_async(begin.event), begin, _args(end.event), end.time)
 
     def _close_open_spans(self) -> list[str]:
         if ends := sum(map(len, self.async_ends.values())):
             self.builder.dropped["ends with no begin"] += ends
-        still_open = [(track, begin) for track, stack in self.stacks.items() for begin in stack]
-        still_open += [(self._async_track(half.event), half) for group in self.async_begins.values() for half in group]
+        still_open = [(self.tracks.of(begin.event), begin) for stack in self.stacks.values() for begin in stack]
+        still_open += [
+            (self.tracks.of_async(half.event), half) for group in self.async_begins.values() for half in group
+        ]
         if not still_open:
             return []
         last = max(self.builder.last_ns(), *(begin.time for _, begin in still_open))
@@ -200,30 +170,15 @@ class _Reader:
             self._add_span(track, begin, {"unfinished": 1}, last)
         return [f"{format_count(len(still_open), 'span')} had no end: each is shown until the trace ends"]
 
-    def _plane(self, pid: str) -> Plane:
-        name = self.process_names.get(pid) or (f"process {pid}" if _number(pid) >= 0 or not pid else pid)
-        if label := self.process_labels.get(pid):
-            name = f"{name} ({label})"
-        return Plane(name.strip(), _number(pid), _device(name))
-
-    def _track(self, plane: int, pid: str, tid: str, is_async: bool) -> Track:
-        if is_async:
-            return Track(plane, -1, f"{tid} (async)".strip(), concurrent=True)
-        name = self.thread_names.get((pid, tid)) or (f"thread {tid}" if _number(tid) >= 0 or not tid else tid)
-        return Track(plane, _number(tid), name.strip())
-
-    def finish(self, epoch_ns: int, remarks: list[str]) -> Trace:
+    def finish(self, splitter: EventSplitter, remarks: list[str]) -> Trace:
         remarks += self._close_open_spans()
         if self.complete_events == _TENSORFLOW_CAP:
             remarks.append(
                 "it has exactly 1,000,000 events, which is where TensorFlow and JAX stop writing JSON: "
                 "later events are probably missing, so use the run's .xplane.pb or record for a shorter time"
             )
-        pids: Index[str] = Index()
-        tracks = [self._track(pids[key[0]], *key) for key in self.tracks]
-        planes = [self._plane(pid) for pid in pids | dict.fromkeys(self.process_names)]
         self.names.clear()
-        return self.builder.finish(planes, tracks, epoch_ns=epoch_ns, remarks=remarks)
+        return self.tracks.finish(self.builder, splitter.ranks, splitter.base_time_ns, remarks)
 
 
 @contextmanager
@@ -238,7 +193,7 @@ def open_chrome(path: Path, max_bytes: int, progress: Progress) -> Iterator[Trac
         dropped.update(f'"{key}" sections' for key in sorted(splitter.other_data))
         if splitter.clocks_differ:
             mended.add("it joins traces whose baseTimeNanoseconds differ, so they do not line up: import each alone")
-        return reader.finish(splitter.base_time_ns, sorted(mended))
+        return reader.finish(splitter, sorted(mended))
 
     with open_scratch() as scratch:
         yield read_leniently(path, max_bytes, read, progress)

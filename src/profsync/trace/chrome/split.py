@@ -22,6 +22,7 @@ _FILLER = b" \t\r\n,"
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\Z')
 _PHASE_KEY = re.compile(rb'"ph"\s*:')
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?(\d{1,19})\D')
+_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.{0,65536}?"rank"\s*:\s*"?(\d{1,9})\D', re.DOTALL)
 _OTHER_DATA = re.compile(rb'"(systemTraceEvents|samples|stackFrames)"\s*:\s*(?:"[^"]|\[\s*[^\s\]]|\{\s*")')
 _REMEMBERED = 512
 _MOST_LISTS = 1000
@@ -41,6 +42,7 @@ class EventSplitter:
     def __init__(self, path: Path) -> None:
         self.base_time_ns = 0
         self.clocks_differ = False
+        self.ranks: list[int] = []
         self.other_data: set[str] = set()  # Keys beside traceEvents that hold trace data of their own.
         self._path = path
         self._in_string = False
@@ -144,6 +146,7 @@ class EventSplitter:
         for base_time in map(int, _BASE_TIME.findall(text)):
             self.clocks_differ |= self.base_time_ns not in (0, base_time)
             self.base_time_ns = base_time
+        self.ranks = list(dict.fromkeys([*self.ranks, *map(int, _RANK.findall(text))]))
         self.other_data.update(key.decode() for key in _OTHER_DATA.findall(text))
         self._outside = text[-_REMEMBERED:]
         return stop + 1

@@ -91,11 +91,11 @@ def read_leniently(
             raise
         except TraceError as error:
             fault = error.with_traceback(None)
-        mended, last = set(), b""
-        for block in utf8_blocks(file, path, max_bytes, mended):
-            last = block.rstrip(PADDING)[-1:] or last
-        if last in (b"}", b"]"):  # Not merely cut short.
-            with suppress(TraceError):
+        mended, last = set(), b"}"
+        with suppress(TraceError):
+            for block in blocks() if fault.code is Code.TRUNCATED else ():
+                last = block.rstrip(PADDING)[-1:] or last
+            if last in (b"}", b"]"):  # Not merely cut short.
                 return read(_with_quotes_escaped(blocks(), mended), mended)
         raise fault
 

@@ -130,7 +130,9 @@ class ChromeWriter:
     def blocks(self) -> Iterator[bytes]:
         trace = self._trace
         base_time = b'"baseTimeNanoseconds":%d,' % trace.origin_ns if trace.origin_ns > 0 else b""
-        yield b'{"displayTimeUnit":"ns","metadata":{"highres-ticks":true},%s"traceEvents":[\n' % base_time
+        only_rank = trace.processes[0].rank if len(trace.processes) == 1 else None
+        rank = b"" if only_rank is None else b'"distributedInfo":{"rank":%d},' % only_rank
+        yield b'{"displayTimeUnit":"ns","metadata":{"highres-ticks":true},%s%s"traceEvents":[\n' % (base_time, rank)
         yield b",\n".join(map(encode, self._metadata())).removesuffix(b"}")
         for batch in trace.batches():
             if len(batch):

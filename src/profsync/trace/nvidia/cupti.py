@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from profsync import limits
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
 from profsync.trace.builder import NO_TIME, Builder, Index
-from profsync.trace.model import NVTX, Kind, Plane, Progress, Trace, Track
+from profsync.trace.model import NVTX, Kind, Plane, Process, Progress, Trace, Track
 from profsync.units import format_count
 
 Row = dict[str, Any]
@@ -221,13 +222,20 @@ class Timeline:
             remarks.append(f"no end was recorded for {count}: each is shown until the trace ends, on a separate track")
         self.builder.dropped.update({f"rows of {table}": count for table, count in self._unread.items() if count})
         owners: Index[tuple[int | None, int | None]] = Index()  # By device, or on the host by pid.
+        # nvprof does not say whose a kernel is, and records one process to a file.
+        pids = {pid: number for number, pid in enumerate(dict.fromkeys(key[1] for key in self._tracks if key[1]))}
         tracks = [
-            self._track(owners[device, pid if device is None else None], device, pid, tid, purpose)
+            replace(
+                self._track(owners[device, pid if device is None else None], device, pid, tid, purpose),
+                process=pids.get(pid or 0, 0),
+            )
             for device, pid, tid, purpose in self._tracks
         ]
-        return self.builder.finish(
-            [self._plane(*owner) for owner in owners], tracks, epoch_ns=epoch_ns, remarks=remarks
+        planes, processes = (
+            [self._plane(*owner) for owner in owners],
+            [Process(self._plane(None, pid).name) for pid in pids],
         )
+        return self.builder.finish(planes, tracks, processes, epoch_ns=epoch_ns, remarks=remarks)
 
     def _plane(self, device: int | None, pid: int | None) -> Plane:
         if device is not None:

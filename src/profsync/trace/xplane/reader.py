@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -28,6 +29,7 @@ from profsync.trace.model import (
     Kind,
     Name,
     Plane,
+    Process,
     Trace,
     Track,
     Value,
@@ -122,6 +124,7 @@ class _Reader:
         began = next(
             (plane.stats.get(schema.START_TIME_STAT) for plane in self.planes if plane.name == schema.TASK_PLANE), 0
         )
+        extras = self._take_extras()
         return Trace(
             self.planes,
             self.tracks,
@@ -130,11 +133,29 @@ class _Reader:
             partial(self._batches, zero),
             rows=self.rows,
             origin_ns=zero or (began if isinstance(began, int) else 0),
+            processes=[Process(*process) for process in extras.processes],
+            remarks=tuple(extras.remarks),
             hostnames=tuple(texts[framing.HOSTNAMES]),
             errors=tuple(texts[framing.ERRORS]),
             warnings=tuple(texts[framing.WARNINGS]),
             dropped=self.dropped,
         )
+
+    def _take_extras(self) -> schema.Extras:
+        """Move what profsync's writer noted out of the planes' stats, and into the tracks."""
+        extras = schema.Extras([("", None)], {}, [])
+        for index, plane in enumerate(self.planes):
+            stats = dict(plane.stats)
+            if isinstance(text := stats.pop(schema.EXTRAS_STAT, None), str):
+                self.planes[index] = replace(plane, stats=stats)
+                with suppress(msgspec.DecodeError):
+                    noted = msgspec.json.decode(text, type=schema.Extras)
+                    extras = noted if noted.processes else extras
+        for index, track in enumerate(self.tracks):
+            process, concurrent = extras.lines.get(self.planes[track.plane].name, {}).get(track.id, (0, False))
+            if 0 <= process < len(extras.processes):
+                self.tracks[index] = replace(track, process=process, concurrent=concurrent)
+        return extras
 
     def _read_plane(self, plane: Field) -> None:
         name, id_ = "", 0

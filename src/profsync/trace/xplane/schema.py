@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -24,9 +25,19 @@ _BOOKKEEPING = re.compile(
 )
 
 CATEGORY_STAT = "cat"
+EXTRAS_STAT = "profsync"  # On the host plane: `Extras`, as JSON.
 TASK_PLANE = "Task Environment"
 START_TIME_STAT, STOP_TIME_STAT = "profile_start_time", "profile_stop_time"
 COUNTER_LINE = "_counters_"  # The viewer draws this line's events as graphs.
+
+
+@dataclass
+class Extras:
+    """What the model has and an XPlane has no field for."""
+
+    processes: list[tuple[str, int | None]]  # Name and rank.
+    lines: dict[str, dict[int, tuple[int, bool]]]  # By plane name and line id: its process, and if it is concurrent.
+    remarks: list[str]
 
 
 class Unsigned(int):
