@@ -23,7 +23,8 @@ RUNTIMES = {
     "healthy": ("graph", "function", "jax", "torch", "saved_model", "batching", "xla"),
     "slower": ("graph", "function", "saved_model", "jax", "graph", "xla", "function"),
 }
-PAIRS = {"healthy": 20, "slower": 10}  # These are two captures each, and there are so many of them.
+# These are two captures each. There is one more of them than the targets need, in case one is void.
+PAIRS = {"healthy": 21, "slower": 11}
 CAUSES = tuple(cause for cause in RUNTIMES if cause not in PAIRS)
 CASES_OF_A_CAUSE = 5
 
