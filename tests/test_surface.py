@@ -1,6 +1,6 @@
 """The public surface, pinned in surface.json. Programs depend on it, so names may be added but never changed.
 
-After adding one: `.venv/bin/python -m tests.test_surface > tests/surface.json`.
+After adding one: `.venv/bin/python -m tests.test_surface` rewrites that file.
 """
 
 import dataclasses
@@ -27,6 +27,7 @@ from tests.support.processes import Sidecar, run, run_profsync
 from tests.support.traces import FIXTURES
 
 PINNED = Path(__file__).with_name("surface.json")
+BODIES = json.loads(PINNED.read_text())["bodies"]
 PRINTED = [profsync.CaptureResult, profsync.SyncResult, profsync.ConvertResult, profsync.Report]
 PRINTED += [RunList, PruneResult, DoctorResult, DrainResult, Receipt, Tombstone, Slot]
 
@@ -43,6 +44,12 @@ def keys_of(kind, prefix=""):
 def parameters_of(value):
     names = inspect.signature(value).parameters if inspect.isfunction(value) else ()
     return " ".join(name for name in names if not name.startswith("_"))
+
+
+def in_pinned_order(body, keys):
+    """A JSON object's keys have no order, so a change in it is none."""
+    pinned = BODIES.get(body, "").split()
+    return " ".join(sorted(keys, key=[*pinned, *keys].index))
 
 
 def surface(folder):
@@ -62,7 +69,7 @@ def surface(folder):
             for path, operations in schema["paths"].items()
             for method, operation in operations.items()
         },
-        "bodies": {name: " ".join(schema["components"]["schemas"][name]["properties"]) for name in bodies},
+        "bodies": {name: in_pinned_order(name, schema["components"]["schemas"][name]["properties"]) for name in bodies},
         "python": {name: parameters_of(getattr(profsync, name)) for name in profsync.__all__},
         "annotate": {name: parameters_of(getattr(annotate, name)) for name in annotate.__all__},
     }
@@ -104,4 +111,4 @@ if __name__ == "__main__":
     import tempfile
 
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(surface(Path(scratch)), indent=1))
+        PINNED.write_text(json.dumps(surface(Path(scratch)), indent=1) + "\n")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
-    "capturing.capture": ("capture",),
+    "capturing.fleet": ("capture",),
     "shipping.sync": ("sync",),
     "trace.convert": ("convert",),
     "analysis.report": ("report",),
@@ -51,7 +51,7 @@ __all__ = [
 if TYPE_CHECKING:
     from profsync.analysis.report import report
     from profsync.analysis.results import Report
-    from profsync.capturing.capture import capture
+    from profsync.capturing.fleet import capture
     from profsync.errors import CaptureError, Code, LogdirError, Problem, ProfsyncError, TraceError, UsageError
     from profsync.results import (
         CaptureResult,

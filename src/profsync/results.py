@@ -8,17 +8,23 @@ from typing import Literal
 from profsync.errors import Problem
 
 State = Literal["running", "spooled", "succeeded", "partial", "failed", "cancelled"]
+Kept = Literal["slow_request", "suspect", "unanalysed", "worst"]
 
 
 @dataclass(frozen=True)
 class HuntResult:
-    """How the wait for a slow request went. The request's own figures are null if none came."""
+    """How the wait for a slow request went. `kept` says why a window was kept, and is null if none was.
+
+    `suspect` is the code of a diagnosis that may hide a slow request, and `offset_ms` is then where that is.
+    """
 
     windows: int
     traced_share: float
     worst_ms: float | None
     offset_ms: float | None = None
     verdict: str | None = None
+    kept: Kept | None = None
+    suspect: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import profsync
-from profsync.capturing.settings import Hunt
+from profsync.capturing.request import CaptureRequest
 from tests.support.folders import files
 from tests.support.processes import PROFSYNC, run_profsync, wait_until
 from tests.support.standins import Reply, StandInWorker, write_trace
@@ -64,11 +64,11 @@ def test_the_next_window_records_during_an_analysis_but_the_spool_never_holds_th
             second_written.set()
         return Reply()
 
-    def slow_analysis(trace, threshold_ms):
+    def slow_analysis(*arguments):
         assert second_written.wait(30)
-        return examine_here(trace, threshold_ms)
+        return examine_here(*arguments)
 
-    monkeypatch.setattr("profsync.capturing.direct.examine_here", slow_analysis)
+    monkeypatch.setattr("profsync.capturing.local.examine_here", slow_analysis)
     with StandInWorker(answer) as worker:
         hunt = profsync.capture(worker.address, until_slower_than="100ms", spool=spool, logdir=logs).hosts[0].hunt
     assert (max(folders), hunt.worst_ms, slowest_ms(logs), files(spool)) == (2, 200, 200, [])
@@ -76,7 +76,7 @@ def test_the_next_window_records_during_an_analysis_but_the_spool_never_holds_th
 
 @pytest.mark.parametrize(("threshold", "window"), [(0.01, 1), (0.2, 2), (3, 10), (20, 40)])
 def test_the_window_grows_with_the_threshold(threshold, window):
-    assert Hunt(threshold).window(max_duration=60) == window
+    assert CaptureRequest(until_slower_than=f"{threshold}s").window == window
 
 
 def test_a_killed_hunt_leaves_nothing_running_on_the_worker(worker, spool, logs, start_process):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from profsync.errors import UsageError
-from profsync.sidecar.rule import LatencyWindow, parse_rule
+from profsync.sidecar.trigger import RecentRequests, parse_rule
 from profsync.workers.metrics import BOUNDS, parse_latency
 from tests.support.folders import files
 from tests.support.processes import Sidecar, run_profsync, wait_until
@@ -22,7 +22,7 @@ def page(latencies_ms, api="Predict", model="m"):
 
 
 def counted(*pages):
-    window = LatencyWindow(threshold=0.1, seconds=60)
+    window = RecentRequests(threshold=0.1, seconds=60)
     for second, text in enumerate(pages):
         window.add(parse_latency(text), second)
     return window.counts(len(pages))
@@ -42,7 +42,7 @@ def test_a_restart_a_new_series_and_a_newline_in_a_label_are_survived():
 
 
 def test_old_requests_leave_the_window_and_a_long_gap_is_not_counted():
-    window = LatencyWindow(threshold=0.1, seconds=60)
+    window = RecentRequests(threshold=0.1, seconds=60)
     for now, latencies in ((0, []), (5, [500]), (600, [500] * 9)):
         window.add(parse_latency(page(latencies)), now)
     assert window.counts(600) == (0, 0)

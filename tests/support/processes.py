@@ -185,7 +185,8 @@ class Sidecar(Process):
         self.http = http_client(self.url, verify=False)
         # Not under pytest's folders, whose paths are too long for a unix socket.
         self._scratch = tempfile.TemporaryDirectory(prefix="profsync-test-")
-        env = {"TMPDIR": self._scratch.name, **(env or {})}
+        no_page = f"http://127.0.0.1:{free_port()}/"  # In place of the default port, which is not the test's own.
+        env = {"TMPDIR": self._scratch.name, "PROFSYNC_METRICS_URL": no_page, **(env or {})}
         self.scratch = env["TMPDIR"]
         host = host or f"127.0.0.1:{free_port()}"
         flags = ["--spool", spool, "--logdir", logdir, "--host", host, "--listen", listen]

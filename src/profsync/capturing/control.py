@@ -6,10 +6,20 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from profsync.errors import CaptureError, Code
+
+
+@dataclass(frozen=True)
+class Start:
+    """When to begin, on the wall clock. The worker is asked then, or if it `is_told` the time, at once."""
+
+    at: float
+    is_told: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,9 @@ class Control:
         times = (self._leave_by, self._parent.leave_by if self._parent else None)
         return min((when for when in times if when is not None), default=None)
 
+    def is_cancelled(self) -> bool:
+        return self.leave_by is not None
+
     def stop(self) -> None:
         """End early and keep the trace."""
         self._stopping = True
@@ -54,11 +67,11 @@ class Control:
 
     def cancel(self, *, linger: float = math.inf) -> None:
         """End now and keep nothing."""
-        self._leave_by = time.monotonic() + linger
+        self._leave_by = min(time.monotonic() + linger, self._leave_by or math.inf)
         self.stop()
 
     def raise_if_cancelled(self) -> None:
-        if self.leave_by is not None:
+        if self.is_cancelled():
             raise cancelled()
 
     def report(self, text: str, seconds: float | None = None) -> None:
@@ -81,6 +94,16 @@ class Control:
             while not self.stopping and (left := end - time.monotonic()) > 0:
                 alarm.wait(left)
                 alarm.clear()
+
+    def wait_for(self, work: Future[Any], seconds: float) -> bool:
+        """Wait for the work to end, unless or until cancelled. Return whether it has."""
+        end = time.monotonic() + seconds
+        with self.alarm() as alarm:
+            work.add_done_callback(lambda _: alarm.set())
+            while not (work.done() or self.is_cancelled()) and (left := end - time.monotonic()) > 0:
+                alarm.wait(left)
+                alarm.clear()
+        return work.done()
 
 
 def cancelled() -> CaptureError:

@@ -1,130 +1,226 @@
-"""Taking short windows, one after another, until one holds a slow request."""
+"""Taking short windows, one after another, until one is worth keeping."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from profsync.capturing.control import Control
-from profsync.capturing.recorder import Recorder, Recording, Start
-from profsync.capturing.settings import Hunt
-from profsync.errors import CaptureError, Code
-from profsync.results import HuntResult
+from profsync.capturing.control import Control, Start
+from profsync.capturing.record import Recorder, Recording
+from profsync.capturing.request import Hunt
+from profsync.errors import CaptureError, Code, Problem, problem_of
+from profsync.limits import MIB
+from profsync.results import HuntResult, Kept
+from profsync.shipping.deliver import CONTENT_CODES
+from profsync.threads import in_background
 from profsync.units import format_count, format_time
 
 if TYPE_CHECKING:
     from profsync.analysis.slowest import SlowestRequest
 
-Examine = Callable[[Path, float], "SlowestRequest"]
+# Takes a trace, the threshold in ms, and a function that says when the answer is no longer wanted.
+Examine = Callable[[Path, float, Callable[[], bool]], "SlowestRequest"]
+
+ANALYSIS_SECONDS = 30.0
+_SLOWEST_ANALYSIS = 0.25 * MIB  # Bytes a second, of a packed trace at low priority.
+_LINGER = 30.0  # For a worker that is collecting a window which is no longer needed.
 
 
 class NoSlowRequest(CaptureError):
     hunt: HuntResult
 
 
-def examine_here(trace: Path, threshold_ms: float) -> SlowestRequest:
+def examine_here(trace: Path, threshold_ms: float, is_unwanted: Callable[[], bool]) -> SlowestRequest:
     from profsync.analysis.slowest import slowest_request
 
     return slowest_request(trace, threshold_ms=threshold_ms)
 
 
-def take(recorder: Recorder, control: Control, start: Start | None, examine: Examine) -> Recording:
-    """Get the one recording that the settings ask for: the first with events, or the first with a slow request."""
-    if recorder.settings.hunt:
-        return _Hunter(recorder, recorder.settings.hunt, control, examine).run(start)
-    return recorder.record_until_events(control, start)
+def take(
+    recorder: Recorder, control: Control, start: Start | None, examine: Examine, *, keep_worst: bool = False
+) -> Recording:
+    """Get the one recording that the request asks for. With `keep_worst`, a hunt that finds nothing still gives one."""
+    if hunt := recorder.request.hunt:
+        return _Hunter(recorder, hunt, control, examine, keep_worst).run(start)
+    return recorder.keep(recorder.record_until_events(control, start), {})
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """What the analysis of a window found, or the `failure` that kept it from finding anything."""
+
+    recording: Recording
+    slowest: SlowestRequest | None = None
+    failure: Problem | None = None
+
+    @property
+    def latency_ms(self) -> float:
+        return (self.slowest and self.slowest.latency_ms) or 0.0
+
+    def reason_to_keep(self, hunt: Hunt) -> Kept | None:
+        if self.slowest is None:
+            return "unanalysed"  # It may be the very window, and too big for the analysis because of the trouble.
+        if self.latency_ms > hunt.threshold * 1000:
+            return "slow_request"
+        return "suspect" if self.slowest.suspect else None
+
+
+@dataclass(frozen=True)
+class _Trial:
+    recording: Recording
+    verdict: Future[_Verdict]
+    seconds: float
+    deadline: float
 
 
 class _Hunter:
-    def __init__(self, recorder: Recorder, hunt: Hunt, control: Control, examine: Examine) -> None:
+    """Its thread owns every folder. Each window's analysis has a thread too, which is abandoned at its deadline."""
+
+    def __init__(self, recorder: Recorder, hunt: Hunt, control: Control, examine: Examine, keep_worst: bool) -> None:
         self._recorder = recorder
         self._hunt = hunt
         self._control = control
         self._examine = examine
-        self._windows = Control(control)  # Cancelled as soon as a verdict makes further windows pointless.
+        self._keep_worst = keep_worst
+        self._windows = Control(control)  # Cancelled as soon as further windows, and analyses, are pointless.
+        self._held: list[Recording] = []
+        self._worst: _Verdict | None = None
         self._count = 0
         self._traced = 0.0
         self._began = self._ended = time.monotonic()
-        self._worst_ms: float | None = None
 
     def run(self, start: Start | None) -> Recording:
-        verdict: Future[Recording | None] | None = None
         try:
-            with ThreadPoolExecutor(1, "examine") as examiner:
-                while not self._windows.stopping and (left := self._left()) > 0:
-                    recording = self._record(left, start)
-                    start = None
-                    # Waiting for the last window's verdict keeps the spool at two windows.
-                    if verdict and (verdict.exception() or verdict.result()):
-                        if recording:
-                            recording.job.remove()
-                        break
-                    verdict = examiner.submit(self._judge, recording) if recording else None
-                    pause = self._recorder.settings.window * (1 / self._hunt.share - 1)
-                    self._windows.sleep(min(pause, self._left()))
-                    self._ended = time.monotonic()
-        except CaptureError:
-            if not (verdict and (verdict.exception() or verdict.result())):
-                raise
-        found = verdict and verdict.result()
-        if found and self._control.leave_by is not None:
-            found.job.remove()
+            verdict = self._search(start)
+            self._control.raise_if_cancelled()
+            kept = self._keep(verdict)
+            self._held = [other for other in self._held if other.folder is not kept.folder]
+            return kept
+        finally:
+            self._windows.cancel()
+            for recording in self._held:
+                recording.folder.remove()
+
+    def _search(self, start: Start | None) -> _Verdict:
+        trial: _Trial | None = None
+        failure = None
+        while not self._windows.stopping and (left := self._left()) > 0:
+            try:
+                recording = self._record(left, start)
+            except CaptureError as error:
+                failure = error
+                break
+            # Waiting for the last window's verdict keeps the spool at two windows, and the worst.
+            if found := trial and self._decide(trial):
+                return found
+            start, trial = None, self._try(recording) if recording else None
+            self._windows.sleep(min(self._recorder.request.window * (1 / self._hunt.share - 1), self._left()))
+            self._ended = time.monotonic()
+        if found := trial and self._decide(trial):
+            return found
         self._control.raise_if_cancelled()
-        if not found:
-            raise self._none_came()
-        assert found.hunt
-        return replace(found, hunt=replace(found.hunt, windows=self._count, traced_share=self._share()))
+        if not (self._keep_worst and self._worst):
+            raise failure or self._none_came()
+        return replace(self._worst, failure=failure.problem if failure else None)
 
     def _left(self) -> float:
         return self._began + self._hunt.give_up_after - time.monotonic()
 
+    def _worst_ms(self) -> float | None:
+        return self._worst.slowest.latency_ms if self._worst and self._worst.slowest else None
+
     def _record(self, left: float, start: Start | None) -> Recording | None:
-        seconds = min(self._recorder.settings.window, max(left, 2 * self._hunt.threshold))
-        worst = "" if self._worst_ms is None else f", worst so far {format_time(self._worst_ms / 1000)}"
+        seconds = min(self._recorder.request.window, max(left, 2 * self._hunt.threshold))
+        worst = f", worst so far {format_time(worst_ms / 1000)}" if (worst_ms := self._worst_ms()) else ""
         began = time.monotonic()
         recording = self._recorder.record(seconds, self._windows, f"hunting: window {self._count + 1}{worst}", start)
+        self._held += [recording] if recording else []
         self._ended = time.monotonic()
         self._count += 1
         self._traced += min(seconds, self._ended - began)
         return recording
 
-    def _judge(self, recording: Recording) -> Recording | None:
-        """Return the recording if it holds a slow request, and otherwise remove it."""
-        threshold_ms = self._hunt.threshold * 1000
-        try:
-            slowest = self._examine(recording.trace, threshold_ms)
-        except BaseException:
-            self._windows.cancel()
-            recording.job.remove()
-            raise
-        if slowest.latency_ms is not None:
-            self._worst_ms = max(self._worst_ms or 0.0, slowest.latency_ms)
-        if slowest.latency_ms is None or slowest.latency_ms <= threshold_ms:
-            recording.job.remove()
-            return None
-        self._windows.cancel()
-        intent = recording.job.intent
-        labels = {"slow_request_ms": f"{slowest.latency_ms:.1f}", "slow_request_offset_ms": f"{slowest.offset_ms:.1f}"}
-        recording.job.note(replace(intent, keep=True, about=replace(intent.about, labels=intent.about.labels | labels)))
-        return replace(recording, hunt=HuntResult(0, 0.0, slowest.latency_ms, slowest.offset_ms, slowest.verdict))
+    def _try(self, recording: Recording) -> _Trial:
+        def judge() -> _Verdict:
+            try:
+                slowest = self._examine(recording.trace, self._hunt.threshold * 1000, self._windows.is_cancelled)
+                verdict = _Verdict(recording, slowest)
+            except Exception as error:
+                verdict = _Verdict(recording, failure=problem_of(error))
+            if verdict.reason_to_keep(self._hunt):
+                self._windows.cancel(linger=_LINGER)
+            return verdict
+
+        seconds = ANALYSIS_SECONDS + recording.trace.stat().st_size / _SLOWEST_ANALYSIS
+        return _Trial(recording, in_background("analysis", judge), seconds, time.monotonic() + seconds)
+
+    def _decide(self, trial: _Trial) -> _Verdict | None:
+        """Return the verdict if it ends the hunt. Otherwise remove the window, unless it is the worst to keep."""
+        if not self._control.wait_for(trial.verdict, trial.deadline - time.monotonic()):
+            late = Problem(Code.TIMED_OUT, f"that had not ended after {format_time(trial.seconds)}", "")
+            return _Verdict(trial.recording, failure=late)
+        verdict = trial.verdict.result()
+        if (failure := verdict.failure) and failure.code in (*CONTENT_CODES, Code.NOT_FOUND):
+            raise CaptureError(failure.code, failure.message, failure.fix)  # No viewer could show it either.
+        if verdict.reason_to_keep(self._hunt):
+            return verdict
+        spare: _Verdict | None = verdict
+        if self._worst is None or verdict.latency_ms > self._worst.latency_ms:
+            spare, self._worst = self._worst if self._keep_worst else verdict, verdict
+        if spare:
+            spare.recording.folder.remove()
+            self._held.remove(spare.recording)
+        return None
+
+    def _keep(self, verdict: _Verdict) -> Recording:
+        kept: Kept = verdict.reason_to_keep(self._hunt) or "worst"
+        slowest, threshold = verdict.slowest, format_time(self._hunt.threshold)
+        worst_ms = max(self._worst_ms() or 0.0, verdict.latency_ms) or None
+        result = HuntResult(self._count, self._share(), worst_ms, kept=kept)
+        labels, warnings = {"hunt_kept": str(kept)}, []
+        if slowest is None:
+            assert verdict.failure
+            warnings.append(f"this window was kept unread, as its analysis failed: {verdict.failure.message}")
+        elif kept == "suspect":
+            result = replace(result, offset_ms=slowest.suspect_offset_ms, suspect=slowest.suspect)
+            labels |= {"suspect": str(slowest.suspect)} | _ms_labels(suspect_offset_ms=slowest.suspect_offset_ms)
+            warnings.append(
+                f"no traced request took over {threshold}, but this window was kept since it may hide one "
+                f"({slowest.suspect})"
+            )
+        elif kept == "worst":
+            result = replace(result, offset_ms=slowest.offset_ms)
+            labels |= _ms_labels(worst_request_ms=slowest.latency_ms, worst_request_offset_ms=slowest.offset_ms)
+            warnings.append(f"no traced request took over {threshold}, so this is only the hunt's worst window")
+            warnings += [f"the hunt ended early: {verdict.failure.message}"] if verdict.failure else []
+        else:
+            result = replace(result, offset_ms=slowest.offset_ms)
+            labels = _ms_labels(slow_request_ms=slowest.latency_ms, slow_request_offset_ms=slowest.offset_ms)
+        recording = self._recorder.keep(verdict.recording, labels)
+        result = replace(result, verdict=slowest.verdict if slowest else None)
+        return replace(recording, hunt=result, warnings=(*recording.warnings, *warnings))
 
     def _share(self) -> float:
         return round(min(self._traced / max(self._ended - self._began, 1e-9), 1.0), 3)
 
     def _none_came(self) -> NoSlowRequest:
         seen, fix = "no request at all was traced", "send the worker requests during the hunt"
-        if self._worst_ms is not None:
-            seen = f"the worst took {format_time(self._worst_ms / 1000)}"
+        if (worst_ms := self._worst_ms()) is not None:
+            seen = f"the worst took {format_time(worst_ms / 1000)}"
             fix = "lower --until-slower-than, or raise --give-up-after; if clients see worse, look outside the model"
         error = NoSlowRequest(
             Code.NO_SLOW_REQUEST,
-            f"no request on {self._recorder.profiler.address} was slower than {format_time(self._hunt.threshold)} in "
+            f"no request on {self._recorder.worker.name} was slower than {format_time(self._hunt.threshold)} in "
             f"{format_count(self._count, 'window')}, tracing {self._share():.0%} of the time; {seen}",
             fix,
         )
-        error.hunt = HuntResult(self._count, self._share(), self._worst_ms)
+        error.hunt = HuntResult(self._count, self._share(), worst_ms)
         return error
+
+
+def _ms_labels(**times: float | None) -> dict[str, str]:
+    return {name: f"{ms:.1f}" for name, ms in times.items() if ms is not None}

@@ -17,11 +17,9 @@ import httpx
 import msgspec
 
 from profsync import limits
-from profsync.capturing import outcome
-from profsync.capturing.control import Control, cancelled
-from profsync.capturing.direct import with_findings
-from profsync.capturing.recorder import Start
-from profsync.capturing.settings import Settings
+from profsync.capturing.control import Control, Start
+from profsync.capturing.local import published_host, with_findings
+from profsync.capturing.request import CaptureRequest
 from profsync.errors import CaptureError, Code, Problem, UsageError
 from profsync.logdir import receipts
 from profsync.logdir.layout import RECEIPT, XPLANE, Run
@@ -118,12 +116,12 @@ class SidecarClient:
 
 
 @dataclass
-class RemoteSession:
+class RemoteCapture:
     """With a `logdir`, the run is also downloaded into it."""
 
     client: SidecarClient
     name: str
-    settings: Settings
+    request: CaptureRequest
     logdir: Store | None
     with_findings: bool
     capture_id: str | None = None
@@ -143,7 +141,7 @@ class RemoteSession:
         if host.error and not host.logdir and result.state != "spooled":
             host = replace(host, host=self.name)
         self.spooled = result.state == "spooled"
-        if self.logdir is None or not (self.spooled or result.state == "succeeded"):
+        if self.logdir is None or not (self.spooled or result.state == "succeeded") or control.is_cancelled():
             return host
         control.report("downloading")
         host = self._download(replace(host, error=None), self.logdir)
@@ -154,41 +152,20 @@ class RemoteSession:
         self.client.close()
 
     def _body(self, start: Start | None) -> dict[str, Any]:
-        settings, hunt = self.settings, self.settings.hunt
-        body = {
-            "name": settings.run,
-            "duration_ms": round(settings.duration * 1000),
-            "labels": settings.labels,
-            "attempts": settings.attempts,
-            "host_tracer_level": settings.levels.host,
-            "device_tracer_level": settings.levels.device,
-            "python_tracer_level": settings.levels.python,
-            "chrome_trace": settings.chrome_trace,
-            "timeout_ms": settings.timeout and round(settings.timeout * 1000),
-            "start_at_ms": start and round(start.at * 1000),
-            "until_slower_than_ms": hunt and hunt.threshold * 1000,
-            "give_up_after_ms": hunt and round(hunt.give_up_after * 1000),
-            "trace_share": hunt and hunt.share,
-            "lease_ms": hunt and _LEASE_MS,
-        }
-        return {key: value for key, value in body.items() if value is not None}
+        timing = {"start_at_ms": round(start.at * 1000)} if start else {}
+        return self.request.body() | timing | ({"lease_ms": _LEASE_MS} if self.request.hunt else {})
 
     def _follow(self, result: CaptureResult, control: Control) -> CaptureResult:
         self.capture_id, path = result.id, f"/{quote(result.id, safe='')}"
-        hunting = self.settings.hunt is not None
-        ends = time.monotonic() + self.settings.longest
-        control.report(f"{'hunting' if hunting else 'recording'} through the sidecar", ends - time.monotonic())
+        hunt = self.request.hunt
+        seconds = hunt.give_up_after if hunt else self.request.window
+        control.report(f"{'hunting' if hunt else 'recording'} through the sidecar", seconds)
+        ends = time.monotonic() + seconds
         asked_to_stop = False
         with control.alarm() as alarm:
             while result.state == "running":
-                if control.leave_by is not None:
-                    try:
-                        self.client.capture("DELETE", path)
-                    except CaptureError as error:
-                        if error.code is not Code.ALREADY_ENDED:
-                            raise
-                        return self.client.capture("GET", path)
-                    raise cancelled()
+                if control.is_cancelled():
+                    return self._cancel(path)
                 if control.stopping and not asked_to_stop:
                     asked_to_stop, ends = True, time.monotonic()
                     self.client.capture("POST", f"{path}/stop")
@@ -199,8 +176,21 @@ class RemoteSession:
                 result = self.client.capture("GET", path)
         return result
 
+    def _cancel(self, path: str) -> CaptureResult:
+        """Only the sidecar can say that nothing was kept."""
+        try:
+            result = self.client.capture("DELETE", path)
+        except CaptureError as error:
+            if error.code is not Code.ALREADY_ENDED:
+                raise
+            return self.client.capture("GET", path)
+        if result.state == "cancelled":
+            return result
+        message = "the sidecar is cancelling the capture, but still waits for its worker or its logdir"
+        raise CaptureError(Code.CANCELLED, message, f"see how it ends at {self.client.url}/v1/captures{path}")
+
     def _download(self, host: HostResult, logdir: Store) -> HostResult:
-        run, name = self.settings.run, host.host
+        run, name = self.request.run, host.host
         if name.startswith(".") or any("/" in text for text in (name, *host.files)):
             raise CaptureError(Code.DAMAGED, f"{self.client.url} named a file outside the run", "check the URL")
         with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
@@ -212,7 +202,7 @@ class RemoteSession:
                 items.append(Item.of_file(path, file.removeprefix(name), derived=bool(record and record.derived)))
                 items[-1].sha256 = record.sha256 if record else None
                 traces += [path] if file.endswith(XPLANE) else []
-            policy = Policy(chrome_trace=self.settings.chrome_trace, count_up_to=limits.XPLANE_BYTES)
+            policy = Policy(chrome_trace=self.request.chrome_trace, count_up_to=limits.XPLANE_BYTES)
             delivery = deliver(logdir, Run("", run), Parcel(name, tuple(items), about), policy)
-            host = outcome.published_host(host, delivery, logdir)
+            host = published_host(host, delivery, logdir)
             return with_findings(host, traces[0]) if traces and self.with_findings else host

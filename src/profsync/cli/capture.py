@@ -5,18 +5,18 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Annotated
+from inspect import Parameter, Signature
+from typing import Annotated, Any, get_args
 
 import typer
 
 from profsync import names
-from profsync.capturing.capture import capture
 from profsync.capturing.control import Control
-from profsync.capturing.spool import DEFAULT_SPOOL
+from profsync.capturing.fleet import Fleet
+from profsync.capturing.request import DEFAULTS, OPTIONS, TYPES, CaptureRequest, Topic, flag_of
 from profsync.cli import options, output
 from profsync.cli.options import setting
-from profsync.errors import CaptureError, Code, UsageError
+from profsync.errors import Code, UsageError
 from profsync.logdir.layout import Run, join
 from profsync.logdir.location import is_url
 from profsync.results import CaptureResult, HostResult
@@ -26,101 +26,55 @@ _LIKELY_SECONDS = 30
 _WAYS = {"reply": "from the worker's reply", "spool": "from the spool", "sidecar": "through the sidecar"}
 
 
-def command(
-    host: Annotated[list[str] | None, setting("--host", "A worker's gRPC address. Repeatable.", "HOST:PORT")] = None,
-    duration: Annotated[str, setting("--duration", "How long to record; a bare number is in ms.", "TIME")] = "3000",
-    logdir: Annotated[
-        str | None, setting("--logdir", "A folder or bucket URL. Default: the sidecar's own, else ./logs.", "L")
-    ] = None,
-    name: options.RunName = None,
-    label: options.Labels = None,
-    spool: Annotated[str, setting("--spool", "A folder that the worker can write too.", "DIR")] = DEFAULT_SPOOL,
-    worker_spool: options.WorkerSpool = None,
-    attempts: Annotated[int, setting("--attempts", "Windows to try while they come back empty.", "N")] = 3,
-    chrome_trace: options.ChromeTrace = False,
-    host_tracer_level: Annotated[int, typer.Option(metavar="0-3", help="Requests and ops need 2.")] = 2,
-    device_tracer_level: Annotated[int, typer.Option(metavar="0-1", help="1 traces GPUs and TPUs.")] = 1,
-    python_tracer_level: Annotated[int, typer.Option(metavar="0-1", help="1 traces Python calls, at a cost.")] = 0,
-    timeout: Annotated[
-        str | None, setting("--timeout", "How long the worker may collect. Default: 30s and ten windows.", "TIME")
-    ] = None,
-    max_duration: options.MaxDuration = "60s",
-    until_slower_than: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Hunt: keep only a window with a request this slow.")
-    ] = None,
-    give_up_after: Annotated[str | None, typer.Option(metavar="TIME", help="End the hunt. Default: 5m.")] = None,
-    trace_share: Annotated[
-        str | None, typer.Option(metavar="PERCENT", help="Trace only this share of the hunt. Default: 100%.")
-    ] = None,
-    selector: Annotated[
-        str | None, typer.Option(metavar="K=V", help="Profile the ready pods with these labels.")
-    ] = None,
-    namespace: Annotated[str | None, typer.Option(metavar="N", help="The namespace of --selector.")] = None,
-    port: Annotated[
-        int | None, typer.Option(metavar="N", help="The workers' port. Default: a pod's port named grpc, else 8500.")
-    ] = None,
-    all_addresses: Annotated[
-        bool, typer.Option("--all-addresses", help="Profile every address of each --host, as of a headless Service.")
-    ] = False,
-    sample: Annotated[int | None, typer.Option(metavar="N", help="Profile only this many, chosen at random.")] = None,
-    sidecar: Annotated[str | None, setting("--sidecar", "Capture through the sidecar at this URL.", "URL")] = None,
-    no_sidecar: Annotated[bool, setting("--no-sidecar", "Capture directly, even if a sidecar answers.")] = False,
-    sidecar_ca: Annotated[Path | None, setting("--sidecar-ca", "The CA of sidecars that use TLS.", "PEM")] = None,
-    worker_tls: options.WorkerTls = False,
-    worker_ca: options.WorkerCa = None,
-    worker_cert: options.WorkerCert = None,
-    worker_key: options.WorkerKey = None,
-    worker_server_name: options.WorkerServerName = None,
-    as_json: options.AsJson = False,
-) -> None:
+def command(*, as_json: bool, no_sidecar: bool, **given: Any) -> None:
     """Profile running workers, and publish the trace to a logdir.
 
     Ctrl-C once ends the capture early and keeps the trace; twice cancels it. A sidecar's token is read from
     PROFSYNC_TOKEN.
     """
-    if sidecar and no_sidecar:
+    if given["sidecar"] and no_sidecar:
         raise UsageError("--sidecar and --no-sidecar contradict each other", "give one of them")
-    if duration.isdecimal() and 0 < int(duration) <= _LIKELY_SECONDS:
+    if (duration := given["duration"]).isdecimal() and 0 < int(duration) <= _LIKELY_SECONDS:
         output.warn(f"--duration {duration} is in milliseconds; for seconds, write {duration}s")
-    try:
-        with _steered() as control:
-            result = capture(
-                host or (),
-                duration=duration,
-                logdir=logdir,
-                name=name,
-                labels=names.parse_labels(label or ()),
-                spool=spool,
-                worker_spool=worker_spool,
-                attempts=attempts,
-                chrome_trace=chrome_trace,
-                host_tracer_level=host_tracer_level,
-                device_tracer_level=device_tracer_level,
-                python_tracer_level=python_tracer_level,
-                timeout=timeout,
-                max_duration=max_duration,
-                sidecar=sidecar or not no_sidecar,
-                sidecar_ca=sidecar_ca,
-                worker_tls=worker_tls,
-                worker_ca=worker_ca,
-                worker_cert=worker_cert,
-                worker_key=worker_key,
-                worker_server_name=worker_server_name,
-                selector=selector,
-                namespace=namespace,
-                port=port,
-                all_addresses=all_addresses,
-                sample=sample,
-                until_slower_than=until_slower_than,
-                give_up_after=give_up_after,
-                trace_share=trace_share,
-                _control=control,
-            )
-    except CaptureError as error:
-        if error.result is None:
-            raise
-        result = error.result
+    given["host"] = given["host"] or ()
+    given["labels"] = names.parse_labels(given["labels"] or ())
+    given["sidecar"] = given["sidecar"] or not no_sidecar
+    with _steered() as control:
+        result = Fleet(CaptureRequest(**given), control).capture()
     output.finish(result, as_json, _render)
+
+
+def _options() -> Iterator[tuple[str, Any, Any]]:
+    """The request's fields as options, topic by topic: each one's name, annotation and default."""
+    for name in sorted(OPTIONS, key=lambda name: get_args(Topic).index(OPTIONS[name].topic)):
+        if name in ("host", "labels"):
+            yield name, Annotated[list[str] | None, requested(name)], None
+        elif name == "sidecar":
+            yield name, Annotated[str | None, requested(name)], None
+            yield (
+                "no_sidecar",
+                Annotated[bool, setting("--no-sidecar", "Capture directly, even if one answers.")],
+                False,
+            )
+        elif name != "token":  # Anyone on the machine can read a command line.
+            kind, default = TYPES[name], DEFAULTS[name]
+            if str in get_args(kind):
+                kind, default = str | None, default and str(default)
+            yield name, Annotated[kind, requested(name)], default
+    yield "as_json", options.AsJson, False
+
+
+def requested(name: str) -> Any:
+    """The option for a field of a capture's request."""
+    option, flag = OPTIONS[name], "--label" if name == "labels" else flag_of(name)
+    if option.env:
+        return setting(flag, option.help, option.metavar)
+    return typer.Option(flag, help=option.help, metavar=option.metavar)
+
+
+_PARAMETERS = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=to) for name, kind, to in _options()]
+command.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}
+vars(command)["__signature__"] = Signature(_PARAMETERS)
 
 
 @contextmanager
@@ -146,7 +100,7 @@ def _steered() -> Iterator[Control]:
                     told = True
 
     before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-    painter = threading.Thread(target=show, daemon=True)
+    painter = threading.Thread(target=show, name="progress", daemon=True)
     painter.start()
     try:
         yield control
@@ -188,8 +142,12 @@ def _render_host(host: HostResult) -> None:
     if host.trace_url:
         output.say(f"  open    {host.trace_url}")
     if hunt := host.hunt:
-        output.say(
-            f"  caught  a request of {format_time((hunt.worst_ms or 0) / 1000)} at {hunt.offset_ms or 0:.1f} ms, after "
-            f"{format_count(hunt.windows, 'window')}; tracing ran {hunt.traced_share:.0%} of the time"
-        )
-        output.say(f"  why     {hunt.verdict}")
+        caught = f"a request of {format_time((hunt.worst_ms or 0) / 1000)} at {hunt.offset_ms or 0:.1f} ms"
+        if hunt.kept == "suspect":
+            caught = f"a sign of trouble ({hunt.suspect}) at {hunt.offset_ms or 0:.1f} ms"
+        elif hunt.kept == "unanalysed":
+            caught = "a window that could not be analysed"
+        windows = format_count(hunt.windows, "window")
+        output.say(f"  caught  {caught}, after {windows}; tracing ran {hunt.traced_share:.0%} of the time")
+        if hunt.verdict:
+            output.say(f"  why     {hunt.verdict}")

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Annotated
 
 from profsync import names
-from profsync.capturing.spool import DEFAULT_SPOOL
 from profsync.child import default_memory_cap
 from profsync.cli import lifetime, options
 from profsync.cli.options import setting
 from profsync.errors import UsageError
 from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.sidecar.config import Config
-from profsync.sidecar.rule import TriggerSettings, parse_rule
+from profsync.sidecar.trigger import TriggerSettings, parse_rule
+from profsync.spool.captures import DEFAULT_SPOOL
 from profsync.units import parse_size, parse_time
 from profsync.workers import metrics
-from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, Tls, parse_address
+from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, Tls, check_http_url, parse_address
 
 
 def command(
@@ -82,7 +82,6 @@ def command(
             raise UsageError("--trigger-min-requests and --trigger-budget must be above 0", "give 1 or more")
         trigger_settings = TriggerSettings(
             rule=parse_rule(trigger),
-            metrics_url=_http_url(metrics_url or own_page, "--metrics-url"),
             window=parse_time(trigger_window, "--trigger-window", at_least=0.5),
             min_requests=trigger_min_requests,
             cooldown=parse_time(trigger_cooldown, "--trigger-cooldown"),
@@ -94,6 +93,7 @@ def command(
         logdir=logdir,
         worker=worker,
         worker_tls=Tls.from_options(worker_tls, worker_ca, worker_cert, worker_key, worker_server_name),
+        metrics_url=check_http_url(metrics_url or own_page, "--metrics-url"),
         pod=names.safe_name(pod or os.uname().nodename) if pod or in_kubernetes else None,
         in_kubernetes=in_kubernetes,
         listen=parse_address(listen, "--listen", SIDECAR_PORT),
@@ -103,7 +103,7 @@ def command(
         allowed_hosts=tuple(name.lower() for name in allow_host or ()),
         tls_cert=tls_cert,
         tls_key=tls_key,
-        tensorboard_url=tensorboard_url and _http_url(tensorboard_url, "--tensorboard-url").rstrip("/"),
+        tensorboard_url=tensorboard_url and check_http_url(tensorboard_url, "--tensorboard-url").rstrip("/"),
         remove_shipped=remove_shipped,
         chrome_trace=chrome_trace,
         spool_cap=parse_size(spool_cap, "--spool-cap") if spool_cap else None,
@@ -118,9 +118,3 @@ def command(
     from profsync.sidecar.service import serve
 
     serve(config, ending)
-
-
-def _http_url(url: str, option: str) -> str:
-    if not url.startswith(("http://", "https://")):
-        raise UsageError(f"{option} is {url!r}, which is not an HTTP URL", "begin it with http:// or https://")
-    return url

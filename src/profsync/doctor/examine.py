@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from profsync.capturing.spool import DEFAULT_SPOOL, Spool
 from profsync.doctor import viewer
 from profsync.doctor.files import Files
 from profsync.doctor.worker import examine_worker
@@ -16,6 +15,7 @@ from profsync.logdir.location import open_logdir, open_store, require_folder
 from profsync.names import command_line, random_id
 from profsync.results import Diagnosis, DoctorResult
 from profsync.shipping.sync import sync
+from profsync.spool.captures import DEFAULT_SPOOL, Spool
 from profsync.store.base import Store
 from profsync.units import format_count
 from profsync.workers.address import Address, Tls

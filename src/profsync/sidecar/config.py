@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from profsync.sidecar.rule import TriggerSettings
+from profsync.sidecar.trigger import TriggerSettings
 from profsync.workers.address import Address, Tls
 
 
@@ -16,6 +16,7 @@ class Config:
     logdir: str
     worker: Address
     worker_tls: Tls | None
+    metrics_url: str
     pod: str | None
     in_kubernetes: bool
 

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from profsync.capturing import outcome
+from profsync.capturing import local as outcome
 from profsync.capturing.control import Control
-from profsync.capturing.recorder import Recording
+from profsync.capturing.fleet import combine
+from profsync.capturing.record import Recording
 from profsync.errors import Code, LogdirError, Problem
 from profsync.limits import KIB, MIB
 from profsync.logdir.layout import Run, trace_link
@@ -55,7 +56,7 @@ class Job:
 
     def result(self) -> CaptureResult:
         if self.ended.is_set():
-            return outcome.combine(self.id, self.run, self._hosts)
+            return combine(self.id, self.run, self._hosts)
         if time.monotonic() < self._spooled_at:
             return CaptureResult(self.id, "running", self.run)
         cause = self._obstacle or Problem(Code.LOGDIR_UNAVAILABLE, "it does not answer", "check the logdir's storage")
@@ -87,11 +88,11 @@ class Job:
             result = outcome.failed_host(host, error)
         if self.recording:
             if result.error and not result.logdir and self.control.leave_by is None:
-                self.recording.job.release()  # The scan ships it if it can, and else sets it aside.
+                self.recording.folder.release()  # The scan ships it if it can, and else sets it aside.
             else:
-                self.recording.job.remove()
+                self.recording.folder.remove()
         self._hosts, self.recording = (result,), None
-        state = outcome.combine(self.id, self.run, self._hosts).state
+        state = combine(self.id, self.run, self._hosts).state
         self._outlet.journal.count(f"captures_{state}")
         if result.error and state == "failed":
             self._outlet.journal.error(result.error)

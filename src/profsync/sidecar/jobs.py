@@ -16,21 +16,20 @@ from pathlib import Path
 from typing import Any
 
 from profsync import names
+from profsync.capturing.control import Start
 from profsync.capturing.hunt import take
-from profsync.capturing.recorder import Recorder, Recording, Start
-from profsync.capturing.settings import Settings
-from profsync.capturing.spool import JobFolder, Spool
+from profsync.capturing.record import Recorder, Recording, whole_trace
+from profsync.capturing.request import CaptureRequest
 from profsync.child import ChildRunner, time_for
-from profsync.errors import CaptureError, Code, ProfsyncError, TraceError, UsageError
+from profsync.errors import CaptureError, Code, ProfsyncError, UsageError
 from profsync.limits import MIB
-from profsync.logdir.layout import CHROME, XPLANE
-from profsync.shipping.check import check
 from profsync.shipping.journal import Journal
 from profsync.shipping.watch import Watcher
 from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job, Outlet
+from profsync.spool.captures import CaptureFolder, Spool
 from profsync.units import format_size, format_time
-from profsync.workers.tensorflow import Profiler
+from profsync.workers.tensorflow import GrpcWorker
 
 log = logging.getLogger(__name__)
 
@@ -111,15 +110,20 @@ class Jobs:
         if len(self.unshipped()) >= _MOST_SPOOLED:
             raise ProfsyncError(Code.SPOOL_FULL, f"{_MOST_SPOOLED} captures wait in the spool on {self.pod}", fix)
 
-    def start(self, settings: Settings, start: Start | None = None, lease: float | None = None) -> Job:
+    def start(
+        self,
+        request: CaptureRequest,
+        start: Start | None = None,
+        lease: float | None = None,
+        *,
+        keep_worst: bool = False,
+    ) -> Job:
         with self._lock:
             self.check_free()
             capture_id = f"{self.pod}-{names.random_id(8)}"
-            job = self._latest = Job(
-                capture_id, settings.run, self._outlet(settings.chrome_trace), settings.window, lease
-            )
+            job = self._latest = Job(capture_id, request.run, self._outlet(request.chrome_trace), request.window, lease)
             log.info("capture %s started, for the run %s", job.id, job.run)
-            self._launch(job, self._host, partial(self._record, job, settings, start))
+            self._launch(job, self._host, partial(self._record, job, request, start, keep_worst))
             return job
 
     def keep_house(self) -> None:
@@ -130,7 +134,7 @@ class Jobs:
         if self.spool.path.is_dir():
             with suppress(OSError):
                 self.spool.prepare()
-        for folder in self.spool.orphans():
+        for folder in self.spool.adopt(lambda folder: whole_trace(folder) is not None):
             self._adopt(folder)
             if len(self.unshipped()) >= _MOST_SPOOLED:
                 break
@@ -157,51 +161,42 @@ class Jobs:
                 del self._jobs[old.id]
         threading.Thread(target=job.carry_out, args=(host, record), name="capture", daemon=True).start()
 
-    def _record(self, job: Job, settings: Settings, start: Start | None) -> Recording:
+    def _record(self, job: Job, request: CaptureRequest, start: Start | None, keep_worst: bool) -> Recording:
         dropped = self._journal.counts()["dropped_files"]
         try:
-            profiler = Profiler(self._config.worker, self._config.worker_tls, max_reply_bytes=_REPLY_BYTES)
+            worker = GrpcWorker(
+                self._config.worker, self._config.worker_tls, inline=False, max_reply_bytes=_REPLY_BYTES
+            )
         except UsageError as error:  # The sidecar's own files are at fault, and not the caller.
             raise CaptureError(Code.TLS_FAILED, f"the sidecar on {self.pod}: {error.message}", error.fix) from error
         try:
-            recorder = Recorder(profiler, self.spool, settings, job.id, self._host, inline=False)
-            return take(recorder, job.control, start, self._examine)
+            recorder = Recorder(worker, self.spool, request, job.id, self._host, self._config.metrics_url)
+            return take(recorder, job.control, start, self._examine, keep_worst=keep_worst)
         except CaptureError as error:
-            if error.code is Code.LEFT_ON_WORKER and self._journal.counts()["dropped_files"] > dropped:
+            if error.code is not Code.LEFT_ON_WORKER:
+                raise
+            if self._journal.counts()["dropped_files"] > dropped:
                 message = f"the trace took the spool on {self.pod} past its cap, and was dropped"
                 raise CaptureError(Code.SPOOL_FULL, message, "use a shorter window, or raise --spool-cap") from error
-            raise
+            fix = f"share the worker's {self.spool.worker_path} as {self.spool.path}, or set --worker-spool"
+            raise CaptureError(error.code, error.message, fix) from error
         finally:
             self._cool_at = time.monotonic() + self._config.cooldown
-            profiler.close()
+            worker.close()
 
-    def _examine(self, trace: Path, threshold_ms: float) -> Any:
+    def _examine(self, trace: Path, threshold_ms: float, is_unwanted: Callable[[], bool]) -> Any:
         return self._child.call(
             "profsync.analysis.slowest:slowest_request",
             trace,
             timeout=time_for(trace.stat().st_size),
+            cancelled=is_unwanted,
             threshold_ms=threshold_ms,
         )
 
-    def _adopt(self, folder: JobFolder) -> None:
-        intent, trace = folder.intent, _whole_trace(folder)
-        if trace is None and time.time() < intent.late_until:
-            folder.put_back()  # The worker may still be collecting.
-            return
-        if trace is None or not intent.keep:
-            log.warning("discarding the unfinished capture %s", intent.id)
-            folder.remove()
-            return
+    def _adopt(self, folder: CaptureFolder) -> None:
+        intent = folder.intent
         log.info("finishing the capture %s, which an earlier process recorded", intent.id)
-        job = Job(intent.id, intent.run, self._outlet(), 0)
-        recording = job.recording = Recording(folder, trace, "spool")
+        folder.keep(intent.about)
+        job = Job(intent.id, intent.run, self._outlet(intent.chrome_trace), 0)
+        recording = job.recording = Recording(folder, whole_trace(folder) or folder.path)
         self._launch(job, intent.host, lambda: recording)
-
-
-def _whole_trace(folder: JobFolder) -> Path | None:
-    files = folder.files()
-    for suffix in (XPLANE, CHROME):
-        with suppress(KeyError, TraceError):
-            check(files[suffix], suffix, count_up_to=0)
-            return files[suffix]
-    return None

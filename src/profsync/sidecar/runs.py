@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from profsync.capturing.recorder import Recording
+from profsync.capturing.record import Recording
 from profsync.child import ChildRunner, time_for
 from profsync.errors import Code, ProfsyncError
 from profsync.limits import KIB
@@ -88,8 +88,8 @@ class Runs:
 
     def download(self, run: Run, name: str) -> Download:
         recording = self._spooled(run)
-        if recording and name == recording.job.intent.host + RECEIPT:
-            return Download.of(receipts.encode(recording.job.intent.about))
+        if recording and name == recording.folder.intent.host + RECEIPT:
+            return Download.of(receipts.encode(recording.folder.intent.about))
         if recording and (entry := _spooled_files(recording).get(name)):
             return Download(entry.size, partial(FolderStore("/").chunks, entry))
         entry = self._open(run).files.get(name) if is_profile_file(name) else None
@@ -149,12 +149,12 @@ class Runs:
 
 def _spooled_files(recording: Recording) -> dict[str, Entry]:
     """They may lie outside the spool, so their keys start from the root."""
-    paths = recording.job.files().values()
+    paths = recording.folder.files().values()
     return {path.name: entry_of(str(path.absolute())[1:], path.stat()) for path in paths}
 
 
 def _describe_spooled(recording: Recording) -> RunInfo:
-    intent = recording.job.intent
+    intent = recording.folder.intent
     files = tuple(FileInfo(name, entry.size, None, False) for name, entry in _spooled_files(recording).items())
     return RunInfo(
         run=intent.run,

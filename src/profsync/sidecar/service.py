@@ -54,7 +54,7 @@ class Sidecar:
         self.jobs = Jobs(config, self.watcher, self.journal, self.child)
         self.trigger = None
         if config.trigger:
-            self.trigger = Trigger(config.trigger, self.jobs, logdir, self.journal, config.max_duration)
+            self.trigger = Trigger(config.trigger, config, self.jobs, logdir, self.journal)
         self._stopping = threading.Event()
 
     def start(self) -> None:

@@ -148,7 +148,7 @@ def _backlog(sidecar: Sidecar) -> BacklogStatus:
     watched = sidecar.watcher.status()
     files, size, oldest = watched.files, watched.bytes, watched.oldest_seconds
     for recording in sidecar.jobs.unshipped():
-        for path in recording.job.files().values():
+        for path in recording.folder.files().values():
             with suppress(OSError):
                 found = path.stat()
                 files, size, oldest = files + 1, size + found.st_size, max(oldest, time.time() - found.st_mtime)

@@ -14,8 +14,8 @@ _TERM = re.compile(r"\s*([A-Za-z0-9./_-]+)\s*==?\s*([A-Za-z0-9._-]*)\s*")
 
 
 @dataclass(frozen=True)
-class Worker:
-    """`service` is the name that was resolved to this address, which is the one on its certificate."""
+class Target:
+    """A worker to profile. `service` is the name that led to this address, and is the one on its certificate."""
 
     address: Address
     pod: str | None = None
@@ -23,7 +23,7 @@ class Worker:
     service: str | None = None
 
 
-def all_addresses(address: Address) -> list[Worker]:
+def all_addresses(address: Address) -> list[Target]:
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -34,7 +34,7 @@ def all_addresses(address: Address) -> list[Worker]:
         ) from error
     # A dual-stack pod has an address of each family, and must be profiled once.
     hosts = sorted({str(where[0]) for family, *_, where in found if family == found[0][0]})
-    return [Worker(Address(host, address.port), service=address.host) for host in hosts]
+    return [Target(Address(host, address.port), service=address.host) for host in hosts]
 
 
 def parse_selector(selector: str) -> dict[str, str]:
@@ -46,7 +46,7 @@ def parse_selector(selector: str) -> dict[str, str]:
     return {term[1]: term[2] for term in terms if term}
 
 
-def ready_pods(selector: str, namespace: str | None, port: int | None, *, page_size: int = 200) -> list[Worker]:
+def ready_pods(selector: str, namespace: str | None, port: int | None, *, page_size: int = 200) -> list[Target]:
     """List the ready pods with these labels. Ports named `grpc` and `profsync` are used where a pod declares them."""
     labels: dict[str, Any] = parse_selector(selector)
     try:
@@ -58,7 +58,7 @@ def ready_pods(selector: str, namespace: str | None, port: int | None, *, page_s
     try:
         client = Client(namespace=namespace) if namespace else Client()
         pods = client.list(Pod, labels=labels, chunk_size=page_size)
-        workers = [_worker_in(pod, port) for pod in pods if _is_ready(pod)]
+        workers = [_target_in(pod, port) for pod in pods if _is_ready(pod)]
     except Exception as error:  # lightkube lets its HTTP client's and YAML parser's own errors through.
         raise CaptureError(
             Code.DISCOVERY_FAILED,
@@ -79,8 +79,8 @@ def _is_ready(pod: Any) -> bool:
     return not pod.metadata.deletionTimestamp and any(c.type == "Ready" and c.status == "True" for c in conditions)
 
 
-def _worker_in(pod: Any, port: int | None) -> Worker:
+def _target_in(pod: Any, port: int | None) -> Target:
     containers = (*pod.spec.containers, *(pod.spec.initContainers or ()))
     ports = {declared.name: declared.containerPort for container in containers for declared in container.ports or ()}
     address = Address(pod.status.podIP, port or ports.get("grpc", WORKER_PORT))
-    return Worker(address, pod.metadata.name, ports.get("profsync"))
+    return Target(address, pod.metadata.name, ports.get("profsync"))

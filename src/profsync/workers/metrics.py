@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -121,9 +122,15 @@ def fetch_page(url: str, timeout: float = 2.0) -> str:
     import http.client
     import urllib.request
 
+    data, deadline = bytearray(), time.monotonic() + timeout
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=timeout) as response:
-            data: bytes = response.read(_PAGE_BYTES + 1)
+            while len(data) <= _PAGE_BYTES and (block := response.read1(MIB)):
+                data += block
+                if time.monotonic() > deadline:
+                    raise TimeoutError("timed out")
+            if response.length and len(data) <= _PAGE_BYTES:
+                raise ValueError("it was cut short")
     except http.client.HTTPException as error:
         raise ValueError(f"it does not answer in HTTP ({type(error).__name__})") from error
     if len(data) > _PAGE_BYTES:
@@ -141,6 +148,11 @@ def parse_latency(page: str) -> Histograms:
         for labels, buckets in histograms.items()
         if dict(labels).get("API")
     }
+
+
+def records_latency(page: str) -> bool:
+    """A series appears at its first use, but a server declares its histogram from the start, if it has one."""
+    return bool(re.search(rf"(?m)^(# TYPE )?:tensorflow:{_REQUEST}( |_bucket)", page))
 
 
 def bound_at_or_above(seconds: float, bounds: Iterable[float] = BOUNDS) -> float:

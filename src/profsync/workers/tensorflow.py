@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from profsync import messages
 from profsync.errors import CaptureError, Code
+from profsync.names import safe_name
 from profsync.units import format_time
-from profsync.workers.address import Address, Tls
-from profsync.workers.diagnosis import why_unreachable
+from profsync.workers.address import Address, Tls, why_unreachable
+from profsync.workers.base import Collected, Window
 
 _MESSAGES = messages.declare(
     "profsync.profiler",
@@ -56,76 +56,72 @@ _TOOLS = (
     "tensorflow_stats",
     "xplane.pb",
 )
+_TRACES = ("xplane.pb", "trace.json.gz")
 _BUSY = re.compile(r"Another profil(er|ing) session")
 _DISK = re.compile(
     r"Permission denied|Read-only file|No space left|not a directory|No such file|File exists|quota", re.I
 )
 
 
-@dataclass(frozen=True)
-class Levels:
-    host: int = 2
-    device: int = 1
-    python: int = 0
+class ProfileCall:
+    """The Session of one `Profile` call."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Window:
-    """One request to record. With `inline`, a worker that can put the trace in its reply is asked to."""
-
-    seconds: float
-    root: str
-    run: str
-    host: str
-    levels: Levels
-    inline: bool
-    timeout: float
-    start_at: float | None = None
-
-
-@dataclass(frozen=True)
-class Reply:
-    """`files` is by tool, as in `xplane.pb`. A reply that was `too_big` is lost, but not what the worker wrote."""
-
-    files: dict[str, bytes]
-    empty: bool = False
-    too_old: bool = False
-    too_big: bool = False
-
-
-class Call:
-    """A window that is being recorded."""
-
-    def __init__(self, future: Any, address: Address, window: Window) -> None:
+    def __init__(self, channel: Any, future: Any, address: Address, window: Window) -> None:
+        self._channel = channel
         self._future = future
         self._address = address
         self._window = window
 
-    def on_done(self, callback: Callable[[], None]) -> None:
-        self._future.add_done_callback(lambda _: callback())
-
-    def done(self) -> bool:
-        return bool(self._future.done())
+    def stop(self) -> bool:
+        request = _MESSAGES["Terminate"](session_id=self._window.run).SerializeToString()
+        try:
+            self._channel.unary_unary(f"{_SERVICE}Terminate")(request, timeout=2)
+        except grpc.RpcError:  # 2.2 has no such method.
+            return False
+        return True
 
     def cancel(self) -> None:
-        """During the window this frees the profiler at once, and the worker writes nothing."""
         self._future.cancel()
 
-    def was_cut_off(self) -> bool:
-        """Did the call end with no answer from the worker?"""
-        return self._future.cancelled() or (self.done() and self._future.code() is grpc.StatusCode.DEADLINE_EXCEEDED)
+    def on_end(self, callback: Callable[[], None]) -> None:
+        self._future.add_done_callback(lambda _: callback())
 
-    def reply(self) -> Reply:
+    def wait(self) -> dict[str, Collected]:
         try:
             reply = self._future.result()
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in (error.details() or ""):
-                return Reply({}, too_big=True)
-            raise self._explain(error.code(), error.details() or "") from error
-        files = {tool.name.decode(errors="replace"): tool.data for tool in reply.tool_data}
+            status, details = error.code(), error.details() or ""
+            if status is not grpc.StatusCode.RESOURCE_EXHAUSTED or "larger than max" not in details:
+                raise self._explain(status, details) from error
+            warning = "the worker's reply was too big for the sidecar, so the run has only what it wrote to the spool"
+            return self._collect({}, (warning,))
+        if reply.empty_trace:
+            return {}
+        sent = {safe_name(tool.name.decode(errors="replace")): tool.data for tool in reply.tool_data}
         if xspace := reply.xspace:
-            files["xplane.pb"] = xspace
-        return Reply(files, reply.empty_trace, too_old=bool(reply.encoded_trace))
+            sent["xplane.pb"] = xspace
+        return self._collect(sent, too_old=bool(reply.encoded_trace))
+
+    def _collect(
+        self, sent: dict[str, bytes], warnings: tuple[str, ...] = (), *, too_old: bool = False
+    ) -> dict[str, Collected]:
+        window, address = self._window, self._address
+        for tool, data in sent.items():
+            window.destination.save(f".{tool}", data)
+        files = window.destination.files()
+        if trace := next((tool for tool in _TRACES if f".{tool}" in files), None):
+            return {window.host: Collected(files, "reply" if trace in sent else "spool", warnings)}
+        if too_old:
+            raise CaptureError(
+                Code.WORKER_TOO_OLD, f"{address} runs TensorFlow 2.1 or older", "upgrade the worker to 2.2 or later"
+            )
+        doubled = "plugins/profile/" if sent or warnings else ""  # Only 2.2 and 2.3 send other files.
+        raise CaptureError(
+            Code.LEFT_ON_WORKER,
+            f"{address} recorded a trace, but left it on its own disk, in "
+            f"{window.destination.worker_root}/{doubled}{window.run}/",
+            "run the sidecar beside it (docs/kubernetes.md), or share that folder and pass --spool",
+        )
 
     def _explain(self, status: grpc.StatusCode, details: str) -> CaptureError:
         address, details = self._address, details[:500]
@@ -161,11 +157,16 @@ class Call:
         return CaptureError(Code.WORKER_FAILED, f"{address} answered {status.name}: {details}", "see the worker's log")
 
 
-class Profiler:
-    """A connection to one worker. Making it raises CaptureError unless a gRPC server answers."""
+class GrpcWorker:
+    """A Worker at an address. Making it raises CaptureError unless a gRPC server answers there.
 
-    def __init__(self, address: Address, tls: Tls | None, *, max_reply_bytes: int = -1) -> None:
-        self.address = address
+    With `inline`, a worker that can put the trace in its reply is asked to.
+    """
+
+    def __init__(self, address: Address, tls: Tls | None, *, inline: bool, max_reply_bytes: int = -1) -> None:
+        self.name = str(address)
+        self._address = address
+        self._inline = inline
         options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", max_reply_bytes),
             ("grpc.enable_http_proxy", 0),
@@ -189,16 +190,16 @@ class Profiler:
                 timed_out = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
                 raise why_unreachable(address, tls, error.details() or "", timed_out=timed_out) from error
 
-    def start(self, window: Window) -> Call:
+    def start(self, window: Window) -> ProfileCall:
         milliseconds = max(round(window.seconds * 1000), 1)
         request = _MESSAGES["Request"](
             duration_ms=milliseconds,  # Up to 2.3 read this one, and later workers the one in `opts`.
             max_events=1_000_000,
             tools=_TOOLS,
-            repository_root=window.root.encode(errors="surrogateescape"),
+            repository_root=window.destination.worker_root.encode(errors="surrogateescape"),
             session_id=window.run,
             host_name=window.host,
-            emit_xspace=window.inline,
+            emit_xspace=self._inline,
             opts=_MESSAGES["Options"](
                 version=1,
                 include_dataset_ops=True,
@@ -212,16 +213,7 @@ class Profiler:
         )
         method = self._channel.unary_unary(f"{_SERVICE}Profile", response_deserializer=_MESSAGES["Reply"].FromString)
         future = method.future(request.SerializeToString(), timeout=window.seconds + window.timeout)
-        return Call(future, self.address, window)
-
-    def terminate(self, run: str) -> bool:
-        """End the window now and keep its data. Return False if the worker cannot, as 2.2 cannot."""
-        request = _MESSAGES["Terminate"](session_id=run).SerializeToString()
-        try:
-            self._channel.unary_unary(f"{_SERVICE}Terminate")(request, timeout=2)
-        except grpc.RpcError:
-            return False
-        return True
+        return ProfileCall(self._channel, future, self._address, window)
 
     def close(self) -> None:
         self._channel.close()

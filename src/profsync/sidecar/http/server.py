@@ -21,7 +21,7 @@ from profsync import __version__
 from profsync.errors import Code, ProfsyncError
 from profsync.limits import KIB
 from profsync.sidecar import status
-from profsync.sidecar.capture_routes import capture_routes
+from profsync.sidecar.http.captures import capture_routes
 from profsync.sidecar.http.guard import Guard, Token
 from profsync.sidecar.http.problems import AsciiJson, ProblemDetails, documented, handle_errors
 from profsync.sidecar.http.runs import run_routes

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model, field_validator
 
 from profsync import limits, names
-from profsync.capturing.recorder import Start
-from profsync.capturing.settings import Hunt, Settings
+from profsync.capturing.control import Start
+from profsync.capturing.request import DEFAULTS, OPTIONS, TYPES, CaptureRequest, body_key, body_number
 from profsync.errors import Code, ProfsyncError
 from profsync.results import CaptureResult
 from profsync.sidecar.http.problems import AsciiJson, documented, problem_response
 from profsync.sidecar.job import Job
 from profsync.sidecar.jobs import Jobs
-from profsync.workers.tensorflow import Levels
 
 _NAME = f"^{names.NAME_PATTERN}$"
 _LABELS_SCHEMA = {
@@ -24,6 +23,10 @@ _LABELS_SCHEMA = {
     "maxProperties": limits.LABELS,
     "propertyNames": {"pattern": _NAME},
     "additionalProperties": {"type": "string", "maxLength": limits.LABEL_VALUE_LENGTH},
+}
+_TEXTS = {
+    "name": Annotated[str, Field(pattern=_NAME)] | None,
+    "labels": Annotated[dict[str, str], WithJsonSchema(_LABELS_SCHEMA)],
 }
 _DAY_MS = round(limits.HUNT_SECONDS * 1000)
 _LONGEST_DELAY = 10.0  # The caller's clock may be wrong.
@@ -35,49 +38,44 @@ class CaptureList:
     captures: list[CaptureResult]
 
 
-def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
-    longest_ms = round(max_duration * 1000)
+class _Body(BaseModel):
+    """The fields that only a caller over HTTP needs."""
 
-    # Declared here so that the schema states this sidecar's own limit.
-    class CaptureRequest(BaseModel):
-        model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True)
 
-        duration_ms: int = Field(min(3000, longest_ms), ge=1, le=longest_ms)
-        name: str | None = Field(None, pattern=_NAME, description="The run's name. Default: the UTC time.")
-        labels: Annotated[dict[str, str], WithJsonSchema(_LABELS_SCHEMA)] = {}
-        attempts: int = Field(3, ge=1, le=limits.ATTEMPTS, description="Windows to try while they come back empty.")
-        host_tracer_level: int = Field(2, ge=0, le=3, description="A hunt uses at least 2.")
-        device_tracer_level: int = Field(1, ge=0, le=1)
-        python_tracer_level: int = Field(0, ge=0, le=1)
-        chrome_trace: bool = Field(False, description="Also derive trace.json.gz.")
-        timeout_ms: int | None = Field(None, ge=1, le=_DAY_MS, description="How long the worker may take to collect.")
-        start_at_ms: int | None = Field(None, ge=0, le=2**48, description="Epoch time to begin, at most 10 s ahead.")
-        until_slower_than_ms: float | None = Field(None, ge=0.001, le=longest_ms / 2, description="Hunt for a request.")
-        give_up_after_ms: int = Field(round(Hunt.give_up_after * 1000), ge=1, le=_DAY_MS, description="Of a hunt.")
-        trace_share: float = Field(Hunt.share, ge=0.001, le=1, description="The share of the time that a hunt traces.")
-        lease_ms: int | None = Field(None, ge=1000, le=_DAY_MS, description="Cancel if not polled for this long.")
+    start_at_ms: int | None = Field(None, ge=0, le=2**48, description="Epoch time to begin, at most 10 s ahead.")
+    lease_ms: int | None = Field(None, ge=1000, le=_DAY_MS, description="Cancel if not polled for this long.")
 
-        @field_validator("*", mode="before")
-        @classmethod
-        def whole_numbers(cls, value: object) -> object:
-            """In JSON Schema, 2.0 is an integer."""
-            return int(value) if isinstance(value, float) and value.is_integer() else value
+    @field_validator("*", mode="before")
+    @classmethod
+    def whole_numbers(cls, value: object) -> object:
+        """In JSON Schema, 2.0 is an integer."""
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    def settings_of(body: CaptureRequest) -> Settings:
-        slow_ms = body.until_slower_than_ms
-        host_level = max(body.host_tracer_level, 2) if slow_ms else body.host_tracer_level
-        return Settings(
-            run=body.name or names.new_run_name(),
-            duration=body.duration_ms / 1000,
-            labels=body.labels,
-            levels=Levels(host_level, body.device_tracer_level, body.python_tracer_level),
-            attempts=body.attempts,
-            chrome_trace=body.chrome_trace,
-            hunt=Hunt(slow_ms / 1000, body.give_up_after_ms / 1000, body.trace_share) if slow_ms else None,
-            timeout=body.timeout_ms / 1000 if body.timeout_ms else None,
-            max_duration=longest_ms / 1000,
+
+def _body_model(longest: float) -> type[_Body]:
+    """Made for each sidecar, so that its schema states its own limits."""
+    fields: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        if not option.sent:
+            continue
+        kind, default, least, most = (
+            _TEXTS.get(name, TYPES[name]),
+            DEFAULTS[name],
+            option.least,
+            option.most_for(longest),
         )
+        if option.unit and least and most:
+            least, most = body_number(name, least), body_number(name, most)
+            default = body_number(name, option.unset) if option.unset else default and min(default, most)
+            kind = type(least) | None if default is None else type(least)
+        details: Any = Field({} if name == "labels" else default, ge=least, le=most, description=option.help)
+        fields[body_key(name)] = (kind, details)
+    return create_model("CaptureRequest", __base__=_Body, **fields)
 
+
+def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
+    body_model = _body_model(max_duration)
     router = APIRouter(prefix="/captures", tags=["captures"])
     accepted: dict[int | str, dict[str, Any]] = {
         202: {"model": CaptureResult, "description": "Running or spooled; follow `Location`"}
@@ -88,12 +86,13 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
     )
     async def start_capture(
         request: Request,
-        body: CaptureRequest | None = None,
+        body: body_model | None = None,  # type: ignore[valid-type]
         wait: Annotated[bool, Query(description="Answer only when the capture has ended.")] = False,
     ) -> Response:
-        body = body or CaptureRequest.model_validate({})
-        start = Start(min(body.start_at_ms / 1000, time.time() + _LONGEST_DELAY)) if body.start_at_ms else None
-        job = jobs.start(settings_of(body), start, body.lease_ms / 1000 if body.lease_ms else None)
+        given: _Body = body or body_model.model_validate({})
+        start = Start(min(given.start_at_ms / 1000, time.time() + _LONGEST_DELAY)) if given.start_at_ms else None
+        lease = given.lease_ms / 1000 if given.lease_ms else None
+        job = jobs.start(CaptureRequest.from_body(dict(given), max_duration), start, lease)
         location = f"/v1/captures/{job.id}"
         result = await _settled(job, request, ("running",), float("inf")) if wait else job.result()
         if not wait or result.state == "spooled":

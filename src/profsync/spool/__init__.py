@@ -1,0 +1,1 @@
+"""The folder where a worker writes: what is in it, who owns each part, and how big it may grow."""
