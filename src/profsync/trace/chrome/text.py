@@ -31,7 +31,7 @@ NOT_A_NUMBER = "NaN and Infinity, which JSON lacks, were kept as strings"
 _SWALLOWED_QUOTE = re.compile(rb'\\(?:\\|(")(?=[\s,\]}{]{1,200}"[A-Za-z]))')
 _SWALLOWED_LAST_QUOTE = re.compile(rb'\A\\(")(?=[\s\]}]+\Z)')
 # PyTorch writes a name as it is, between these keys, so even one that looks like JSON can be told from what follows.
-_PYTORCH_NAME = re.compile(rb'("ph": ?"X",\s*"cat": ?"\w+",\s*"name": ?")([^\n]{0,65536}?)(?=",\s*"pid":)')
+_PYTORCH_NAME = re.compile(rb'("ph": ?"X",\s*"cat": ?"\w+",\s*"name": ?")((?:(?!"ph")[^\n])*?)(?=",\s*"pid":)')
 # Any other string ends at the first quote after which JSON could go on.
 _PLAIN = rb'[^"\\]*(?:\\.[^"\\]*)*'
 _GOES_ON = rb'\s*(?:[:,]\s*(?:["\[\]{}\d-]|true|false|null|NaN|Infinity|\Z)|[\]}]\s*(?:[,\[\]{}]|\Z)|\Z)'
