@@ -128,7 +128,9 @@ def test_the_size_limit_is_a_setting_and_counts_unpacked_bytes(converted, refuse
 
 
 @pytest.mark.usefixtures("_block_sizes")
-@pytest.mark.parametrize("name", ['say "hi"', 'a 5" disk {', '{"user": "a", "n": [1]}', '"', 'x", "y'])
+@pytest.mark.parametrize(
+    "name", ['say "hi"', 'a 5" disk {', '{"user": "a", "n": [1]}', '"', 'x", "y', 'Library("a", "b")\n(1): <module>']
+)
 def test_pytorchs_unescaped_quotes_are_kept_with_a_warning(converted, tmp_path, name):
     event = '{\n  "ph": "X", "cat": "user_annotation", "name": "%s", "pid": 1, "tid": 1,\n  "ts": 1, "dur": 1\n}'
     events = [event % name, event % 'right \\"one\\"', event % "plain"]
@@ -136,9 +138,17 @@ def test_pytorchs_unescaped_quotes_are_kept_with_a_warning(converted, tmp_path, 
     check_json(put(tmp_path, "saved", data), max_bytes=10**6)
     output = converted(data)
     assert {span.name for span in output.spans} == {name, 'right "one"', "plain"}
-    assert ["quote" in sentence for sentence in output.result.warnings] == [True]
+    assert ["quote" in sentence for sentence in output.result.warnings] == [True] + [False] * ("\n" in name)
 
 
 def test_an_unescaped_quote_in_an_arg_or_beside_the_events_is_kept(converted):
     text = b'{"traceEvents":[{"ph":"X","ts":1,"dur":1,"args":{"text":"f("a")["b"] 5" x","n":1}}],"traceName":"a"b"}'
     assert converted(text).spans[0].args == {"text": 'f("a")["b"] 5" x', "n": 1}
+
+
+@pytest.mark.parametrize("name", [b"a", b'say "hi"'])
+def test_the_values_that_pytorch_leaves_out_or_bare_are_mended(converted, name):
+    event = b'{"ph":"X","name":"%s","ts":1,"dur":1,"args":{"Process Group Description": , "warps": N/A, "n": ": ,"}}'
+    output = converted(b"[%s]" % (event % name), "out.json")
+    assert output.spans[0].args == {"Process Group Description": None, "warps": "N/A", "n": ": ,"}
+    assert any("no value" in warning for warning in output.result.warnings)

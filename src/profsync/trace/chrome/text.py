@@ -24,23 +24,26 @@ STRAY_QUOTE = "a quote in a string was not escaped, as PyTorch writes it, and wa
 STRAY_BACKSLASH = "a stray backslash in a string was kept as a backslash"
 INVALID_TEXT = "text that is not valid Unicode was replaced by U+FFFD"
 CONTROL_CHARACTER = "a raw control character in a string was kept as it is"
-NOT_A_NUMBER = "NaN and Infinity, which JSON lacks, were kept as strings"
+NOT_A_NUMBER = "NaN, Infinity and N/A, which JSON lacks, were kept as strings"
+NO_VALUE = "a key with no value, as PyTorch writes for an unnamed process group, was given null"
 
 # A string whose last character is a backslash, as in `"C:\dir\", "pid"`. Read by the rules, it would end at the next
 # quote and be followed by a letter, so no valid JSON matches. The first branch steps over escaped backslashes.
 _SWALLOWED_QUOTE = re.compile(rb'\\(?:\\|(")(?=[\s,\]}{]{1,200}"[A-Za-z]))')
 _SWALLOWED_LAST_QUOTE = re.compile(rb'\A\\(")(?=[\s\]}]+\Z)')
 # PyTorch writes a name as it is, between these keys, so even one that looks like JSON can be told from what follows.
-_PYTORCH_NAME = re.compile(rb'("ph": ?"X",\s*"cat": ?"\w+",\s*"name": ?")((?:(?!"ph")[^\n])*?)(?=",\s*"pid":)')
+_PYTORCH_NAME = re.compile(rb'(?s)("ph": ?"X",\s*"cat": ?"\w+",\s*"name": ?")((?:(?!"ph").){0,65536}?)(?=",\s*"pid":)')
 # Any other string ends at the first quote after which JSON could go on.
 _PLAIN = rb'[^"\\]*(?:\\.[^"\\]*)*'
-_GOES_ON = rb'\s*(?:[:,]\s*(?:["\[\]{}\d-]|true|false|null|NaN|Infinity|\Z)|[\]}]\s*(?:[,\[\]{}]|\Z)|\Z)'
+_GOES_ON = rb'\s*(?:[:,]\s*(?:["\[\]{}\d,-]|true|false|null|N/A|[Nn]a[Nn]|[Ii]nf|\Z)|[\]}]\s*(?:[,\[\]{}]|\Z)|\Z)'
 _LOOSE_STRING = re.compile(rb'"(%s(?:"(?!%s)%s)*)("|\\?\Z)' % (_PLAIN, _GOES_ON, _PLAIN), re.DOTALL)
 _BARE_QUOTE = re.compile(rb'(\\.)|"', re.DOTALL)
 _LOOKAHEAD = 256
 _MOST_HELD = 4 * limits.MIB
 _LINE_WITHOUT_COMMA = re.compile(rb"\}[ \t\r]*\n\s*\{")
-_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\b(?:NaN|nan|Infinity|inf)\b|,\s*(?=[\]},])|\}\s*(?=\{)', re.DOTALL)
+_TOKEN = re.compile(
+    r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\b(?:NaN|nan|Infinity|inf|N/A)\b|:\s*(?=[,}])|,\s*(?=[\]},])|\}\s*(?=\{)', re.DOTALL
+)
 _BACKSLASH = re.compile(r'\\([\\"]?)')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -168,6 +171,9 @@ def _mend_tokens(text: bytes, mended: set[str]) -> bytes:
         token = match[0]
         if token[0] == '"':
             return token if "\\" not in token and token.isprintable() else _mend_string(token, mended)
+        if token[0] == ":":
+            mended.add(NO_VALUE)
+            return ":null"
         if token[0] in ",}":
             return "" if token[0] == "," else "},"
         mended.add(NOT_A_NUMBER)
