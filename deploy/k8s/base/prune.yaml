@@ -35,5 +35,8 @@ spec:
                 capabilities: {drop: [ALL]}
               volumeMounts:
                 - {name: scratch, mountPath: /scratch}
+                - {name: bucket, mountPath: /etc/profsync-bucket, readOnly: true}
           volumes:
             - {name: scratch, emptyDir: {}}
+            - name: bucket
+              secret: {secretName: profsync-bucket, optional: true}

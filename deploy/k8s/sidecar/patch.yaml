@@ -30,6 +30,8 @@ spec:
           env:
             - name: PROFSYNC_POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            # Read again after a failure, so that a Secret that comes late, or is mended, needs no restart.
+            - {name: PROFSYNC_BUCKET_SECRET, value: /etc/profsync-bucket}
           # All optional: the server does not start until its sidecar has.
           envFrom:
             - configMapRef: {name: profsync, optional: true}
@@ -56,9 +58,12 @@ spec:
             - {name: profsync-spool, mountPath: /tmp/tensorboard}
             - {name: profsync-scratch, mountPath: /scratch}
             - {name: profsync-token, mountPath: /etc/profsync, readOnly: true}
+            - {name: profsync-bucket, mountPath: /etc/profsync-bucket, readOnly: true}
       volumes:
         # No sizeLimit, since passing it evicts the pod. --spool-cap bounds the spool instead.
         - {name: profsync-spool, emptyDir: {}}
         - {name: profsync-scratch, emptyDir: {}}
         - name: profsync-token
           secret: {secretName: profsync-token, optional: true}
+        - name: profsync-bucket
+          secret: {secretName: profsync-bucket, optional: true}

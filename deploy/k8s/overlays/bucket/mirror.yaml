@@ -10,6 +10,8 @@ spec:
           image: example.com/profsync:0.1.0
           restartPolicy: Always
           args: [sync, $(PROFSYNC_LOGDIR), /tmp/tensorboard, --watch]
+          env:
+            - {name: PROFSYNC_BUCKET_SECRET, value: /etc/profsync-bucket}
           envFrom:
             - configMapRef: {name: profsync}
             - secretRef: {name: profsync-bucket, optional: true}
@@ -23,3 +25,7 @@ spec:
           volumeMounts:
             - {name: logs, mountPath: /tmp/tensorboard}
             - {name: scratch, mountPath: /scratch}
+            - {name: bucket, mountPath: /etc/profsync-bucket, readOnly: true}
+      volumes:
+        - name: bucket
+          secret: {secretName: profsync-bucket, optional: true}
