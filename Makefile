@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/installed
 
-.PHONY: demo check test lint bench setup clean
+.PHONY: demo check test coverage lint bench setup clean
 
 # `make demo ARGS=--check` checks the result and exits.
 demo: $(VENV)
@@ -18,6 +18,15 @@ check: $(VENV)
 # `make test ARGS='tests/trace -x'` passes arguments to pytest.
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+# The same, and then the lines that no test ran. It fails below the floor in pyproject.toml.
+coverage: setup
+	rm -rf build/coverage && mkdir -p build/coverage
+	@# Some tests run profsync as another user.
+	chmod 1777 build/coverage
+	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 lint: $(VENV)
 	$(BIN)/ruff check .

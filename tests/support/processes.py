@@ -129,11 +129,17 @@ class Process:
             os.unlink(self._log_path)
         return self.popen.returncode
 
+    def end(self):
+        """Kill it. While coverage is measured, profsync first gets a moment to exit, which saves its figures."""
+        if "COVERAGE_PROCESS_CONFIG" in os.environ and PROFSYNC[0] in self.command:
+            self.stop(timeout=3)
+        self.kill()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.kill()
+        self.end()
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ Nothing lists them. A test is left out at the moment that it starts a process or
 
 import sys
 import threading
+import time
 
 import pytest
 
 from tests.support import environments
 
 _REASON = "not a unit test"
+_BUDGET_SECONDS = 60
 _EVENTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", environments.NEEDED}
 
 
@@ -45,3 +47,9 @@ class UnitTier:
         if report.skipped and _REASON in str(report.longrepr):
             return "left to `make test`", "", ""
         return None
+
+    def pytest_terminal_summary(self, terminalreporter):
+        if time.process_time() > _BUDGET_SECONDS:
+            terminalreporter.section(f"over {_BUDGET_SECONDS} s of CPU: speed these up, or mark them slow", yellow=True)
+            for report in sorted(terminalreporter.getreports("passed"), key=lambda report: -report.duration)[:5]:
+                terminalreporter.line(f"{report.duration:.1f} s  {report.nodeid}")
