@@ -1,4 +1,4 @@
-"""What the example workers share: clients that send requests to a model, and an HTTP port on loopback.
+"""What the example workers share: clients that send requests to a model, and an HTTP port, by default on loopback.
 
 GET  /monitoring/prometheus/metrics   the real latencies, in TF Serving's format
 GET  /v1/models/demo                  a health probe
@@ -11,6 +11,7 @@ import collections
 import dataclasses
 import itertools
 import json
+import os
 import random
 import threading
 import time
@@ -18,7 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import metrics_page
 
-MODEL_NAME = "demo"
+MODEL_NAME = os.environ.get("MODEL_NAME", "demo")  # As in TF Serving's image.
 
 
 def setting(default, help):
@@ -126,18 +127,19 @@ def serve(description, settings_class, start_profiler, load):
     """Parse the command line, start the profiler service and the traffic, and run until interrupted."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--port", type=int, default=8500, help="the profiler's gRPC port, on every interface")
-    parser.add_argument("--http-port", type=int, default=8501, help="metrics and settings, on loopback")
+    parser.add_argument("--http-port", type=int, default=8501, help="metrics and settings")
+    parser.add_argument("--http-host", default="127.0.0.1", help="the address that --http-port is on")
     for field in dataclasses.fields(settings_class):
         kind = {"action": "store_true"} if field.type is bool else {"type": field.type, "default": field.default}
         parser.add_argument("--" + field.name.replace("_", "-"), **kind, **field.metadata)
     options = vars(parser.parse_args())
-    port, http_port = options.pop("port"), options.pop("http_port")
+    port, http_host, http_port = options.pop("port"), options.pop("http_host"), options.pop("http_port")
 
     start_profiler(port)
     traffic = Traffic(load, settings_class(**options))
-    with ThreadingHTTPServer(("127.0.0.1", http_port), _Handler) as server:
+    with ThreadingHTTPServer((http_host, http_port), _Handler) as server:
         server.traffic = traffic
-        print(f"profiler on port {port}, metrics at http://127.0.0.1:{http_port}{metrics_page.PATH}", flush=True)
+        print(f"profiler on port {port}, metrics at http://{http_host}:{http_port}{metrics_page.PATH}", flush=True)
         try:
             server.serve_forever(poll_interval=None)
         except KeyboardInterrupt:

@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 
-from tests.support import environments, services
+from tests.support import environments, images, node, services
+from tests.support.cluster import Cluster
 from tests.support.processes import Process, Sidecar
 from tests.support.unit_tier import UnitTier
 from tests.support.viewers import Viewer
@@ -22,6 +23,14 @@ def pytest_configure(config):
         config.pluginmanager.register(UnitTier())
 
 
+def pytest_collection_modifyitems(items):
+    # The cluster takes CPU from when it starts until the session ends, so its tests come last.
+    items.sort(key=lambda item: "_cluster" in item.fixturenames)
+    for item in items:
+        if "cluster_images" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(1200))  # Whichever comes first also builds the images.
+
+
 @pytest.fixture
 def starter():
     """Turns a kind of process into a function that starts one until the end of the test."""
@@ -31,7 +40,7 @@ def starter():
             def start(*args, **options):
                 process = kind(*args, **options)
                 stack.callback(lambda: print(f"--- {' '.join(process.command)}\n{process.log[-4000:]}"))
-                stack.callback(process.kill)
+                stack.callback(process.end)
                 return process
 
             return start
@@ -132,10 +141,42 @@ def azure(_azurite, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    """A `Cluster`. Work in a `cluster.new_namespace()`."""
-    with services.kubernetes(tmp_path_factory.mktemp("kubernetes")) as started:
-        yield started
+def _cluster(tmp_path_factory):
+    with node.Node(tmp_path_factory.mktemp("node")) as started:
+        yield Cluster(started)
+
+
+@pytest.fixture(scope="session")
+def cluster_images(_cluster):
+    """Builds the images that the manifests name, and gives them to the cluster. A test that runs pods needs it."""
+    for archive in images.archives():
+        _cluster.node.load(archive)
+
+
+@pytest.fixture
+def cluster(_cluster, request):
+    """A `Cluster`. Work in a `cluster.new_namespace()`, which ends with the test.
+
+    The test runs in the cluster's network, and so does all that it starts. What tests share is outside it, and so are
+    the threads of gRPC: use `start_worker`, `cluster_s3` and `run_profsync`.
+    """
+    assert not {"worker", "s3", "azure"} & set(request.fixturenames), "these cannot be reached from the cluster"
+    with _cluster.node.network(), _cluster.namespaces_of_its_own():
+        yield _cluster
+
+
+@pytest.fixture(scope="session")
+def _cluster_seaweedfs(_cluster, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        with _cluster.node.network():
+            bucket = stack.enter_context(services.seaweedfs(tmp_path_factory.mktemp("seaweedfs"), node.ADDRESS))
+        yield bucket
+
+
+@pytest.fixture
+def cluster_s3(_cluster_seaweedfs, cluster, monkeypatch):
+    """Like `s3`, on a server in the cluster's network."""
+    return _empty_prefix(_cluster_seaweedfs, monkeypatch)
 
 
 @pytest.fixture

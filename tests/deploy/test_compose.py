@@ -1,40 +1,63 @@
-"""deploy/compose.yaml, as Docker Compose itself reads it, with its containers run from the real images."""
+"""deploy/compose.yaml, as Docker Compose itself reads it. There is no Docker engine, so its services run as one pod."""
 
-from collections import defaultdict
+import pytest
 
-from tests.deploy.images import Mount
-from tests.deploy.pods import open_folder
+from tests.support import images
+from tests.support.cluster import Pod
 from tests.support.environments import ROOT, program
 from tests.support.processes import run, run_profsync
-from tests.support.viewers import TensorBoard
+
+BUILT = {None: images.SIDECAR, "viewer": images.VIEWER}
 
 
-def test_the_commands_at_the_top_of_the_file_put_a_trace_in_tensorboard(
-    image, viewer_image, start_server, start_sidecar_container, starter, tmp_path
-):
+def volume_name(service, volume):
+    return "models" if volume["type"] == "bind" else volume.get("source", f"{service}-own")
+
+
+def as_container(name, service):
+    context = {"readOnlyRootFilesystem": service.get("read_only", False)}
+    if "user" in service:
+        context["runAsUser"], context["runAsGroup"] = map(int, service["user"].split(":"))
+    mounts = [
+        {"name": volume_name(name, volume), "mountPath": volume["target"].removesuffix("/model")}
+        for volume in service["volumes"]
+    ]
+    return {
+        "name": name,
+        "image": service.get("image") or BUILT[service["build"].get("args", {}).get("EXTRAS")],
+        "command": service["entrypoint"],
+        "args": service["command"],
+        "env": [{"name": key, "value": value} for key, value in service.get("environment", {}).items()],
+        "readinessProbe": {"tcpSocket": {"port": service["ports"][-1]["target"]}, "periodSeconds": 1},
+        "securityContext": context,
+        "volumeMounts": mounts,
+    }
+
+
+def as_pod(services):
+    containers = [as_container(name, service) for name, service in services.items()]
+    names = {mount["name"] for container in containers for mount in container["volumeMounts"]}
+    volumes = [{"name": name, "emptyDir": {}} for name in sorted(names - {"models"})]
+    spec = {
+        "containers": containers,
+        "hostAliases": [{"ip": "127.0.0.1", "hostnames": list(services)}],
+        "volumes": [*volumes, {"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+    }
+    metadata = {"name": "compose", "labels": {"app": "tensorboard"}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+@pytest.mark.usefixtures("cluster_images")
+def test_the_commands_at_the_top_of_the_file_put_a_trace_in_tensorboard(cluster, open_tensorboard, tmp_path):
     env = {"MODEL": str(tmp_path), "PROFSYNC_TOKEN": "sesame"}
     config = [program("docker-compose"), "--file", ROOT / "deploy" / "compose.yaml", "config", "--format=json"]
-    services = run(config, env=env).json["services"]
-    volumes = defaultdict(lambda: open_folder(tmp_path))
+    namespace = cluster.new_namespace()
+    namespace.claim_models("tf-2.15")
+    namespace.create(as_pod(run(config, env=env).json["services"]))
+    viewer = open_tensorboard(namespace, "pod/compose")
+    pod = Pod(namespace, "compose", namespace.get("pod/compose")["status"]["podIP"])
 
-    def mounts(name):
-        return [Mount(volumes[each.get("source", name)], each["target"]) for each in services[name]["volumes"]]
-
-    def command(name, image):
-        service = services[name]
-        return image.command(
-            entrypoint=service["entrypoint"],
-            args=service["command"],
-            env=service.get("environment"),
-            mounts=mounts(name),
-        )
-
-    server = start_server("tf-2.15", services["serving"]["user"], mounts("serving"))
-    start_sidecar_container(command("profsync", image))
-    viewer = starter(TensorBoard)(command("tensorboard", viewer_image), 6006)
-    server.serve()
-
-    result = run_profsync("capture", "--host", "127.0.0.1:8500", "--duration", "500", "--json", env=env).json
+    result = run_profsync("capture", "--host", pod.address, "--duration", "500", "--json", env=env).json
 
     assert result["hosts"][0]["via"] == "sidecar"
     assert viewer.requests(result["run"])

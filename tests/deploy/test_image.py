@@ -1,36 +1,46 @@
-"""The image, run by buildah as its own user."""
+"""The image by itself, with no setting of a manifest's."""
 
-from tests.deploy.images import buildah
-from tests.deploy.pods import open_folder
-from tests.support import environments
+import shutil
+
+import pytest
+
+from tests.support import images
+from tests.support.environments import ROOT
+
+pytestmark = pytest.mark.usefixtures("cluster_images")
 
 
-def run_in(image, *command, volumes=()):
-    flags = [f"--volume={volume}" for volume in volumes]
-    flags += [f"--env={name}={value}" for name, value in environments.GUARDS.items()]
-    return buildah("run", "--isolation=chroot", *flags, image.container, "--", *command)
+def run_job(namespace, container, volumes=()):
+    container = {"name": "profsync", "image": images.SIDECAR, **container}
+    template = {"spec": {"restartPolicy": "Never", "containers": [container], "volumes": volumes}}
+    spec = {"backoffLimit": 0, "template": template}
+    namespace.create({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "trial"}, "spec": spec})
+    return namespace.wait_for_job("trial")
 
 
-def test_the_image_has_the_cloud_and_k8s_extras_but_no_tensorflow(image):
+def test_the_image_has_the_cloud_and_k8s_extras_but_no_tensorflow(cluster):
     script = "import importlib.metadata as m, lightkube, obstore; print(*(d.name.lower() for d in m.distributions()))"
 
-    packages = run_in(image, "python", "-c", script).stdout.split()
+    packages = run_job(cluster.new_namespace(), {"command": ["python", "-c", script]}).split()
 
     assert {"profsync", "obstore", "lightkube"} <= set(packages)
     assert not [name for name in packages if name.startswith("tensor") or name == "pip"]
 
 
-def test_the_image_ships_a_run_as_a_user_other_than_root(image, worker, start_viewer, tmp_path):
-    serving, logdir = worker("tf-2.2"), open_folder(tmp_path)
-    spool = serving.private_spool()
-    spool.path.chmod(0o755)
-    start_viewer(spool.worker_path, "tf-2.2").press_capture(serving.address, 500)
-    volumes = [f"{spool.path}:/tmp/tensorboard:ro", f"{logdir}:/logs"]
+def test_the_image_ships_a_run_as_a_user_other_than_root(cluster, open_folder):
+    original = open_folder / "spool/plugins/profile/run/pod-a.trace.json.gz"
+    original.parent.mkdir(parents=True)
+    shutil.copy(ROOT / "tests/fixtures/tf-2.2.trace.json.gz", original)
+    namespace = cluster.new_namespace()
+    namespace.claim_volume("data", open_folder)
+    container = {
+        "args": ["sync", "/data/spool", "/data/logs"],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    }
 
-    run_in(image, *image.config["Entrypoint"], "sync", "/tmp/tensorboard", "/logs", volumes=volumes)
+    run_job(namespace, container, [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}])
 
-    (left_on_worker,) = spool.path.rglob("*.trace.json.gz")
-    (shipped,) = logdir.rglob("*.trace.json.gz")
-    (derived,) = logdir.rglob("*.xplane.pb")
-    assert shipped.read_bytes() == left_on_worker.read_bytes()
+    (shipped,) = open_folder.glob("logs/**/*.trace.json.gz")
+    (derived,) = open_folder.glob("logs/**/*.xplane.pb")
+    assert shipped.read_bytes() == original.read_bytes()
     assert shipped.stat().st_uid == derived.stat().st_uid == 65532

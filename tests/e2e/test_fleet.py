@@ -7,14 +7,11 @@ import pytest
 
 import profsync
 from profsync.workers import discovery
-from tests.support import environments
 from tests.support.folders import files
 from tests.support.processes import free_port, run_profsync
 from tests.support.standins import Reply, StandInWorker, never_answer
 from tests.support.traces import Span, xspace_of
 from tests.support.workers import HEAVIER_OP
-
-ROLE = environments.ROOT / "deploy/k8s/fleet/role/role.yaml"
 
 
 @pytest.fixture
@@ -31,20 +28,21 @@ def capture(workers, spool, logs, *flags, **options):
 
 
 def test_three_generations_found_by_label_give_one_run_whose_report_names_the_slow_one(
-    cluster, worker, spool, logs, start_sidecar, start_viewer
+    cluster, start_worker, spool, logs, start_sidecar, start_viewer
 ):
     namespace = cluster.new_namespace()
-    cluster.kubectl("apply", "--namespace", namespace, "-f", ROLE)
-    old, slow, new = worker("tf-2.3"), worker("tf-2.15", model_version=2), worker("tf-newest")
+    namespace.apply("fleet/role")
+    old, slow, new = map(start_worker, ["tf-2.3", "tf-2.15", "tf-newest"])
+    old, slow, new = old.serve(), slow.serve(model_version=2), new.serve()
     for number, (name, serving) in enumerate({"serving-old": old, "serving-slow": slow, "serving-new": new}.items()):
-        cluster.add_pod(namespace, name, f"127.0.86.{number + 1}", {"app": "serving"}, port=serving.port)
-    cluster.add_pod(namespace, "unready", "127.0.86.8", {"app": "serving"}, ready=False)
-    cluster.add_pod(namespace, "other", "127.0.86.9", {"app": "other"})
+        namespace.record_pod(name, f"127.0.86.{number + 1}", {"app": "serving"}, port=serving.port)
+    namespace.record_pod("unready", "127.0.86.8", {"app": "serving"}, ready=False)
+    namespace.record_pod("other", "127.0.86.9", {"app": "other"})
     private = slow.private_spool()
     flags = ["--worker-spool", private.worker_path, "--pod", "serving-slow"]
     start_sidecar(private.path, logs, *flags, host=slow.address, listen="127.0.86.2:8510")
 
-    env = {"KUBECONFIG": str(cluster.kubeconfig_of(namespace, "profsync-capture"))}
+    env = {"KUBECONFIG": str(namespace.kubeconfig_of("profsync-capture"))}
     result = capture(
         [], spool, logs, "--selector", "app=serving", "--duration", "2s", "--name", "fleet", "--json", env=env
     ).json
@@ -69,9 +67,9 @@ def test_three_generations_found_by_label_give_one_run_whose_report_names_the_sl
 def test_pods_are_listed_across_pages(cluster, monkeypatch):
     namespace = cluster.new_namespace()
     for number in range(3):
-        cluster.add_pod(namespace, f"pod-{number}", f"127.0.86.{number + 1}", {"app": "serving"})
+        namespace.record_pod(f"pod-{number}", f"127.0.86.{number + 1}", {"app": "serving"})
     monkeypatch.setenv("KUBECONFIG", str(cluster.admin_kubeconfig))
-    found = discovery.ready_pods("app=serving", namespace, 9000, page_size=1)
+    found = discovery.ready_pods("app=serving", namespace.name, 9000, page_size=1)
     assert [(w.pod, str(w.address)) for w in found] == [(f"pod-{n}", f"127.0.86.{n + 1}:9000") for n in range(3)]
 
 

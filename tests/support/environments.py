@@ -1,5 +1,6 @@
 """Where the real TensorFlows and programs are, and what a test does when one is missing."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -47,7 +48,8 @@ def python(environment):
 def program(*names):
     """The path of the first of these programs that scripts/services.sh installed or that is on PATH."""
     sys.audit(NEEDED, names[0])
-    folders = [*ENVS.glob("services/*/bin"), *ENVS.glob("services/*/node_modules/.bin"), *os.get_exec_path()]
+    installed = [ENVS.glob(f"services/*/{folder}") for folder in ("bin", "node_modules/.bin", "usr/lib/cni")]
+    folders = [*itertools.chain(*installed), *os.get_exec_path()]
     for name in names:
         if found := shutil.which(name, path=os.pathsep.join(map(str, folders))):
             return Path(found)
