@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -82,16 +82,31 @@ class Contents:
     unfinished: dict[Run, Unfinished]
 
 
-def find_runs(store: Store, prefix: str = "", *, nested: bool = True) -> Iterator[Run]:
-    """Yield the runs under a prefix, and with `nested` those under longer ones, without listing any run's files."""
+def find_prefixes(store: Store, prefix: str = "", *, nested: bool = True) -> Iterator[str]:
+    """Yield this folder, and with `nested` those below it, if they may hold runs."""
     folders = store.list(prefix).folders
     if "plugins" in folders:
-        yield from (Run(prefix, name) for name in store.list(join(prefix, PROFILE)).folders)
+        yield prefix
     for name in folders if nested else ():
         below = join(prefix, name)
         if not (name.startswith(".") or name == "lost+found" or f"/{below}".endswith(f"/{PROFILE}")):
             with suppress(OutOfReach):  # TensorBoard also passes over such a folder.
-                yield from find_runs(store, below)
+                yield from find_prefixes(store, below)
+
+
+def find_runs(store: Store, prefix: str = "", *, nested: bool = True) -> Iterator[Run]:
+    """Yield the runs under a prefix, and with `nested` those under longer ones, without listing any run's files."""
+    for found in find_prefixes(store, prefix, nested=nested):
+        try:
+            yield from (Run(found, name) for name in store.list(join(found, PROFILE)).folders)
+        except OutOfReach:
+            if found == prefix:
+                raise
+
+
+def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
+    """Where a run's hosts differ in a label, the value of any one of them will do."""
+    return all(key in labels and f",{value}," in f",{labels[key]}," for key, value in wanted.items())
 
 
 def describe(folder: RunFolder) -> RunInfo:

@@ -30,7 +30,7 @@ class NoSpace(LogdirError):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A regular file. `stamp` changes whenever its content does."""
+    """A regular file, unless `folder_entries` gave it. `stamp` changes whenever its content does."""
 
     key: str
     size: int
@@ -85,6 +85,9 @@ class Store(Protocol):
 
     def list(self, folder: str, starts: tuple[str, ...] = ("",)) -> Listing:
         """List one level, or just the names with one of these starts. A missing folder is empty."""
+
+    def folder_entries(self, folder: str) -> Iterable[Entry]:
+        """The folders directly in this one. `modified` and `stamp` move when a file in one is added or replaced."""
 
     def walk(
         self, folder: str, *, skip: Callable[[str], bool], on_error: Callable[[str, LogdirError], None]

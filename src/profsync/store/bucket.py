@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import os
 import re
 import threading
@@ -95,6 +96,14 @@ class BucketStore:
         entries = (_entry(meta) for meta in metas if meta["path"] != folder)
         files = {entry.name: entry for entry in entries if entry.name.startswith(starts)}
         return Listing(files, [name for name in below if name.startswith(starts)])
+
+    def folder_entries(self, folder: str) -> Iterator[Entry]:
+        """A bucket's folders have no times, so this lists all their files, and holds only a total of each."""
+        try:
+            totals = _folder_totals(folder, self._everything(folder))
+        except OutOfReach:  # Such a key fails its whole listing, which leaves only the folders' names.
+            totals = dict.fromkeys(self.list(folder).folders, (0, math.inf))
+        return (Entry(join(folder, name), size, last, f"{size}-{last}") for name, (size, last) in totals.items())
 
     def _list_past_empty_name(self, folder: str) -> tuple[Any, Any]:
         """obstore fails a whole listing for one key like `FOLDER//x`. Those sort just before `FOLDER/0`."""
@@ -253,6 +262,17 @@ def _secret_files(start: str) -> Iterator[tuple[str, str]]:
     if folder := os.environ.get("PROFSYNC_BUCKET_SECRET"):
         for path in Path(folder).glob(f"{start}*"):
             yield path.name, path.read_text("utf-8-sig").strip()
+
+
+def _folder_totals(folder: str, metas: Iterable[Any]) -> dict[str, tuple[int, float]]:
+    """The bytes in each folder below this one, and the time of its last write."""
+    totals: dict[str, tuple[int, float]] = {}
+    for meta in metas:
+        name, deeper, _ = meta["path"].removeprefix(folder).lstrip("/").partition("/")
+        if deeper:
+            size, last = totals.get(name, (0, 0.0))
+            totals[name] = size + meta["size"], max(last, meta["last_modified"].timestamp())
+    return totals
 
 
 def _entry(meta: Any) -> Entry:

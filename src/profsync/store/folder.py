@@ -91,6 +91,13 @@ class FolderStore:
                         listing.files[item.name] = entry_of(join(folder, item.name), item.stat(follow_symlinks=False))
         return listing
 
+    def folder_entries(self, folder: str) -> Iterator[Entry]:
+        with self._failing("list", folder), suppress(FileNotFoundError), os.scandir(self._path(folder)) as found:
+            for item in found:
+                with suppress(FileNotFoundError):
+                    if item.is_dir(follow_symlinks=False):
+                        yield entry_of(join(folder, item.name), item.stat(follow_symlinks=False))
+
     def walk(
         self, folder: str, *, skip: Callable[[str], bool], on_error: Callable[[str, LogdirError], None]
     ) -> Iterator[tuple[str, dict[str, Entry]]]:
