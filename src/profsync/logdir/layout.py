@@ -64,7 +64,8 @@ def run_in(folder: str) -> Run | None:
 
 
 def trace_link(tensorboard_url: str, run: str, host: str) -> str:
-    query = urlencode({"run": run, "tag": "trace_viewer@", "host": host})
+    # Older viewers read `host`. Today's reads `hosts`, and without it draws the run's first.
+    query = urlencode({"run": run, "tag": "trace_viewer@", "host": host, "hosts": host})
     return f"{tensorboard_url}/data/plugin/profile/index.html?{query}"
 
 
