@@ -43,6 +43,7 @@ class Control:
         self._stopping = False
         self._leave_by: float | None = None
         self.phase = Phase("connecting")
+        self.worst_ms: float | None = None  # The slowest request that a hunt has seen so far.
         self.has_begun = False  # Until then, there is no trace to keep.
 
     @property

@@ -171,6 +171,7 @@ class _Hunter:
         spare: _Verdict | None = verdict
         if self._worst is None or verdict.latency_ms > self._worst.latency_ms:
             spare, self._worst = self._worst if self._keep_worst else verdict, verdict
+            self._control.worst_ms = self._worst_ms()
         if spare:
             spare.recording.folder.remove()
             self._held.remove(spare.recording)

@@ -12,6 +12,7 @@ from profsync.capturing import local as outcome
 from profsync.capturing.control import Control
 from profsync.capturing.fleet import combine
 from profsync.capturing.record import Recording
+from profsync.capturing.request import CaptureRequest
 from profsync.errors import Code, LogdirError, Problem
 from profsync.limits import KIB, MIB
 from profsync.logdir.layout import Run, trace_link
@@ -44,6 +45,8 @@ class Job:
         self.id = capture_id
         self.run = run
         self.control = Control()
+        self.request: CaptureRequest | None = None  # None for one that an earlier process recorded.
+        self.began = time.monotonic()
         self.expected_end = time.monotonic() + seconds
         self.recording: Recording | None = None
         self.ended = threading.Event()

@@ -122,6 +122,7 @@ class Jobs:
             self.check_free()
             capture_id = f"{self.pod}-{names.random_id(8)}"
             job = self._latest = Job(capture_id, request.run, self._outlet(request.chrome_trace), request.window, lease)
+            job.request = request
             log.info("capture %s started, for the run %s", job.id, job.run)
             self._launch(job, self._host, partial(self._record, job, request, start, keep_worst))
             return job

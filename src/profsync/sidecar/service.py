@@ -19,7 +19,7 @@ from profsync.sidecar.config import Config
 from profsync.sidecar.drain import Home
 from profsync.sidecar.http.server import Api
 from profsync.sidecar.jobs import Jobs
-from profsync.sidecar.status import LogdirCheck
+from profsync.sidecar.status import logdir_check, worker_check
 from profsync.sidecar.trigger import Trigger
 from profsync.store.folder import FolderStore
 from profsync.threads import in_background
@@ -41,7 +41,8 @@ class Sidecar:
         self.journal = Journal()
         self.child = ChildRunner(config.child_memory)
         self.logdir = logdir = open_logdir(config.logdir, patient=True)
-        self.logdir_check = LogdirCheck(logdir, self.journal)
+        self.logdir_check = logdir_check(logdir, self.journal)
+        self.worker_check = worker_check(config)
         policy = Policy(chrome_trace=config.chrome_trace, child=self.child, max_json_bytes=config.max_json_bytes)
         self.watcher = Watcher(
             Courier(FolderStore(config.spool), logdir, policy),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,16 +19,20 @@ from profsync.logdir.location import check_writable
 from profsync.logdir.receipts import timestamp
 from profsync.shipping.journal import Journal, RecentError
 from profsync.shipping.watch import BacklogStatus
+from profsync.sidecar.config import Config
+from profsync.sidecar.job import Job
 from profsync.sidecar.trigger import TriggerState, TriggerStatus
 from profsync.store.base import Store
 from profsync.threads import in_background
+from profsync.workers.tensorflow import GrpcWorker
 
 if typing.TYPE_CHECKING:
     from profsync.sidecar.service import Sidecar
 
 API_VERSION = 1
 
-_CHECK_SECONDS = 5.0  # How old a check of the logdir may be, and how long one may take.
+_LOGDIR_SECONDS = 5.0
+_WORKER_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,23 @@ class Health:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """A frozen worker still accepts connections, so `reachable` means that it answered a gRPC call."""
+
     address: str
     reachable: bool
+    error: Problem | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The running capture. `seconds` is its window, or for a hunt the time after which it gives up."""
+
+    id: str
+    run: str
+    elapsed_seconds: float
+    seconds: float | None
+    until_slower_than_ms: float | None
+    worst_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -77,13 +96,20 @@ class Status:
     backlog: BacklogStatus
     triggers: list[TriggerStatus]
     errors: tuple[RecentError, ...]
+    progress: Progress | None
+    max_duration_seconds: float
 
 
-class LogdirCheck:
-    """Tries the logdir only when asked, so that an idle sidecar sends nothing, and in at most one thread."""
+class Check:
+    """Tries something only when asked, so that an idle sidecar sends nothing, and in at most one thread.
 
-    def __init__(self, logdir: Store, journal: Journal) -> None:
-        self._logdir = logdir
+    `seconds` is how old a try may be, and how long one may take before the answer is `silence`.
+    """
+
+    def __init__(self, attempt: Callable[[], None], seconds: float, silence: Problem, journal: Journal | None) -> None:
+        self._attempt = attempt
+        self._seconds = seconds
+        self._silence = silence
         self._journal = journal
         self._lock = threading.Lock()
         self._check: futures.Future[None] | None = None
@@ -91,26 +117,37 @@ class LogdirCheck:
         self._problem: Problem | None = None
 
     def problem(self, wait: float = 0.0) -> Problem | None:
-        """If a new check takes longer than `wait`, this is what the one before found."""
+        """If a new try takes longer than `wait`, this is what the one before found."""
         with self._lock:
-            if self._check is None or (self._check.done() and time.monotonic() - self._began > _CHECK_SECONDS):
-                self._began, self._check = time.monotonic(), in_background("logdir-check", self._run)
-            check, age = self._check, time.monotonic() - self._began
-        if age > _CHECK_SECONDS and not check.done():
-            return self._problem or Problem(
-                Code.LOGDIR_UNAVAILABLE, f"{self._logdir.location} does not answer", "check its mount, or the network"
-            )
-        futures.wait([check], wait)
+            if self._check is None or (self._check.done() and time.monotonic() - self._began > self._seconds):
+                self._began, self._check = time.monotonic(), in_background("check", self._run)
+            check, overdue = self._check, self._began + self._seconds
+        futures.wait([check], max(min(wait, overdue - time.monotonic()), 0))
+        if not check.done() and time.monotonic() >= overdue:
+            return self._problem or self._silence
         return self._problem
 
     def _run(self) -> None:
         try:
-            check_writable(self._logdir)
+            self._attempt()
             self._problem = None
         except Exception as error:
             before, self._problem = self._problem, problem_of(error)
-            if before is None:
+            if before is None and self._journal:
                 self._journal.error(self._problem)
+
+
+def logdir_check(logdir: Store, journal: Journal) -> Check:
+    silence = Problem(Code.LOGDIR_UNAVAILABLE, f"{logdir.location} does not answer", "check its mount, or the network")
+    return Check(lambda: check_writable(logdir), _LOGDIR_SECONDS, silence, journal)
+
+
+def worker_check(config: Config) -> Check:
+    def ping() -> None:
+        GrpcWorker(config.worker, config.worker_tls, inline=False).close()
+
+    fix = "see whether the worker is frozen, paused or starved of CPU"
+    return Check(ping, _WORKER_SECONDS, Problem(Code.UNREACHABLE, f"{config.worker} does not answer", fix), None)
 
 
 def health(sidecar: Sidecar) -> Health:
@@ -120,6 +157,7 @@ def health(sidecar: Sidecar) -> Health:
 
 def status(sidecar: Sidecar) -> Status:
     config, watcher, running = sidecar.config, sidecar.watcher, sidecar.jobs.running()
+    worker_error = sidecar.worker_check.problem(wait=_WORKER_SECONDS)
     return Status(
         pod=sidecar.jobs.pod,
         version=__version__,
@@ -128,7 +166,7 @@ def status(sidecar: Sidecar) -> Status:
         tensorboard_url=config.tensorboard_url,
         draining=sidecar.jobs.is_draining,
         running_capture=running.id if running else None,
-        worker=WorkerStatus(str(config.worker), config.worker.is_listening(timeout=0.5)),
+        worker=WorkerStatus(str(config.worker), worker_error is None, worker_error),
         spool=SpoolStatus(
             path=str(sidecar.jobs.spool.path),
             exists=sidecar.jobs.spool.path.is_dir(),
@@ -140,6 +178,20 @@ def status(sidecar: Sidecar) -> Status:
         backlog=_backlog(sidecar),
         triggers=[sidecar.trigger.status()] if sidecar.trigger else [],
         errors=sidecar.journal.errors(),
+        progress=_progress(running) if running else None,
+        max_duration_seconds=config.max_duration,
+    )
+
+
+def _progress(job: Job) -> Progress:
+    hunt = job.request.hunt if job.request else None
+    return Progress(
+        id=job.id,
+        run=job.run,
+        elapsed_seconds=round(time.monotonic() - job.began, 3),
+        seconds=hunt.give_up_after if hunt else job.request.window if job.request else None,
+        until_slower_than_ms=round(hunt.threshold * 1000, 3) if hunt else None,
+        worst_ms=job.control.worst_ms,
     )
 
 
