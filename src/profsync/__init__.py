@@ -71,6 +71,8 @@ else:
             return importlib.import_module("profsync.annotate")
         for home, names in _HOMES.items():
             if name in names:
+                if home not in ("errors", "results"):
+                    importlib.import_module("profsync.errors").require_supported_platform()
                 return getattr(importlib.import_module(f"profsync.{home}"), name)
         raise AttributeError(f"module 'profsync' has no attribute {name!r}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ class Code(str, Enum):
     USAGE = "usage"
     LIMIT_EXCEEDED = "limit_exceeded"
     MISSING_EXTRA = "missing_extra"
+    UNSUPPORTED_PLATFORM = "unsupported_platform"
     NOT_FOUND = "not_found"
     IO_ERROR = "io_error"
     CANCELLED = "cancelled"
@@ -134,6 +136,13 @@ def missing_extra(extra: str, purpose: str) -> ProfsyncError:
         f"{purpose} needs profsync's `{extra}` extra, which is not installed",
         f"in a clone of profsync, run: pip install '.[{extra}]'",
     )
+
+
+def require_supported_platform() -> None:
+    """profsync rests on POSIX locks, signals and resource limits."""
+    if sys.platform == "win32":
+        fix = "run it in WSL or a Linux container. Only profsync.annotate works on Windows itself"
+        raise ProfsyncError(Code.UNSUPPORTED_PLATFORM, "profsync does not support Windows", fix)
 
 
 def problem_of(error: Exception) -> Problem:

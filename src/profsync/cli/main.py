@@ -17,7 +17,8 @@ import typer
 
 from profsync import __version__
 from profsync.cli import output
-from profsync.errors import Code, Problem, problem_of
+from profsync.cli.help import GroupedHelp
+from profsync.errors import Code, Problem, problem_of, require_supported_platform
 
 # Each is a module of this package with a function named `command`.
 COMMANDS = {
@@ -65,7 +66,7 @@ def build(names: Iterable[str]) -> Any:
     gc.disable()  # Imports make many objects and no garbage.
     try:
         for name in names:
-            app.command(name)(importlib.import_module(f"profsync.cli.{COMMANDS[name]}").command)
+            app.command(name, cls=GroupedHelp)(importlib.import_module(f"profsync.cli.{COMMANDS[name]}").command)
     finally:
         gc.enable()
     return typer.main.get_command(app)
@@ -76,6 +77,7 @@ def run(args: list[str]) -> int:
     args = args or ["--help"]
     named = args[0] in COMMANDS
     try:
+        require_supported_platform()
         with build([args[0]] if named else COMMANDS).make_context("profsync", list(args)) as context:
             context.command.invoke(context)
         return 0
@@ -133,7 +135,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats, less clearly, what profsync reports.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, and none is used.
-    _heed_signals()
+    if sys.platform != "win32":  # There, `run` only refuses.
+        _heed_signals()
     status = run(sys.argv[1:])
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])  # Python waits for a pool's threads, hung or not.
     last_resort.daemon = True

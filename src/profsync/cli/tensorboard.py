@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import platform
 import socket
 import subprocess
 import sys
@@ -39,6 +40,12 @@ class Viewer:
 
 
 def require_installed() -> None:
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        raise ProfsyncError(
+            Code.UNSUPPORTED_PLATFORM,
+            "profsync view cannot work on an Intel Mac, for which TensorBoard's profile plugin has no build",
+            "use `profsync report --html`, or `profsync convert` and Perfetto. On Apple silicon, use an arm64 Python",
+        )
     has = importlib.util.find_spec
     if not has("tensorboard") or not (has("tensorboard_plugin_profile") or has("xprof")):
         raise missing_extra("viewer", "profsync view")
