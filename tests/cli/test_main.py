@@ -57,7 +57,8 @@ def test_ls_keeps_the_runs_that_have_every_label(logs, tmp_path):
 
 def pretending(platform, code, **options):
     """Libraries are imported first, since some would reach for the other system's modules."""
-    start = f"import sys, typer, platform, urllib.request; sys.platform = {platform!r}; platform.machine = lambda: 'x86_64'\n"
+    start = "import sys, typer, platform, urllib.request\n"
+    start += f"sys.platform = {platform!r}; platform.machine = lambda: 'x86_64'\n"
     return run_program([sys.executable, "-c", start + code], **options)
 
 
