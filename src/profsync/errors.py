@@ -50,6 +50,7 @@ class Code(str, Enum):
     OUT_OF_MEMORY = "out_of_memory"
     VIEWER_FAILED = "viewer_failed"
     SLOWER_THAN_BASE = "slower_than_base"
+    TOO_NOISY = "too_noisy"
     NO_VIEWER = "no_viewer"
 
     UNAUTHORIZED = "unauthorized"
@@ -78,6 +79,7 @@ _EXIT_STATUS = {
     Code.PARTIAL: 7,
     Code.NO_SLOW_REQUEST: 8,
     Code.SLOWER_THAN_BASE: 9,
+    Code.TOO_NOISY: 9,
     Code.CANCELLED: 130,
 }
 

@@ -65,7 +65,8 @@ def test_requests_held_up_by_a_slow_op_name_it_and_the_verdict_blames_the_op(tmp
     host = host_of(tmp_path, [*steady(), *culprit, *victims])
     assert (*cause_of(host.slowest[0]), host.slowest[0].cause.behind) == ("wait", "other work", "embed")
     assert [(cause.name, cause.count) for cause in host.tail] == [("embed", 1), ("other work", 3)]
-    assert host.verdict.startswith("Op embed added 99.5 ms to 1 of 24 requests")
+    assert "op embed added 99.5 ms to 1 of 24 requests" in host.verdict
+    assert host.diagnoses[0].count == 4
 
 
 def batches(waits):
@@ -83,32 +84,32 @@ def test_long_wait_for_a_batch_is_the_cause(tmp_path):
 
 def test_wait_that_every_request_has_is_the_answer_when_none_stands_out(tmp_path):
     host = host_of(tmp_path, batches([50] * 11))
-    assert host.verdict.startswith("The median request took 52.2 ms, mostly waiting for a batch (50 ms). No request")
+    assert host.verdict.startswith("Waiting for the batch timeout of about 50 ms added 50 ms to all 11 requests")
     assert (cause_of(host.slowest[0]), host.tail) == (("wait", "batch"), ())
 
 
 def test_request_that_is_slower_all_over_is_not_blamed_on_one_op(tmp_path):
-    host = host_of(tmp_path, traffic(40, scale=lambda index: 10 if index == 7 else 1))
-    assert "for no single reason" in host.verdict
+    host = host_of(tmp_path, [*steady(), *request(900, 1000, {op: 20 * each for op, each in MODEL.items()})])
+    assert (host.diagnoses[0].code, host.diagnoses[0].count) == ("input_size", 1)
 
 
 def test_one_long_stall_does_not_hide_the_cause_that_cost_more(tmp_path):
     slow = {index: {"embed": 100} for index in range(10, 300, 30)}
     verdict = host_of(tmp_path, [*traffic(300, slow=slow), *request(900, 5000, MODEL, wait=400)]).verdict
     assert verdict.startswith("Op embed added 100 ms to 10 of 301 requests")
-    assert "The slowest request took 404 ms" in verdict
+    assert "stood still once, for about 399 ms" in verdict
 
 
 def test_verdict_says_when_it_counted_only_the_slowest(tmp_path):
-    host = host_of(tmp_path, traffic(600, {"embed": 1}, slow={index: {"embed": 50} for index in range(250)}))
-    assert "to at least 200 of 600 requests" in host.verdict
+    host = host_of(tmp_path, traffic(1000, {"embed": 1}, slow={index: {"embed": 50} for index in range(450)}))
+    assert "to at least 400 of 1,000 requests" in host.verdict
 
 
 def test_hunt_gets_a_verdict_only_over_its_threshold(tmp_path):
     path = write(tmp_path, traffic(100, jitter=0, slow={40: {"dense_1": 30}}))
     assert slowest_request(path, threshold_ms=35) == SlowestRequest(100, approx(34.1), approx(51), None)
     verdict = slowest_request(path, threshold_ms=34).verdict
-    assert verdict == "The slowest request took 34.1 ms against a median of 4.1 ms: op dense_1 added 30 ms."
+    assert verdict.startswith("The slowest request took 34.1 ms.") and "op dense_1 added 30 ms" in verdict
 
 
 def test_hunt_is_told_the_largest_part_of_a_request_that_has_no_faster_peer(tmp_path):

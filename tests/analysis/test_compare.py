@@ -77,7 +77,7 @@ def test_op_that_load_stretches_in_most_requests_but_not_the_fastest_has_not_cha
 
 
 def test_rise_that_a_slower_machine_could_explain_passes_with_a_note(against):
-    result = against(traffic(scale=lambda index: 1.3 * (1.03 if index // 15 % 2 else 0.97)))
+    result = against(traffic(scale=lambda index: 1.3 * (1.1 if index // 15 % 2 else 0.9)))
     assert (result.comparison.change, result.comparison.ops, result.error) == ("unclear", (), None)
     assert "noisy_comparison" in codes(result)
 
@@ -155,7 +155,8 @@ def test_adding_or_removing_marks_is_no_change(against, marked):
 def test_gate_does_not_pass_on_too_few_requests(against):
     result = against(traffic(4))
     assert result.error.code is Code.NO_EVENTS
-    assert "the base has 120 and this has 4" in result.verdict
+    assert "With only 4 requests against 120, confidence is low" in result.verdict
+    assert "the base has 120 and this has 2" in against(traffic(2)).verdict
 
 
 def test_gate_without_a_base_is_refused(tmp_path):

@@ -38,4 +38,4 @@ def test_page_of_a_fleet_lists_every_host_and_draws_the_worst(tmp_path):
     text = (tmp_path / "report.html").read_text()
     assert all(f"pod-{index}" in text for index in range(12))
     assert text.count("Latency histogram") == 8
-    assert '<section id="host-0">\n<h2>pod-9 ' in text
+    assert '<section id="host-0">\n<h2 data-host="pod-9">pod-9 ' in text

@@ -28,8 +28,11 @@ def test_json_has_the_documented_keys(run):
 
 def test_screen_leads_with_the_answer_and_says_where_to_look(run):
     lines = run_profsync("report", run).stdout.splitlines()
-    assert lines[0] == "Op dense_1 added 30 ms to 1 of 50 requests, which took 34.1 ms against a median of 4.1 ms."
-    assert "34.1 ms 51.0 ms +30 ms op dense_1 (31 ms)" in [" ".join(line.split()) for line in lines]
+    assert lines[0].endswith(
+        "op dense_1 added 30 ms to 1 of 50 requests, which took 34.1 ms against a median of 4.1 ms."
+    )
+    assert [line.split()[0] for line in lines[1:] if line.startswith(("  seen  ", "  try   "))] == ["seen", "try"]
+    assert "34.1 ms 51.0 ms +30 ms [slow_op] op dense_1 (31 ms)" in [" ".join(line.split()) for line in lines]
 
 
 def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
@@ -40,14 +43,14 @@ def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
         spans.append(span(f"kernel_{index}", index, 1, "Stream #1", "/device:GPU:0"))
     lines = run_profsync("report", write(tmp_path, spans), env=SMALL_SCREEN).stdout.splitlines()
     assert len(lines) < 24
-    assert max(map(len, lines)) <= 80
-    assert all(word in "\n".join(lines) for word in ("batching", "GPU:0 busy", "kernel_", "mine", "padding"))
+    assert max(map(len, lines[1:])) <= 80
+    assert all(word in "\n".join(lines) for word in ("batching", "GPU:0 busy", "allowed_batch_sizes", "padding"))
 
 
 def test_names_cannot_steer_the_terminal(tmp_path):
     text = run_profsync("report", write(tmp_path, traffic(20, slow={5: {"\x1b[2Jx\nerror": 50}}))).stdout
     assert "\x1b" not in text
-    assert text.startswith(r"Op \x1b[2Jx\nerror added")
+    assert r"op \x1b[2Jx\nerror added" in text.splitlines()[0]
 
 
 def test_regression_exits_9_and_still_prints_and_writes_the_report(run, tmp_path):

@@ -50,7 +50,7 @@ def test_op_that_is_slow_in_two_percent_of_requests_is_named(worker, capture, ge
 def test_waiting_for_a_batch_is_named(worker, capture, generation):
     result = report(capture("run", worker(generation, **BATCHING)))
     (host,) = result["hosts"]
-    assert "mostly waiting for a batch" in result["verdict"]
+    assert (host["diagnoses"][0]["code"], host["diagnoses"][0]["confidence"]) == ("batch_wait", "high")
     assert host["typical"][0] == {"kind": "wait", "name": "batch", "ms": approx(300, rel=0.3)}
     assert host["batching"]["max_size"] == 4
     if generation not in ("tf-2.2", "tf-2.3"):  # They do not record padding.

@@ -7,100 +7,73 @@ up from what a request left behind at the window's edge ends nowhere, so that ha
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from profsync.analysis import roles
-from profsync.analysis.columns import Cover, at, covered_by_group, latest_match, mask_of, nearest
-from profsync.analysis.events import Events
-from profsync.analysis.roles import Role
-from profsync.analysis.rounds import Rounds, find_requests, find_rounds
+from profsync.analysis import frameworks
+from profsync.analysis.columns import at, latest_match, mask_of, nearest, places
+from profsync.analysis.events import ROW, Events, Source
+from profsync.analysis.frameworks import Role
+from profsync.analysis.rounds import Plan, Rounds, find_requests, find_rounds
 from profsync.trace.model import Column
 
+# Which round waited for which batch, from when until when, and with how many rows.
+TASK = np.dtype([(name, np.int64) for name in ("round", "batch", "queued", "taken", "size")])
 
-@dataclass(frozen=True)
-class Seats:
-    """Which round waited for which batch, and from when until when. Sorted by round; `batch` is an owner."""
-
-    round: Column
-    batch: Column
-    queued: Column
-    taken: Column
+_GRACE = 0.02  # Of a slice. What ended this near to its end may have work still to come, such as a callback.
 
 
 @dataclass(frozen=True)
 class Attribution:
-    """Owners are numbered: first the rounds, then the batches."""
+    """One slice. Owners are numbered: first the rounds, then the batches.
+
+    What is not `settled` may go on in the next slice, and is attributed again there.
+    """
 
     events: Events
     rounds: Rounds
     requests: Column  # Rows. These are the rounds too, unless they are inside marked steps.
-    start: Column  # By owner.
+    heads: Column  # By owner: its row, when it ended, and whether it is settled.
     end: Column
-    seats: Seats
-    work: Column  # The rows of all ops and kernels, sorted by owner.
-    work_owner: Column
+    settled_owners: Column
+    tasks: Column
+    up: Column  # By row.
+    owner: Column
     self_time: Column
-    frames: Column  # The rows of the user's spans and of the executor's, sorted by owner.
-    frame_owner: Column
+    settled: Column
 
     @property
     def count(self) -> int:
         return len(self.rounds.rows)
 
-    @cached_property
-    def latency(self) -> Column:
-        latency: Column = (self.end - self.start)[: self.count]
-        return latency
-
-    @cached_property
-    def served(self) -> Column:
-        """How many rounds each owner's work is charged to."""
-        served = np.bincount(self.seats.batch, minlength=len(self.start))
-        served[: self.count] = 1
-        return served
-
-    @cached_property
-    def running(self) -> Column:
-        """For how long each round had an op running."""
-        first = np.searchsorted(self.work_owner, 0)
-        rows, events = self.work[first:], self.events
-        covered = covered_by_group(self.work_owner[first:], events.start[rows], events.end[rows], self.start, self.end)
-        batched = np.bincount(self.seats.round, covered[self.seats.batch], self.count)
-        running: Column = np.minimum(covered[: self.count] + batched, self.latency)
-        return running
-
-    @cached_property
-    def busy(self) -> Cover:
-        """When any op at all was running."""
-        return Cover.of(self.events.start[self.work], self.events.end[self.work])
-
-    def seats_of(self, round_: int) -> Column:
-        return _places(self.seats.round, round_)
-
-    def work_of(self, round_: int) -> Column:
-        """Return places in `work`."""
-        return self._charged_to(round_, self.work_owner)
-
-    def frames_of(self, round_: int) -> Column:
-        rows: Column = self.frames[self._charged_to(round_, self.frame_owner)]
-        return rows
-
-    def _charged_to(self, round_: int, owners: Column) -> Column:
-        batches = set(self.seats.batch[self.seats_of(round_)].tolist())
-        return np.concatenate([_places(owners, owner) for owner in (round_, *batches)])
+    def rows(self, *roles: Role) -> Column:
+        return np.flatnonzero(self.events.having(*roles) & self.settled)
 
 
-def _places(ordered: Column, value: int) -> Column:
-    return np.arange(*np.searchsorted(ordered, np.array([value, value + 1], ordered.dtype)))
+def attribute(source: Source, *, marks: bool = True) -> Iterator[Attribution]:
+    """Yield each slice, in which every row of the trace is settled once."""
+    plan: Plan | None = None
+    waiting, carried = [np.zeros(0, ROW)], 0
+    for rows, until in source.slices():
+        waiting.append(rows)
+        if until is not None and sum(map(len, waiting)) < 1.5 * carried:  # Or a huge step would take quadratic time.
+            continue
+        events = Events(source, np.concatenate(waiting))
+        grace = 0 if until is None or not len(rows) else int(_GRACE * (until - rows["start"].min()))
+        del waiting, rows
+        attribution = _attribute(events, plan, marks, until, grace)
+        plan, waiting = attribution.rounds.plan, [events.table.compress(~attribution.settled)]
+        carried = len(waiting[0])
+        yield attribution
+        del events, attribution
 
 
-def attribute(events: Events) -> Attribution:
+def _attribute(events: Events, plan: Plan | None, marks: bool, until: int | None, grace: int) -> Attribution:
     up, cut = _ways_up(events)
     requests = find_requests(events, up)
-    rounds = find_rounds(events, up, requests)
+    rounds = find_rounds(events, up, requests, plan, marks=marks)
     count = len(rounds.rows)
     heads = np.concatenate((rounds.rows, _batches(events, rounds)))
     start, end = events.start[heads], events.end[heads]
@@ -108,45 +81,56 @@ def attribute(events: Events) -> Attribution:
     owner[heads] = np.arange(len(heads))
     owner = at(owner, nearest(up, owner >= 0))
     _own_by_group_id(events, heads, owner)
-    if rounds.unit == "step" and np.all(start[1:count] >= end[:count][:-1]):
+    if count and rounds.plan and rounds.plan.unit == "step" and np.all(start[1:count] >= end[:count][:-1]):
         _own_by_time(events, start[:count], end[:count], owner, up, cut)
 
-    work = events.rows(*roles.WORK)
-    work = work[np.argsort(owner[work], kind="stable")]
-    open_ended = work[owner[work] >= (0 if rounds.inferred else count)]
+    work = events.rows(*frameworks.WORK)
+    open_ended = work[owner[work] >= (0 if rounds.plan and rounds.plan.inferred else count)]
     np.maximum.at(end, owner[open_ended], events.end[open_ended])
-    frames = events.rows(Role.SPAN, Role.EXECUTOR)
-    frames = frames[(owner[frames] >= 0) & (at(heads, owner[frames]) != frames)]
-    frames = frames[np.argsort(owner[frames], kind="stable")]
-    seats = _seats(events, heads, count, owner)
-    self_time = _self_time(events, work)
-    return Attribution(events, rounds, requests, start, end, seats, work, owner[work], self_time, frames, owner[frames])
+    tasks = _tasks(events, heads, count, owner)
+    timed = events.having(*frameworks.WORK, Role.COMPILE)
+    holder = at(nearest(events.parent, timed), events.parent)
+    settled_owners, settled = np.ones(len(heads), bool), np.ones(len(events), bool)
+    if until is not None:
+        kernels = np.flatnonzero(events.having(Role.KERNEL) & (up >= 0))
+        horizon = until - grace - 2 * int((events.start[kernels] - events.start[up[kernels]]).max(initial=0))
+        settled_owners = _ended_together(end < horizon, tasks)
+        # An op is kept with all that is inside it, since its self time depends on that.
+        unfinished = nearest(holder, events.end >= horizon) >= 0
+        settled = np.where(owner >= 0, at(settled_owners, owner), ~unfinished)
+    self_time = _self_time(events, np.flatnonzero(timed), holder)
+    return Attribution(events, rounds, requests, heads, end, settled_owners, tasks, up, owner, self_time, settled)
+
+
+def _ended_together(ended: Column, tasks: Column) -> Column:
+    """Return a mask of the owners that have ended, as have all those that share a batch with them."""
+    while (torn := ended[tasks["round"]] != ended[tasks["batch"]]).any():
+        ended[tasks["round"][torn]] = ended[tasks["batch"][torn]] = False
+    return ended
 
 
 def _ways_up(events: Events) -> tuple[Column, Column]:
     """Return each row's way up, and a mask of the consumers whose producer is not in the trace."""
-    producers, consumers = events.producers, events.consumers
-    on_device = np.array([bool(device) for device in events.devices], bool)[events.track[consumers.rows]]
+    (producers, produced_keys), (consumers, keys) = events.keyed("produces"), events.keyed("consumes")
+    on_device = np.array([bool(device) for device in events.source.devices], bool)[events.track[consumers]]
     # Ids can be used again, so take the latest producer so far.
-    produced = events.start[producers.rows]
-    match = latest_match(consumers.values, events.start[consumers.rows], producers.values, produced)
+    produced = events.start[producers]
+    match = latest_match(keys, events.start[consumers], produced_keys, produced)
     # A device's clock can be behind the host's, and then a kernel seems to start before its launch.
     early = np.flatnonzero((match < 0) & on_device)
     if len(early):
-        match[early] = latest_match(
-            consumers.values[early], -events.start[consumers.rows[early]], producers.values, -produced
-        )
+        match[early] = latest_match(keys[early], -events.start[consumers[early]], produced_keys, -produced)
     up = events.parent.copy()
-    up[consumers.rows] = at(producers.rows, match)
+    up[consumers] = at(producers, match)
     orphans = (match < 0) & ~on_device
     if orphans.any():
-        up[consumers.rows[orphans]] = _adopting_batches(events, consumers.rows[orphans], consumers.values[orphans])
-    return up, mask_of(consumers.rows[orphans], len(events)) & (up < 0)
+        up[consumers[orphans]] = _adopting_batches(events, consumers[orphans], keys[orphans])
+    return up, mask_of(consumers[orphans], len(events)) & (up < 0)
 
 
 def _adopting_batches(events: Events, rows: Column, keys: Column) -> Column:
     """Up to TensorFlow 2.3 a batch has no link to the function that it runs: take the first to begin during it."""
-    batches = np.setdiff1d(events.rows(Role.BATCH), events.parent[events.producers.rows])
+    batches = np.setdiff1d(events.rows(Role.BATCH), events.parent[events.keyed("produces")[0]])
     if not len(batches):
         return np.full(len(rows), -1)
     _, function = np.unique(keys, return_inverse=True)
@@ -170,7 +154,8 @@ def _batches(events: Events, rounds: Rounds) -> Column:
 
 def _own_by_group_id(events: Events, heads: Column, owner: Column) -> None:
     """Where links are missing, trust the groups that TensorFlow 2.2 to 2.8 worked out from them."""
-    rows, groups = events.args["group_id"]
+    rows = np.flatnonzero(events.table["group"] >= 0)
+    groups = events.table["group"][rows]
     is_head = mask_of(heads, len(events))[rows]
     loose = owner[rows] < 0
     if is_head.any() and loose.any():
@@ -181,7 +166,7 @@ def _own_by_group_id(events: Events, heads: Column, owner: Column) -> None:
 
 def _own_by_time(events: Events, start: Column, end: Column, owner: Column, up: Column, cut: Column) -> None:
     """Give work with no link, such as PyTorch's backward pass, to the one step during which it began."""
-    work = events.rows(*roles.WORK)
+    work = events.rows(*frameworks.WORK)
     loose = work[owner[work] < 0]
     if not len(loose):
         return
@@ -191,36 +176,35 @@ def _own_by_time(events: Events, start: Column, end: Column, owner: Column, up: 
     owner[loose] = np.where(events.start[loose] < end[step], step, -1)
 
 
-def _seats(events: Events, heads: Column, count: int, owner: Column) -> Seats:
-    producers, consumers = events.producers, events.consumers
-    linked = mask_of(heads[count:], len(events))[consumers.rows]
+def _tasks(events: Events, heads: Column, count: int, owner: Column) -> Column:
+    (producers, produced_keys), (consumers, keys) = events.keyed("produces"), events.keyed("consumes")
+    linked = mask_of(heads[count:], len(events))[consumers]
     if linked.any():
-        batches = consumers.rows[linked]
-        queued = events.start[producers.rows]
-        match = latest_match(producers.values, -queued, consumers.values[linked], -events.start[batches])
-        seated = (match >= 0) & (owner[producers.rows] >= 0)
-        member, batch, queued = owner[producers.rows[seated]], batches[match[seated]], queued[seated]
+        batches = consumers[linked]
+        queued = events.start[producers]
+        match = latest_match(produced_keys, -queued, keys[linked], -events.start[batches])
+        found = (match >= 0) & (owner[producers] >= 0)
+        member, batch, queued = owner[producers[found]], batches[match[found]], queued[found]
+        size = events.table["size"][producers[found]]
     else:  # JSON has no links. A request ends as soon as its batch does, so take the last batch that began before that.
         batches, rounds = heads[count:], heads[:count]
         match = latest_match(np.zeros(count), events.end[rounds], np.zeros(len(batches)), events.start[batches])
         member = np.flatnonzero((match >= 0) & (at(events.start[batches], match) >= events.start[rounds]))
         batch, queued = batches[match[member]], events.start[rounds[member]]
-    seats = np.column_stack((member, owner[batch], queued, events.start[batch]))
+        size = np.full(len(member), -1)
+    tasks = np.column_stack((member, owner[batch], queued, events.start[batch], size))
 
     # With batching both in the server and in the graph, a batch waits for another on behalf of its requests.
-    direct, nested = seats[member < count], seats[member >= count]
+    direct, nested = tasks[member < count], tasks[member >= count]
     direct = direct[np.argsort(direct[:, 1], kind="stable")]
-    inner = [[round_, *seat[1:]] for seat in nested for round_ in direct[_places(direct[:, 1], seat[0]), 0]]
-    seats = np.concatenate((direct, np.array(inner, np.int64).reshape(-1, 4)))
-    return Seats(*seats[np.argsort(seats[:, 0], kind="stable")].T.copy())
+    inner = [[round_, *task[1:]] for task in nested for round_ in direct[places(direct[:, 1], task[0]), 0]]
+    tasks = np.concatenate((direct, np.array(inner, np.int64).reshape(-1, 5)))
+    return tasks[tasks[:, 1] >= count].astype(np.int64).view(TASK)[:, 0]
 
 
-def _self_time(events: Events, work: Column) -> Column:
-    """Return each op's time less that of the ops inside it."""
-    duration = events.duration(work)
-    holder = at(nearest(events.parent, events.having(*roles.WORK)), events.parent[work])
-    inner = holder >= 0
-    if inner.any():
-        duration = duration - np.bincount(holder[inner], duration[inner], len(events))[work].astype(np.int64)
-    self_time: Column = np.maximum(duration, 0)
+def _self_time(events: Events, timed: Column, holder: Column) -> Column:
+    """Return each op's time less that of the ops, and the compiling, inside it."""
+    inner = timed[holder[timed] >= 0]
+    inside = np.bincount(holder[inner], events.duration(inner), len(events)).astype(np.int64)
+    self_time: Column = np.maximum(events.end - events.start - inside, 0)
     return self_time

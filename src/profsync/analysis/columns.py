@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,27 @@ def ms(nanoseconds: float) -> float:
     return round(float(nanoseconds) / NS_PER_MS, 6)
 
 
+def places(ordered: Column, value: int) -> Column:
+    """Return where a sorted column has a value."""
+    return np.arange(*np.searchsorted(ordered, np.array([value, value + 1], ordered.dtype)))
+
+
+def spread(values: Column, most: int) -> Column:
+    """Return at most so many of the values, evenly spaced."""
+    return values if len(values) <= most else values[np.arange(most) * len(values) // most]
+
+
 def at(column: Column, rows: Column, missing: int = -1) -> Column:
     """Return `column[rows]`, with `missing` where a row is -1."""
     return np.append(column, np.array(missing, column.dtype))[rows]
+
+
+def table_of(dtype: np.dtype[Any], **columns: Column | int) -> Column:
+    """Return records of a type, given each of its fields."""
+    table = np.empty(np.size(next(iter(columns.values()))), dtype)
+    for name in dtype.names or ():
+        table[name] = columns[name]
+    return table
 
 
 def mask_of(rows: Column, size: int) -> Column:
@@ -106,6 +125,15 @@ class Cover:
     @property
     def total(self) -> int:
         return int(self.before[-1])
+
+    def joined(self, other: Cover, most: int) -> Cover:
+        """Return what either covers, with the shortest gaps closed so that about `most` pieces are left at most."""
+        both = Cover.of(np.concatenate((self.start, other.start)), np.concatenate((self.end, other.end)))
+        if len(both.start) <= most:
+            return both
+        gaps = both.start[1:] - both.end[:-1]
+        kept = gaps > np.partition(gaps, -most)[-most]
+        return Cover.of(both.start[np.append(True, kept)], both.end[np.append(kept, True)])
 
     def within(self, start: Column, end: Column) -> Column:
         """Return how much of each interval is covered."""

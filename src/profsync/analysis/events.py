@@ -1,55 +1,250 @@
-"""One pass over a trace, into a table of the events that analysis needs: sorted, nested, and each with a role."""
+"""Reads a trace into the rows that analysis needs, each with a role, and gives them back a slice of time at a time.
+
+A file holds its events thread by thread. They are sorted by time through scratch space, which keeps memory flat.
+"""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from profsync import limits
-from profsync.analysis import roles
-from profsync.analysis.columns import at, enclosing, latest_match, nearest
-from profsync.analysis.roles import Role
-from profsync.trace.detect import open_trace
-from profsync.trace.model import PS_PER_NS, Batch, Column, Kind, Trace, is_any
+from profsync.analysis import frameworks
+from profsync.analysis.columns import NS_PER_MS, at, enclosing, latest_match, nearest, table_of
+from profsync.analysis.frameworks import Role
+from profsync.trace.builder import Scratch
+from profsync.trace.model import PS_PER_NS, ArgType, Batch, Column, Kind, Trace, is_any
+
+SLICE_ROWS = 250_000
+TICK_NS = int(NS_PER_MS)
+_INDEX_EVERY = 256
+_MOST_TEXTS = 20_000
+
+# Work that a producer hands to another thread is enclosed there by a consumer with the same key. 0 is no key.
+# `size` is the rows of a task or a batch, `text` a request's model or an op's shapes, `group` TensorFlow's group_id.
+ROW = np.dtype(
+    [(name, np.int64) for name in ("start", "end", "produces", "consumes")]
+    + [(name, np.int32) for name in ("track", "label", "size", "padding", "text", "group")]
+    + [("role", np.uint8), ("root", bool)]
+)
 
 # Links of every sort share one space of keys: the sort, spread over 64 bits, plus the id.
 _SPREAD = np.int64(0x1E3779B97F4A7C15)
-_BY_CORRELATION, _BY_STEP_ID = -1, -2
-_KEPT_ARGS = ("_r", "group_id", "batch_size_before_padding", "batch_size_after_padding", "padding_amount")
+_BY_CORRELATION, _BY_STEP_ID = -2, -3
+_FOLDING_STEP_ID = -1
+_SIZES = ("batch_size_before_padding", "batching_input_task_size", "size", "batch_size_after_padding")
+_TEXTS = ("model_id", "shape", "input_type_shape", "Input Dims")
 _GPU_ALLOCATOR = re.compile(rb"GPU_\d+_bfc")
 
 
-class Sparse(NamedTuple):
-    """A number that only some rows have."""
+@dataclass
+class Names:
+    """Numbers each distinct text."""
 
-    rows: Column
-    values: Column
+    texts: list[str] = field(default_factory=list)
+    _numbers: dict[str, int] = field(default_factory=dict)
+
+    def number(self, text: str) -> int:
+        number = self._numbers.setdefault(text, len(self.texts))
+        if number == len(self.texts):
+            self.texts.append(text)
+        return number
+
+    def __contains__(self, text: str) -> bool:
+        return text in self._numbers
 
 
-@dataclass(frozen=True)
+class Source:
+    """A trace that has been read through once. Only the tables of `trace` can be used."""
+
+    def __init__(self, trace: Trace, scratch: Scratch) -> None:
+        self.trace = trace
+        self.count = 0  # Of all the trace's events, including those that get no row.
+        self.allocates_on_gpu = any(_GPU_ALLOCATOR.match(key.encode(errors="replace")) for key in trace.keys)
+        self.devices = frameworks.track_devices(trace)
+        self.pooled = np.array([frameworks.is_runtime_thread(track.name) for track in trace.tracks], bool)
+        self._labels, self._texts = Names(), Names()
+        self.labels, self.texts = self._labels.texts, self._texts.texts
+        self.ticks = np.zeros(0, np.int64)  # Those in which any thread began or ended anything.
+
+        self._scratch = scratch
+        self._runs: list[tuple[int, int, Column]] = []  # Each one's place and length, and every so many of its starts.
+        self._label_of = np.array([self._labels.number(frameworks.label_of(name)) for name in trace.names], np.int32)
+        self._host_role = np.array([frameworks.host_role(name) for name in trace.names], np.uint8)
+        self._device_role = np.array([frameworks.device_role(name) for name in trace.names], np.uint8)
+        self._typed_only = np.array([name.category == frameworks.TIMELINE_OP for name in trace.names], bool)
+        self._on_device = np.array([device is not None for device in self.devices], bool)
+        self._repeats = np.array([device == "" for device in self.devices], bool)
+        self._modules = self._on_device & self._tracks_named(frameworks.XLA_MODULES)
+        self._computes = np.array([frameworks.is_compute_thread(track.name) for track in trace.tracks], bool)
+        self._has_executor = "ExecutorState::Process" in self._labels
+        for batch in trace.batches():
+            self._add(batch)
+
+    def slices(self) -> Iterator[tuple[Column, int | None]]:
+        """Yield the rows that start in each slice of time, and when it ends. The last has no end."""
+        starts = np.sort(np.concatenate([np.zeros(0, np.int64), *(index for _, _, index in self._runs)]))
+        step = max(SLICE_ROWS // _INDEX_EVERY, 1)
+        cuts = np.unique(starts[step::step]).tolist()
+        for first, last in zip([None, *cuts], [*cuts, None], strict=True):
+            yield np.concatenate([np.zeros(0, ROW), *(self._read(*run, first, last) for run in self._runs)]), last
+
+    @cached_property
+    def lanes(self) -> Column:
+        """Nest a TPU's ops in its modules, which are on a line of their own and hold the link to the host."""
+        tracks = self.trace.tracks
+        modules = {tracks[index].plane: index for index in np.flatnonzero(self._modules).tolist()}
+        lanes = [modules.get(each.plane, i) if each.name == frameworks.XLA_OPS else i for i, each in enumerate(tracks)]
+        return np.array(lanes, np.min_scalar_type(len(lanes)))
+
+    def _tracks_named(self, name: str) -> Column:
+        return np.array([track.name == name for track in self.trace.tracks], bool)
+
+    def _read(self, place: int, length: int, index: Column, first: int | None, last: int | None) -> Column:
+        low = 0 if first is None else max(int(np.searchsorted(index, first)) - 1, 0) * _INDEX_EVERY
+        high = length if last is None else min(int(np.searchsorted(index, last)) * _INDEX_EVERY, length)
+        rows = np.frombuffer(self._scratch.get(place + low * ROW.itemsize, max(high - low, 0) * ROW.itemsize), ROW)
+        begin, end = (None if time is None else np.searchsorted(rows["start"], time) for time in (first, last))
+        return rows[begin:end]
+
+    def _add(self, batch: Batch) -> None:
+        timed = is_any(batch.kind, Kind.SPAN, Kind.INSTANT)
+        self.count += int(timed.sum())
+        start, end = batch.start // PS_PER_NS, (batch.start + batch.duration) // PS_PER_NS
+        edges = np.concatenate((start[timed], end[timed])) // TICK_NS
+        self.ticks = np.union1d(self.ticks, edges[np.diff(edges, prepend=edges[:1] - 1) != 0])
+        if self.trace.key("allocator_name") >= 0 and not self.allocates_on_gpu:
+            self.allocates_on_gpu = bool(_GPU_ALLOCATOR.search(batch.args.data))
+
+        role = self._roles(batch)
+        keep = np.flatnonzero(role != Role.IGNORED)
+        if not len(keep):
+            return
+        keep = keep[np.argsort(start[keep], kind="stable")]
+        produces, consumes = self._links(batch, role)
+        size = np.full(len(batch), -1)
+        for key in _SIZES if self.trace.key("_p") >= 0 or self.trace.key("padding_amount") >= 0 else ():
+            size = self._number(batch, key, size)
+        columns = {
+            "start": start,
+            "end": end,
+            "produces": produces,
+            "consumes": consumes,
+            "track": batch.track,
+            "label": self._labels_of(batch),
+            "size": size,
+            "padding": self._number(batch, "padding_amount", -1),
+            "text": self._texts_of(batch),
+            "group": self._number(batch, "group_id", -1),
+            "role": role,
+            "root": self._arg(batch, "_r")[1],
+        }
+        rows = table_of(ROW, **{name: column[keep] for name, column in columns.items()})
+        self._runs.append((self._scratch.put(rows.tobytes())[0], len(rows), rows["start"][::_INDEX_EVERY].copy()))
+
+    def _arg(self, batch: Batch, key: str) -> tuple[Column, Column]:
+        if self.trace.key(key) < 0:
+            return np.zeros(len(batch), np.int64), np.zeros(len(batch), bool)
+        return batch.args.integers(self.trace.key(key))
+
+    def _number(self, batch: Batch, key: str, missing: Column | int) -> Column:
+        values, present = self._arg(batch, key)
+        return np.where(present & (values >= 0) & (values < 2**31), values, missing)
+
+    def _events_with(self, batch: Batch, key: str) -> Column:
+        if self.trace.key(key) < 0:
+            return np.zeros(0, np.int32)
+        events: Column = batch.args.event[batch.args.key == self.trace.key(key)]
+        return events
+
+    def _roles(self, batch: Batch) -> Column:
+        role: Column = np.where(
+            self._on_device[batch.track], self._device_role[batch.name], self._host_role[batch.name]
+        )
+        role[self._modules[batch.track]] = Role.RUNTIME
+        role[self._repeats[batch.track] | (batch.kind != Kind.SPAN)] = Role.IGNORED
+        if self._has_executor:  # It carries the links, so a pool's many events tell only when a server's task ran.
+            role[is_any(role, *frameworks.POOL) & (self._computes[batch.track] | (role == Role.POOL_TASK))] = 0
+            role[(role == Role.EXECUTOR) & (self._arg(batch, "id")[0] == _FOLDING_STEP_ID)] = Role.FOLDING
+        for key, meaning in (("hlo_op", Role.OP), ("tf_function_call", Role.CALL)):
+            marked = self._events_with(batch, key)
+            role[marked[is_any(role[marked], Role.UNKNOWN, Role.RUNTIME)]] = meaning
+        role[self._arg(batch, "step_num")[1] & is_any(role, Role.UNKNOWN, Role.SPAN, Role.RUNTIME, Role.OP)] = Role.STEP
+        for key in ("correlation_id", "correlation"):
+            role[self._arg(batch, key)[1] & (role == Role.UNKNOWN)] = Role.RUNTIME
+        return role
+
+    def _links(self, batch: Batch, role: Column) -> tuple[Column, Column]:
+        produces, consumes = np.zeros((2, len(batch)), np.int64)
+
+        def link(keys: Column, sort: Column | int, ids: Column, present: Column) -> None:
+            keys[present] = ids[present] + (np.broadcast_to(sort, ids.shape)[present].astype(np.int64) + 1) * _SPREAD
+
+        if self.trace.key("_c") >= 0:
+            link(produces, self._arg(batch, "_pt")[0], *self._arg(batch, "_p"))
+            link(consumes, self._arg(batch, "_ct")[0], *self._arg(batch, "_c"))
+            consumes[is_any(role, Role.FOLDING, *(frameworks.POOL if self._has_executor else ()))] = 0
+        else:  # TensorFlow 2.2, and JSON from any release.
+            ids, present = self._arg(batch, "id")
+            link(produces, _BY_STEP_ID, ids, present & is_any(role, Role.REQUEST, Role.CALL))
+            link(consumes, _BY_STEP_ID, ids, present & (role == Role.EXECUTOR))
+        on_device = self._on_device[batch.track]
+        for key in ("correlation_id", "correlation"):
+            ids, present = self._arg(batch, key)
+            link(produces, _BY_CORRELATION, ids, present & ~on_device)
+            link(consumes, _BY_CORRELATION, ids, present & on_device)
+        return produces, consumes
+
+    def _labels_of(self, batch: Batch) -> Column:
+        label: Column = self._label_of[batch.name]
+        for row in np.flatnonzero(self._typed_only[batch.name]).tolist():
+            args = batch.args.of(row, self.trace.keys)
+            if "name" in args and "op" in args:
+                label[row] = self._labels.number(f"{args['name']!s}:{args['op']!s}")
+        return label
+
+    def _texts_of(self, batch: Batch) -> Column:
+        numbers = np.full(len(batch), -1)
+        keys = [key for key in map(self.trace.key, _TEXTS) if key >= 0]
+        if not keys:
+            return numbers
+        args = batch.args
+        rows = np.flatnonzero(np.isin(args.key, keys))
+        shared = rows[args.type[rows] == ArgType.REF]
+        distinct, inverse = np.unique(args.value[shared], return_inverse=True)
+        known = [self._text_number(self.trace.keys[key]) for key in distinct.tolist()]
+        numbers[args.event[shared]] = np.array(known, int)[inverse]
+        spelt = rows[is_any(args.type[rows], ArgType.TEXT, ArgType.JSON)]
+        texts = args.slices(spelt)
+        seen = {text: self._text_number(text.decode(errors="replace")) for text in dict.fromkeys(texts)}
+        numbers[args.event[spelt]] = [seen[text] for text in texts]
+        return numbers
+
+    def _text_number(self, text: str) -> int:
+        text = text[:200]
+        return self._texts.number(text) if text in self._texts or len(self.texts) < _MOST_TEXTS else -1
+
+
 class Events:
-    """Rows are sorted by thread and start. Times are nanoseconds on the trace viewer's axis."""
+    """A slice's rows, sorted by thread and start, and nested. Times are nanoseconds on the trace viewer's axis."""
 
-    trace: Trace  # Closed: only its tables can be used.
-    count: int  # Of all the trace's events, including those that have no row here.
-    labels: Sequence[str]
-    devices: Sequence[str | None]  # By track.
-    allocates_on_gpu: bool
-    track: Column
-    role: Column
-    label: Column
-    start: Column
-    end: Column
-    parent: Column  # The innermost row that encloses this one on its thread.
-    producers: Sparse  # Work that a producer hands to another thread is enclosed there by a consumer with its key.
-    consumers: Sparse
-    args: Mapping[str, Sparse]
+    def __init__(self, source: Source, rows: Column) -> None:
+        self.source = source
+        self.labels = source.labels
+        end = _ends_with_regions(rows)
+        lane = source.lanes[rows["track"]]
+        order = np.lexsort((rows["role"], -end, rows["start"], lane))
+        self.table = rows.take(order)
+        self.track, self.role, self.label, self.start = (
+            self.table[name].copy() for name in ("track", "role", "label", "start")
+        )
+        self.end: Column = end[order]
+        self.parent = enclosing(lane[order], self.end)  # The innermost row that encloses each one on its thread.
+        self.parent[np.array([track.concurrent for track in source.trace.tracks], bool)[self.track]] = -1
+        self._settle_spans()
 
     def __len__(self) -> int:
         return len(self.role)
@@ -60,155 +255,37 @@ class Events:
     def rows(self, *wanted: Role) -> Column:
         return np.flatnonzero(self.having(*wanted)).astype(np.int32)
 
+    def keyed(self, column: str) -> tuple[Column, Column]:
+        """Return the rows that produce, or consume, and their keys."""
+        rows = np.flatnonzero(self.table[column])
+        return rows, self.table[column][rows]
+
     def in_pool(self, rows: Column) -> Column:
         """Return a mask of the rows that are on the runtime's own threads."""
-        pooled: Column = np.array([roles.is_runtime_thread(track.name) for track in self.trace.tracks], bool)
-        return pooled.take(self.track[rows])
+        pooled: Column = self.source.pooled[self.track[rows]]
+        return pooled
 
     def duration(self, rows: Column) -> Column:
         duration: Column = self.end[rows] - self.start[rows]
         return duration
 
-
-def read_events(path: Path, max_json_bytes: int = limits.JSON_BYTES) -> Events:
-    with open_trace(path, max_json_bytes=max_json_bytes) as trace:
-        collector = _Collector(trace)
-        for batch in trace.batches():
-            collector.add(batch)
-    events = collector.table()
-    _settle_spans(events)
-    return events
-
-
-class _Collector:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.count = self.size = 0
-        self.allocates_on_gpu = any(_GPU_ALLOCATOR.match(key.encode(errors="replace")) for key in trace.keys)
-        self.labels: dict[str, int] = {}
-        self.label_of = np.array([self._label(roles.label_of(name)) for name in trace.names], np.int32)
-        self.host_role = np.array([roles.host_role(name) for name in trace.names], np.uint8)
-        self.device_role = np.array([roles.device_role(name) for name in trace.names], np.uint8)
-        self.typed_only = np.array([name.category == roles.TIMELINE_OP for name in trace.names], bool)
-        if "ExecutorState::Process" in self.labels:  # It carries the links, so the pool's many events add nothing.
-            self.host_role[is_any(self.host_role, *roles.POOL)] = Role.IGNORED
-
-        self.devices = roles.track_devices(trace)
-        self.on_device = np.array([device is not None for device in self.devices], bool)
-        self.repeats = np.array([device == "" for device in self.devices], bool)
-        self.modules = self.on_device & np.array([track.name == roles.XLA_MODULES for track in trace.tracks], bool)
-        types = {"track": np.int32, "role": np.uint8, "label": np.int32, "start": np.int64, "end": np.int64}
-        self.columns: dict[str, Column] = {name: np.empty(trace.rows, type_) for name, type_ in types.items()}
-        self.sparse: dict[str, list[Sparse]] = defaultdict(list)
-
-    def _label(self, text: str) -> int:
-        return self.labels.setdefault(text, len(self.labels))
-
-    def add(self, batch: Batch) -> None:
-        self.count += int(is_any(batch.kind, Kind.SPAN, Kind.INSTANT).sum())
-        on_device = self.on_device[batch.track]
-        role = np.where(on_device, self.device_role[batch.name], self.host_role[batch.name])
-        role[self.modules[batch.track]] = Role.RUNTIME
-        role[self.repeats[batch.track] | (batch.kind != Kind.SPAN)] = Role.IGNORED
-        keep = role != Role.IGNORED
-        rows = (self.size + np.cumsum(keep) - 1).astype(np.int32)
-
-        def arg(key: str) -> tuple[Column, Column]:
-            if self.trace.key(key) < 0:
-                return np.zeros(len(batch), np.int64), np.zeros(len(batch), bool)
-            return batch.args.integers(self.trace.key(key))
-
-        def note(name: str, values: Column, present: Column) -> None:
-            present = present & keep
-            self.sparse[name].append(Sparse(rows[present], values[present]))
-
-        def link(name: str, sort: Column | int, ids: Column, present: Column) -> None:
-            note(name, ids + np.broadcast_to(sort, ids.shape).astype(np.int64) * _SPREAD, present)
-
-        if self.trace.key("hlo_op") >= 0:
-            xla = batch.args.event[batch.args.key == self.trace.key("hlo_op")]
-            role[xla[is_any(role[xla], Role.UNKNOWN, Role.RUNTIME)]] = Role.OP
-        role[arg("step_num")[1] & is_any(role, Role.UNKNOWN, Role.SPAN, Role.RUNTIME, Role.OP)] = Role.STEP
-        for key in _KEPT_ARGS:
-            note(key, *arg(key))
-        if self.trace.key("_c") >= 0:
-            link("producers", arg("_pt")[0], *arg("_p"))
-            link("consumers", arg("_ct")[0], *arg("_c"))
-        else:  # TensorFlow 2.2, and JSON from any release.
-            ids, present = arg("id")
-            link("producers", _BY_STEP_ID, ids, present & is_any(role, Role.REQUEST, Role.CALL))
-            link("consumers", _BY_STEP_ID, ids, present & (role == Role.EXECUTOR))
-        for key in ("correlation_id", "correlation"):
-            ids, present = arg(key)
-            link("producers", _BY_CORRELATION, ids, present & ~on_device)
-            link("consumers", _BY_CORRELATION, ids, present & on_device)
-            role[present & (role == Role.UNKNOWN)] = Role.RUNTIME
-        if self.trace.key("allocator_name") >= 0 and not self.allocates_on_gpu:
-            self.allocates_on_gpu = bool(_GPU_ALLOCATOR.search(batch.args.data))
-
-        label = self.label_of[batch.name]
-        for row in np.flatnonzero(self.typed_only[batch.name] & keep).tolist():
-            args = batch.args.of(row, self.trace.keys)
-            if "name" in args and "op" in args:
-                label[row] = self._label(f"{args['name']!s}:{args['op']!s}")
-        start, end = batch.start // PS_PER_NS, (batch.start + batch.duration) // PS_PER_NS
-        size = int(keep.sum())
-        for column, values in zip(self.columns.values(), (batch.track, role, label, start, end), strict=True):
-            column[self.size : self.size + size] = values[keep]
-        self.size += size
-
-    def table(self) -> Events:
-        columns = {name: self.columns.pop(name)[: self.size] for name in list(self.columns)}
-        _stretch_regions(columns["track"], columns["role"], columns["start"], columns["end"])
-        lane = self._lanes()[columns["track"]]
-        order = np.lexsort((columns["role"], -columns["end"], columns["start"], lane))
-        for name in columns:
-            columns[name] = columns[name][order]
-        parent = enclosing(lane[order], columns["end"])
-        parent[np.array([track.concurrent for track in self.trace.tracks], bool)[columns["track"]]] = -1
-        moved = np.empty(self.size, np.int32)
-        moved[order] = np.arange(self.size, dtype=np.int32)
-
-        def joined(name: str) -> Sparse:
-            parts = self.sparse.pop(name, [Sparse(moved[:0], order[:0])])
-            rows, values = (np.concatenate(column) for column in zip(*parts, strict=True))
-            return Sparse(moved[rows], values)
-
-        return Events(
-            self.trace,
-            self.count,
-            list(self.labels),
-            self.devices,
-            self.allocates_on_gpu,
-            **columns,
-            parent=parent,
-            producers=joined("producers"),
-            consumers=joined("consumers"),
-            args={key: joined(key) for key in _KEPT_ARGS},
-        )
-
-    def _lanes(self) -> Column:
-        """Nest a TPU's ops in its modules, which are on a line of their own and hold the link to the host."""
-        tracks = self.trace.tracks
-        modules = {tracks[index].plane: index for index in np.flatnonzero(self.modules).tolist()}
-        lanes = [modules.get(track.plane, i) if track.name == roles.XLA_OPS else i for i, track in enumerate(tracks)]
-        return np.array(lanes, np.int32)
+    def _settle_spans(self) -> None:
+        """Tell the user's spans from the runtime's: Python can open one only outside the runtime, or in a py_func."""
+        unknown = self.rows(Role.UNKNOWN)
+        if not len(unknown):
+            return
+        holder = nearest(self.parent, ~self.having(Role.UNKNOWN, Role.SPAN, Role.STEP))[unknown]
+        python_ops = [label for label in np.unique(self.label[holder]) if frameworks.runs_python(self.labels[label])]
+        users = np.where(holder < 0, ~self.in_pool(unknown), np.isin(self.label[holder], python_ops))
+        self.role[unknown] = np.where(users, Role.SPAN, Role.RUNTIME)
 
 
-def _stretch_regions(track: Column, role: Column, start: Column, end: Column) -> None:
+def _ends_with_regions(rows: Column) -> Column:
     """Make the instant at which a pool's thread takes a task last until the task ends, so that it encloses the ops."""
-    starts, stops = np.flatnonzero(role == Role.REGION_START), np.flatnonzero(role == Role.REGION_STOP)
+    track, start, end = rows["track"], rows["start"], rows["end"].copy()
+    starts, stops = (np.flatnonzero(rows["role"] == role) for role in (Role.REGION_START, Role.REGION_STOP))
     if len(starts):
         stop = at(stops, latest_match(track[starts], -start[starts], track[stops], -start[stops]))
-        end[starts] = np.where(stop >= 0, start[stop], end.max())
-
-
-def _settle_spans(events: Events) -> None:
-    """Tell the user's spans from the runtime's: Python can open one only outside the runtime, or in a py_func."""
-    unknown = events.rows(Role.UNKNOWN)
-    if not len(unknown):
-        return
-    holder = nearest(events.parent, ~events.having(Role.UNKNOWN, Role.SPAN, Role.STEP))[unknown]
-    python_ops = [label for label in np.unique(events.label[holder]) if roles.runs_python(events.labels[label])]
-    users = np.where(holder < 0, ~events.in_pool(unknown), np.isin(events.label[holder], python_ops))
-    events.role[unknown] = np.where(users, Role.SPAN, Role.RUNTIME)
+        end[starts] = np.where(stop >= 0, end[stop], end.max())
+    stretched: Column = end
+    return stretched

@@ -7,16 +7,17 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from profsync.analysis import wording
-from profsync.analysis.attribution import Attribution, attribute
-from profsync.analysis.events import Events, read_events
+from profsync.analysis import frameworks, wording
+from profsync.analysis.columns import ms
+from profsync.analysis.events import Source
+from profsync.analysis.facts import Facts, open_facts
 from profsync.analysis.results import Finding
-from profsync.analysis.roles import Role
 from profsync.analysis.totals import batching_of
 from profsync.units import format_count
 
 _JSON_EVENT_CAP = 1_000_000
 _HEAVY_PADDING = 0.25
+_UNCOVERED = 1.25  # The server always counts a little more than the runtime does.
 _MESSAGE_LENGTH = 400
 _GPU_SIGN = re.compile(r"tf_GPU_|(cuda|cu|hip)LaunchKernel")
 _MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/annotate.md)"
@@ -24,16 +25,26 @@ _MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/annotat
 
 def quick_findings(path: Path) -> list[Finding]:
     """Return a trace's findings without the rest of its report."""
-    return findings_of(attribute(read_events(path)))
+    with open_facts(path) as facts:
+        return findings_of(facts)
 
 
-def findings_of(attribution: Attribution) -> list[Finding]:
+def findings_of(facts: Facts) -> list[Finding]:
     """Return the findings, first those that cast doubt on all the figures."""
-    events = attribution.events
-    if not events.count:
+    if not facts.source.count:
         fix = "send the worker requests while it is being captured"
-        return [*_recorded(events), Finding("no_events", "the trace holds no events", fix)]
-    return [*_recorded(events), *_missing(events), *_padding(attribution), *_rounds(attribution)]
+        return [*_recorded(facts.source), Finding("no_events", "the trace holds no events", fix)]
+    return [*_recorded(facts.source), *_missing(facts), *_counted(facts), *_padding(facts), *_rounds(facts)]
+
+
+def unseen(facts: Facts) -> Iterator[str]:
+    """Say what a server's trace cannot show, however healthy it looks."""
+    if facts.unit != "request":
+        return
+    yield "the network, and any queue before the runtime"
+    yield "calls that were rejected" if facts.metrics else "which calls failed or were rejected"
+    if frameworks.is_tf_serving(facts.source.trace) and not any(group.has_model_id for group in facts.groups):
+        yield f"which version ran ({wording.MODEL_ID})"
 
 
 def merge_findings(by_host: Iterable[tuple[str, Iterable[Finding]]]) -> tuple[Finding, ...]:
@@ -48,17 +59,17 @@ def merge_findings(by_host: Iterable[tuple[str, Iterable[Finding]]]) -> tuple[Fi
 
 
 def _quote(texts: Iterable[str]) -> str:
-    return wording.shorten("; ".join(dict.fromkeys(text.strip() for text in texts)), _MESSAGE_LENGTH)
+    return wording.cut("; ".join(dict.fromkeys(text.strip() for text in texts)), _MESSAGE_LENGTH)
 
 
-def _recorded(events: Events) -> Iterator[Finding]:
-    trace = events.trace
+def _recorded(source: Source) -> Iterator[Finding]:
+    trace = source.trace
     drops = [text for text in (*trace.errors, *trace.warnings) if "drop" in text.lower()]
     errors, warnings = ([text for text in texts if text not in drops] for texts in (trace.errors, trace.warnings))
     for plane in trace.planes:
         if (count := plane.stats.get("dropped_traces")) not in (None, 0, "0"):
             drops.append(f"{count!s} on {plane.name}")
-    if "Trace Buffers Dropped" in events.labels:
+    if "Trace Buffers Dropped" in source.labels:
         drops.append("a device's trace buffers overflowed")
     if errors:
         yield Finding("profiler_error", f"the profiler recorded an error: {_quote(errors)}", "see the worker's log")
@@ -76,18 +87,18 @@ def _recorded(events: Events) -> Iterator[Finding]:
         yield Finding("irregular_file", _quote(remarks), "if figures look wrong, export or capture it again")
 
 
-def _missing(events: Events) -> Iterator[Finding]:
-    trace = events.trace
+def _missing(facts: Facts) -> Iterator[Finding]:
+    source, trace = facts.source, facts.source.trace
     # Writers differ in whether they count threads' names. JSON has no links, nor has an XPlane made from it.
-    if abs(events.count - _JSON_EVENT_CAP) <= _JSON_EVENT_CAP // 1000 and trace.key("_p") < 0:
+    if abs(source.count - _JSON_EVENT_CAP) <= _JSON_EVENT_CAP // 1000 and trace.key("_p") < 0:
         yield Finding(
             "json_event_limit",
             "the trace stops at a million events, as TensorFlow's and JAX's JSON does, so its end is missing",
             "use the worker's own .xplane.pb, or capture for a shorter time",
         )
-    names = (*(track.name for track in trace.tracks), *events.labels)
-    gpu = any((plane.device or "").startswith("GPU") for plane in trace.planes) or events.allocates_on_gpu
-    if not events.having(Role.KERNEL).any() and (gpu or any(map(_GPU_SIGN.match, names))):
+    names = (*(track.name for track in trace.tracks), *source.labels)
+    gpu = any((plane.device or "").startswith("GPU") for plane in trace.planes) or source.allocates_on_gpu
+    if not facts.totals.kernels.count.any() and (gpu or any(map(_GPU_SIGN.match, names))):
         yield Finding(
             "no_gpu_events",
             "the worker has a GPU, but the trace has no GPU events, so time on the GPU shows as waiting",
@@ -96,8 +107,39 @@ def _missing(events: Events) -> Iterator[Finding]:
         )
 
 
-def _padding(attribution: Attribution) -> Iterator[Finding]:
-    batching = batching_of(attribution)
+def _counted(facts: Facts) -> Iterator[Finding]:
+    """What the server's metrics page says, and the trace does not."""
+    models = facts.metrics.models if facts.metrics else ()
+    failed = [
+        f"{count:,} of {model.name} with {status}"
+        for model in models
+        for status, count in model.failed.items()
+        if count
+    ]
+    if failed:
+        total = sum(sum(model.failed.values()) for model in models)
+        message = f"the server counted {format_count(total, 'failed call')}: {wording.listed(failed, 3)}"
+        yield Finding(
+            "failed_requests", message, "see the clients' errors: in the trace, a failure looks like a success"
+        )
+    calls = sum(model.request.count for model in models)
+    if calls and facts.unit == "request":
+        counted, traced = sum(model.request.ms for model in models) / calls, ms(facts.latency.mean())
+        error, longest = sum(model.request.error_ms for model in models) / calls, ms(facts.latency.max())
+        slower = [bucket for model in models for bucket in model.latency if bucket.from_ms > longest and bucket.count]
+        gaps = []
+        if counted - error > _UNCOVERED * traced:
+            gaps.append(f"a mean of {wording.time(counted)} where the trace has {wording.time(traced)}")
+        if slower:
+            some = format_count(sum(bucket.count for bucket in slower), "request")
+            gaps.append(f"{some} over {wording.time(min(bucket.from_ms for bucket in slower))}, longer than any traced")
+        if gaps:
+            fix = "the rest is parsing, a cold start's set-up, or requests across the window's edge: capture for longer"
+            yield Finding("untraced_time", f"the server counted {', and '.join(gaps)}", fix)
+
+
+def _padding(facts: Facts) -> Iterator[Finding]:
+    batching = batching_of(facts.batches, facts.tasks)
     if batching and batching.padding_share and batching.padding_share >= _HEAVY_PADDING:
         yield Finding(
             "heavy_padding",
@@ -106,19 +148,19 @@ def _padding(attribution: Attribution) -> Iterator[Finding]:
         )
 
 
-def _rounds(attribution: Attribution) -> Iterator[Finding]:
-    rounds, count = attribution.rounds, attribution.count
-    if rounds.unit is None:
+def _rounds(facts: Facts) -> Iterator[Finding]:
+    plan, count = facts.plan, facts.count
+    if plan is None or not count:
         fix = f"capture whole requests (in TensorFlow, at host tracer level 2), or in a loop {_MARK_STEPS}"
         yield Finding("no_step_marks", "the trace has no whole request and no step marks", fix)
         return
-    if rounds.inferred and rounds.unit == "step":
-        message = f"no steps are marked, so they were inferred from '{wording.shorten(rounds.name or '')}'"
+    if plan.inferred and plan.unit == "step":
+        message = f"no steps are marked, so they were inferred from '{wording.shorten(plan.name or '')}'"
         yield Finding("no_step_marks", message, _MARK_STEPS)
     if count < 100:
         percentile = "p90 and p99" if count < 10 else "p99"
         yield Finding(
             "few_requests",
-            f"{format_count(count, rounds.unit)} {'is' if count == 1 else 'are'} too few for {percentile}",
+            f"{format_count(count, plan.unit)} {'is' if count == 1 else 'are'} too few for {percentile}",
             "capture for longer, to get 100 or more",
         )

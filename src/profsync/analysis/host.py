@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from profsync.analysis import totals, wording
-from profsync.analysis.attribution import attribute
-from profsync.analysis.causes import Causes, group_by_cause
-from profsync.analysis.charts import Charts, draw_charts
-from profsync.analysis.columns import ms
-from profsync.analysis.events import read_events
-from profsync.analysis.findings import findings_of
-from profsync.analysis.results import HostReport, Latency, Part, SlowRequest, Steps, TailCause
-from profsync.analysis.sample import Sample, sample_of
+import numpy as np
 
-_MOST_LISTED = 5
+from profsync.analysis import findings, frameworks, scopes, wording
+from profsync.analysis.breakdown import Explainer, group_by_cause
+from profsync.analysis.columns import ms
+from profsync.analysis.comparing.sample import Sample, sample_of
+from profsync.analysis.diagnoses import examine
+from profsync.analysis.diagnoses.case import Case
+from profsync.analysis.facts import Facts, open_facts
+from profsync.analysis.render.charts import Charts, draw_charts
+from profsync.analysis.results import GroupReport, HostReport, ScopeTime, SlowRequest, Steps
+from profsync.analysis.sources import metrics_beside
+from profsync.analysis.totals import batching_of, latency_of
+
 _MOST_EXPLAINED = 200
+# How many of each the result lists, unless more are asked for.
+_FEW, _SCOPES, _SPANS, _OPS = 5, 30, 30, 100
+_LEAST_INNER_SCOPE = 0.05
+
+
+@dataclass(frozen=True)
+class Wanted:
+    max_json_bytes: int
+    top: int = 0
+    sample: int = 0  # How many rounds of each group a comparison looks inside.
+    charts: bool = False
+    marks: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,56 +43,94 @@ class Host:
     charts: Charts | None
 
 
-def analyse_host(host: str, path: Path, *, max_json_bytes: int, with_sample: bool, with_charts: bool) -> Host:
-    events = read_events(path, max_json_bytes)
-    attribution = attribute(events)
-    rounds, window = attribution.rounds, totals.window_of(events)
-    latency = totals.latency_of(attribution.latency, window, attribution.running)
-    ops, op_ms = totals.ops_of(attribution)
-    kernels, spans = totals.kernels_of(attribution), totals.spans_of(events)
+def analyse_host(host: str, path: Path, wanted: Wanted) -> Host:
+    with open_facts(path, wanted.max_json_bytes, metrics=metrics_beside(path), marks=wanted.marks) as facts:
+        report, case = _totals(host, path, facts, wanted.top), None
+        if facts.unit:
+            case = examine(facts, Explainer(facts))
+            report = _with_rounds(report, case, max(wanted.top, _FEW))
+        report = dataclasses.replace(report, verdict=wording.host_verdict(report))
+        charts = draw_charts(facts, case.explainer) if case and wanted.charts else None
+        return Host(report, sample_of(facts, case, wanted.sample) if wanted.sample else None, charts)
 
-    typical: tuple[Part, ...] = ()
-    explained: list[SlowRequest] = []
-    slow: list[SlowRequest] = []
-    tail: list[TailCause] = []
-    charts = None
-    if rounds.unit:
-        causes = Causes(attribution)
-        slow_count = len(causes.slow_rounds())
-        wanted = min(max(slow_count, _MOST_LISTED), _MOST_EXPLAINED)
-        explained = [causes.explain(each) for each in causes.slowest_first[:wanted].tolist()]
-        slow = explained[:slow_count]
-        typical, tail = causes.typical(_MOST_LISTED), group_by_cause(slow)
-        verdict = wording.host_verdict(rounds.unit, latency, typical, tail, explained[0], more=slow_count > wanted)
-        if with_charts:
-            charts = draw_charts(attribution, causes, explained[0].cause)
-    else:
-        verdict = wording.verdict_without_rounds(events.count, ops, kernels, spans)
 
-    requests: Latency = latency
-    steps = Steps()
-    if rounds.unit == "step":
-        requests = totals.latency_of(events.duration(attribution.requests), window)
-        steps = Steps(**dataclasses.asdict(latency), marked=not rounds.inferred, name=rounds.name)
-    report = HostReport(
+def _totals(host: str, path: Path, facts: Facts, top: int) -> HostReport:
+    totals, window = facts.totals, facts.totals.window
+    requests, steps = latency_of(facts.latency, window, facts.running), Steps()
+    if facts.plan and facts.unit == "step":
+        steps = Steps(**dataclasses.asdict(requests), marked=not facts.plan.inferred, name=facts.plan.name)
+        requests = latency_of(totals.requests, window)
+    return HostReport(
         host=host,
         file=str(path),
-        events=events.count,
+        events=facts.source.count,
         window_ms=ms(window),
-        unit=rounds.unit,
-        verdict=verdict,
+        unit=facts.unit,
+        verdict="",
         requests=requests,
         steps=steps,
-        typical=typical,
-        tail=tuple(tail[:_MOST_LISTED]),
-        slowest=tuple(explained[:_MOST_LISTED]),
-        batching=totals.batching_of(attribution),
-        op_ms=op_ms,
-        unattributed_ms=totals.unattributed_ms(attribution),
-        ops=ops,
-        devices=totals.devices_of(events, window),
-        kernels=kernels,
-        spans=spans,
-        findings=tuple(dataclasses.replace(finding, hosts=(host,)) for finding in findings_of(attribution)),
+        typical=(),
+        tail=(),
+        slowest=(),
+        batching=batching_of(facts.batches, facts.tasks),
+        op_ms=ms(totals.ops.total.sum()),
+        unattributed_ms=ms(totals.unattributed),
+        ops=totals.largest_ops(max(top, _OPS)),
+        devices=totals.devices(),
+        kernels=totals.largest(totals.kernels, max(top, _SPANS)),
+        spans=totals.largest(totals.spans, max(top, _SPANS)),
+        findings=tuple(dataclasses.replace(finding, hosts=(host,)) for finding in findings.findings_of(facts)),
+        scopes=_scopes(facts)[: max(top, _SCOPES)],
+        unseen=tuple(findings.unseen(facts)),
     )
-    return Host(report, sample_of(attribution, window, slow) if with_sample else None, charts)
+
+
+def _with_rounds(report: HostReport, case: Case, most: int) -> HostReport:
+    facts, explainer, groups = case.facts, case.explainer, []
+    for number, group in enumerate(facts.groups):
+        latency = latency_of(facts.latency[group.members], facts.totals.window, facts.running[group.members])
+        tasks = facts.tasks[facts.group[facts.tasks["round"]] == number]
+        batching = batching_of(facts.batches[np.unique(tasks["batch"])], tasks)
+        groups.append(GroupReport(group.name, latency, explainer.typical(number, most), batching))
+    standing_out = explainer.standing_out()[:_MOST_EXPLAINED].tolist()
+    return dataclasses.replace(
+        report,
+        typical=groups[facts.group[explainer.slowest_first[facts.count // 2]]].typical,
+        tail=tuple(group_by_cause([(ms(facts.latency[each]), explainer.cause(each)) for each in standing_out])[:most]),
+        slowest=tuple(slow_request(case, each) for each in explainer.slowest_first[:most].tolist()),
+        diagnoses=tuple(case.ranked.values()),
+        groups=tuple(groups),
+    )
+
+
+def slow_request(case: Case, round_: int) -> SlowRequest:
+    facts, diagnosis = case.facts, case.ranked.get(int(case.charged[round_]))
+    latency, running = facts.latency[round_], case.explainer.excess(round_).breakdown.running
+    return SlowRequest(
+        ms(latency),
+        ms(case.start[round_]),
+        facts.thread_of(facts.rounds["track"][round_]),
+        ms(running),
+        ms(latency - running),
+        case.explainer.cause(round_),
+        facts.groups[facts.group[round_]].name,
+        diagnosis.code if diagnosis else None,
+    )
+
+
+def _scopes(facts: Facts) -> tuple[ScopeTime, ...]:
+    whole = facts.totals.ops.total + facts.totals.kernels.total
+    everything = {int(label): int(whole[label]) for label in np.flatnonzero(whole)}
+    models = (
+        [(group.name, dict(group.ops)) for group in facts.groups] if len(facts.groups) > 1 else [(None, everything)]
+    )
+    found = []
+    for name, ops in models:
+        times: Counter[str] = Counter()
+        for label, time in ops.items():
+            times[frameworks.plain_name(frameworks.split_op(facts.source.labels[label])[0])] += time
+        for path, self_time in scopes.rolled_up(times, scopes.layers(times)).items():
+            share = round(self_time / max(int(whole.sum()), 1), 4)
+            if len(path) == 1 or share >= _LEAST_INNER_SCOPE:
+                found.append(ScopeTime(scopes.name_of(path), ms(self_time), share, len(path), name))
+    return tuple(sorted(found, key=lambda scope: (-scope.self_ms, scope.depth)))

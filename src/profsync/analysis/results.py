@@ -10,6 +10,7 @@ from profsync.results import FailedFile
 
 Unit = Literal["request", "step"]
 PartKind = Literal["op", "wait"]
+Confidence = Literal["high", "low"]
 Change = Literal["slower", "faster", "same", "unclear"]
 
 # The names of waits. Time with no op running inside one of the user's spans is named SPAN_WAIT and the span's name.
@@ -17,6 +18,8 @@ BATCH_WAIT = "batch"
 OTHER_WORK = "other work"
 EXECUTOR = "executor"
 IDLE = "idle"
+COMPILING = "compile"
+OUTSIDE = "outside the model"
 SPAN_WAIT = "span "
 
 
@@ -76,7 +79,10 @@ class Cause:
 
 @dataclass(frozen=True)
 class SlowRequest:
-    """A request or a step. `offset_ms` is its start on the trace viewer's time axis."""
+    """A request or a step. `offset_ms` is its start on the trace viewer's time axis.
+
+    `cause` is the part of it that grew, and `diagnosis` the code of the one that says why, if any does.
+    """
 
     latency_ms: float
     offset_ms: float
@@ -84,6 +90,8 @@ class SlowRequest:
     running_ms: float
     waiting_ms: float
     cause: Cause
+    group: str = ""
+    diagnosis: str | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,54 @@ class Device:
 
 
 @dataclass(frozen=True)
+class GroupReport:
+    """A model, a version, a function or a kind of step."""
+
+    name: str
+    requests: Latency
+    typical: tuple[Part, ...]
+    batching: Batching | None
+
+
+@dataclass(frozen=True)
+class ScopeTime:
+    """A layer, or at `depth` 2 a scope inside one. `share` is of all the host's op time."""
+
+    name: str
+    self_ms: float
+    share: float
+    depth: int
+    group: str | None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A value to try for a setting, and the latency that replaying the trace's arrivals gives for it."""
+
+    setting: str
+    value: str
+    p50_ms: float | None
+    mean_ms: float | None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`count` includes those that only queued behind the trouble, and `extra_ms` is what it added to one it hit."""
+
+    code: str
+    group: str | None
+    subject: str | None
+    count: int
+    extra_ms: float | None
+    confidence: Confidence
+    summary: str
+    evidence: str
+    advice: str
+    offsets_ms: tuple[float, ...] = ()
+    experiment: Experiment | None = None
+
+
+@dataclass(frozen=True)
 class HostReport:
     """`unit` says whether `typical`, `tail` and `slowest` are about requests or steps."""
 
@@ -162,6 +218,10 @@ class HostReport:
     kernels: tuple[SpanTime, ...]
     spans: tuple[SpanTime, ...]
     findings: tuple[Finding, ...]
+    diagnoses: tuple[Diagnosis, ...] = ()
+    groups: tuple[GroupReport, ...] = ()
+    scopes: tuple[ScopeTime, ...] = ()
+    unseen: tuple[str, ...] = ()
 
     @property
     def latency(self) -> Latency:
@@ -181,8 +241,42 @@ class OpChange:
 
 
 @dataclass(frozen=True)
+class ScopeChange:
+    """The time that the median request of `group` spends in a layer, on each side of a comparison."""
+
+    name: str
+    delta_ms: float
+    base_ms: float
+    ms: float
+    group: str
+
+
+@dataclass(frozen=True)
+class GroupChange:
+    """The last four are shares, and null for a group that could not be compared.
+
+    `slower_by` is the rise in `percentile`, as measured. `low` and `high` bound the median's. `rise` is what the gate
+    judges: the change that is left when the machine's speed and load are taken out.
+    """
+
+    name: str
+    change: Change | Literal["appeared", "vanished"]
+    base_latency: Latency
+    latency: Latency
+    confidence: Confidence = "low"
+    percentile: Literal["p50", "p99"] = "p50"
+    slower_by: float | None = None
+    low: float | None = None
+    high: float | None = None
+    rise: float | None = None
+
+
+@dataclass(frozen=True)
 class Comparison:
-    """`slower_by` is the rise, as a share, in `percentile`. `noise` is how far the median can move by chance."""
+    """`slower_by` is the rise, as a share, in `percentile`. `noise` is how far the median can move by chance.
+
+    They, and the latencies, are those of `group`: the one that decided `change`.
+    """
 
     base: str
     unit: Unit | None
@@ -194,6 +288,10 @@ class Comparison:
     base_latency: Latency
     latency: Latency
     ops: tuple[OpChange, ...]
+    group: str | None = None
+    confidence: Confidence = "low"
+    groups: tuple[GroupChange, ...] = ()
+    scopes: tuple[ScopeChange, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from profsync.analysis import wording
-from profsync.analysis.attribution import attribute
-from profsync.analysis.causes import ORDINARY, Causes
+from profsync.analysis.breakdown import ORDINARY, Explainer
 from profsync.analysis.columns import ms
-from profsync.analysis.events import read_events
+from profsync.analysis.diagnoses import examine
+from profsync.analysis.facts import open_facts
+from profsync.analysis.host import slow_request
 
 
 @dataclass(frozen=True)
@@ -31,13 +30,22 @@ class SlowestRequest:
 
 
 def slowest_request(path: Path, *, threshold_ms: float) -> SlowestRequest:
-    attribution = attribute(read_events(path))
-    if attribution.rounds.unit is None:
-        return SlowestRequest(0)
-    slowest = int(np.argmax(attribution.latency))
-    latency, median = ms(attribution.latency[slowest]), ms(np.median(attribution.latency))
-    verdict = None
-    if latency > threshold_ms:
-        request = Causes(attribution).explain(slowest)
-        verdict = wording.request_verdict(request, attribution.rounds.unit, median, latency <= ORDINARY * median)
-    return SlowestRequest(attribution.count, latency, ms(attribution.start[slowest]), verdict)
+    with open_facts(path) as facts:
+        if facts.unit is None:
+            return SlowestRequest(0)
+        case = examine(facts, Explainer(facts))
+        slowest = int(case.explainer.slowest_first[0])
+        request, median = slow_request(case, slowest), ms(case.explainer.median[slowest])
+        figures = (facts.count, request.latency_ms, request.offset_ms)
+        if request.latency_ms > threshold_ms:
+            if diagnosis := case.ranked.get(int(case.charged[slowest])):
+                took = f"The slowest {facts.unit} took {wording.time(request.latency_ms)}."
+                return SlowestRequest(*figures, f"{took} {diagnosis.summary}")
+            ordinary = request.latency_ms <= ORDINARY * median
+            verdict = wording.request_verdict(request, facts.unit, median, ordinary, named=len(facts.groups) > 1)
+            return SlowestRequest(*figures, verdict)
+        for number, diagnosis in case.ranked.items():
+            if case.troubles[number].hides and ms(case.troubles[number].hides) + median > threshold_ms:
+                verdict = f"{diagnosis.summary} That may hide a {facts.unit} over {wording.time(threshold_ms)}."
+                return SlowestRequest(*figures, verdict, diagnosis.code, diagnosis.offsets_ms[0])
+        return SlowestRequest(*figures)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from profsync import limits
 from profsync.errors import Code, ProfsyncError, UsageError
-from profsync.logdir import layout
+from profsync.logdir import layout, receipts
+from profsync.workers.metrics import ServerMetrics, stored_metrics
 
 _ENDINGS = (layout.XPLANE, *layout.JSON_TRACES)  # The best first.
 _ORIGINAL = re.compile(r"(.+)\.source\..+", re.DOTALL)
@@ -45,6 +46,16 @@ def find_traces(source: str | os.PathLike[str]) -> dict[str, Path]:
     raise UsageError(
         f"{path} is not a run, but holds these: {named}{more}", f"for the newest: profsync report {runs[0]}"
     )
+
+
+def metrics_beside(trace: Path) -> ServerMetrics | None:
+    """Return what the capture stored of the server's metrics page. A report does without it."""
+    host, _ = _host_and_rank(trace.name) or ("", 0)
+    path = trace.with_name(host + layout.RECEIPT)
+    try:
+        return stored_metrics(receipts.decode(path.read_bytes(), receipts.Receipt, str(path)).capture)
+    except (OSError, ProfsyncError):
+        return None
 
 
 def _host_and_rank(name: str) -> tuple[str, int] | None:

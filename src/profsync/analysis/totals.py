@@ -1,4 +1,4 @@
-"""Sums over a whole trace: latency, batching, ops, devices and the user's spans."""
+"""Sums over a whole trace, slice by slice: ops, kernels, the user's spans, devices and the runtime's threads."""
 
 from __future__ import annotations
 
@@ -6,28 +6,103 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from profsync.analysis import roles
+from profsync.analysis import frameworks
 from profsync.analysis.attribution import Attribution
-from profsync.analysis.columns import Cover, at, ms
-from profsync.analysis.events import Events
+from profsync.analysis.columns import Cover, at, mask_of, ms, nearest
+from profsync.analysis.events import Source
+from profsync.analysis.frameworks import Role
 from profsync.analysis.results import Batching, Device, Latency, OpTime, SpanTime
-from profsync.analysis.roles import Role
 from profsync.trace.model import Column
 
-_MOST_OPS = 100
-_MOST_SPANS = 30
 _MOST_DEVICES = 64
 
 
-def window_of(events: Events) -> int:
-    """Return for how many nanoseconds the profiler recorded, or failing that how long the events lasted."""
-    seen = int(events.end.max() - events.start.min()) if len(events) else 0
-    for plane in events.trace.planes:
-        start, stop = plane.stats.get("profile_start_time"), plane.stats.get("profile_stop_time")
-        # A converted file has these times too, but there they are only its clock's zero and its last event.
-        if isinstance(start, int) and isinstance(stop, int) and "profile_options" in plane.stats:
-            return max(stop - start, seen)
-    return seen
+class ByLabel:
+    """How often the events of each label ran, for how long in all, and for how long at most."""
+
+    def __init__(self, size: int) -> None:
+        self.count, self.total, self.longest = np.zeros((3, size), np.int64)
+
+    def add(self, label: Column, time: Column) -> None:
+        self.count += np.bincount(label, minlength=len(self.count))
+        self.total += np.bincount(label, time, len(self.count)).astype(np.int64)
+        np.maximum.at(self.longest, label, time)
+
+    def largest(self, most: int) -> Iterator[tuple[int, int, float, float]]:
+        seen = np.flatnonzero(self.count)
+        for label in seen[np.argsort(-self.total[seen], kind="stable")][:most].tolist():
+            yield label, int(self.count[label]), ms(self.total[label]), ms(self.longest[label])
+
+
+class Totals:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.ops, self.kernels, self.spans = (ByLabel(len(source.labels)) for _ in range(3))
+        self.unattributed = 0
+        self.thread_busy = np.zeros(len(source.trace.tracks), np.int64)  # In ops, or in the executor between them.
+        self.requests = np.zeros(0, np.int64)  # The latency of those inside steps.
+        self._first, self._last = np.iinfo(np.int64).max, np.iinfo(np.int64).min
+        self._devices: dict[str, tuple[int, Cover]] = {}
+
+    def add(self, attribution: Attribution) -> None:
+        events, self_time = attribution.events, attribution.self_time
+        if not len(events):
+            return
+        self._first, self._last = min(self._first, int(events.start.min())), max(self._last, int(events.end.max()))
+        ops, kernels = attribution.rows(Role.OP, Role.DATASET), attribution.rows(Role.KERNEL)
+        spans = attribution.rows(Role.SPAN)
+        self.ops.add(events.label[ops], self_time[ops])
+        self.kernels.add(events.label[kernels], self_time[kernels])
+        self.spans.add(events.label[spans], events.duration(spans))
+
+        serves = mask_of(attribution.tasks["batch"], len(attribution.heads))
+        serves[: attribution.count] = True
+        for rows in (ops, kernels):
+            self.unattributed += int(self_time[rows[~at(serves, attribution.owner[rows], False)]].sum())
+        occupying = events.having(Role.EXECUTOR, Role.OP)
+        rows = np.flatnonzero(occupying & attribution.settled)
+        rows = rows[at(nearest(events.parent, occupying), events.parent[rows]) < 0]
+        self.thread_busy += np.bincount(events.track[rows], events.duration(rows), len(self.thread_busy)).astype(int)
+        if attribution.rounds.plan and attribution.rounds.plan.unit == "step":
+            requests = attribution.requests[attribution.settled[attribution.requests]]
+            self.requests = np.append(self.requests, events.duration(requests))
+
+        devices = self._source.devices
+        for name in {devices[track] or "" for track in np.unique(events.track[kernels])}:
+            rows = kernels[np.array([device == name for device in devices])[events.track[kernels]]]
+            busy = Cover.of(events.start[rows], events.end[rows])
+            count, before = self._devices.get(name, (0, busy))
+            self._devices[name] = (count + len(rows), before.joined(busy, 10**6))
+
+    @property
+    def window(self) -> int:
+        """For how many nanoseconds the profiler recorded, or failing that how long the events lasted."""
+        seen = max(self._last - self._first, 0)
+        for plane in self._source.trace.planes:
+            start, stop = plane.stats.get("profile_start_time"), plane.stats.get("profile_stop_time")
+            # A converted file has these times too, but there they are only its clock's zero and its last event.
+            if isinstance(start, int) and isinstance(stop, int) and "profile_options" in plane.stats:
+                return max(stop - start, seen)
+        return seen
+
+    def largest_ops(self, most: int) -> tuple[OpTime, ...]:
+        labels = self._source.labels
+        return tuple(
+            OpTime(*frameworks.split_op(labels[label]), count, total, longest)
+            for label, count, total, longest in self.ops.largest(most)
+        )
+
+    def largest(self, sums: ByLabel, most: int) -> tuple[SpanTime, ...]:
+        labels = self._source.labels
+        return tuple(SpanTime(labels[each], count, total, top) for each, count, total, top in sums.largest(most))
+
+    def devices(self) -> tuple[Device, ...]:
+        names = sorted(self._devices, key=lambda name: (len(name), name))[:_MOST_DEVICES]
+        return tuple(
+            Device(name, count, ms(busy.total), round(busy.total / max(self.window, 1), 4))
+            for name in names
+            for count, busy in [self._devices[name]]
+        )
 
 
 def latency_of(latency: Column, window: float, running: Column | None = None) -> Latency:
@@ -47,74 +122,17 @@ def latency_of(latency: Column, window: float, running: Column | None = None) ->
     )
 
 
-def batching_of(attribution: Attribution) -> Batching | None:
-    events, args, seats = attribution.events, attribution.events.args, attribution.seats
-    padded = args["batch_size_after_padding"].values
-    padding = args["padding_amount"].values
-    batches = len(attribution.start) - attribution.count
-    if not batches and not len(padded):
+def batching_of(batches: Column, tasks: Column) -> Batching | None:
+    if not len(batches):
         return None
-    known = len(padded) == len(padding) and padded.sum() > 0
-    sizes = padded - padding if known else args["batch_size_before_padding"].values
-    if not len(sizes):
-        named = (roles.batch_size(events.labels[label]) for label in events.label[events.rows(Role.BATCH)].tolist())
-        sizes = np.array([size for size in named if size is not None])
-    queued = seats.taken - seats.queued
+    sizes, padded = batches["size"][batches["size"] >= 0], batches[batches["padded"] > 0]
+    queued = tasks["taken"] - tasks["queued"]
     return Batching(
-        batches=batches or len(padded),
+        batches=len(batches),
         mean_size=round(float(sizes.mean()), 3) if len(sizes) else None,
         max_size=int(sizes.max()) if len(sizes) else None,
-        mean_padded_size=round(float(padded.mean()), 3) if known else None,
-        padding_share=round(float(padding.sum() / padded.sum()), 4) if known else None,
+        mean_padded_size=round(float(padded["padded"].mean()), 3) if len(padded) else None,
+        padding_share=round(float(1 - padded["size"].sum() / padded["padded"].sum()), 4) if len(padded) else None,
         queue_p50_ms=ms(np.median(queued)) if len(queued) else None,
         queue_max_ms=ms(queued.max()) if len(queued) else None,
     )
-
-
-def _largest(events: Events, rows: Column, times: Column, most: int) -> Iterator[tuple[str, int, float, float]]:
-    """Yield the label, count, total and longest time of the labels that took the most time."""
-    label, size = events.label[rows], len(events.labels)
-    count, total, longest = (
-        np.bincount(label, minlength=size),
-        np.bincount(label, times, size),
-        np.zeros(size, np.int64),
-    )
-    np.maximum.at(longest, label, times)
-    seen = np.flatnonzero(count)
-    for index in seen[np.argsort(-total[seen], kind="stable")][:most].tolist():
-        yield events.labels[index], int(count[index]), ms(total[index]), ms(longest[index])
-
-
-def ops_of(attribution: Attribution) -> tuple[tuple[OpTime, ...], float]:
-    """Return the host's largest ops, and the self time of all of them."""
-    on_host = attribution.events.role[attribution.work] != Role.KERNEL
-    times = attribution.self_time[on_host]
-    largest = _largest(attribution.events, attribution.work[on_host], times, _MOST_OPS)
-    ops = tuple(OpTime(*roles.split_op(label), count, total, longest) for label, count, total, longest in largest)
-    return ops, ms(times.sum())
-
-
-def unattributed_ms(attribution: Attribution) -> float:
-    return ms(attribution.self_time[at(attribution.served, attribution.work_owner, 0) == 0].sum())
-
-
-def kernels_of(attribution: Attribution) -> tuple[SpanTime, ...]:
-    on_device = attribution.events.role[attribution.work] == Role.KERNEL
-    largest = _largest(attribution.events, attribution.work[on_device], attribution.self_time[on_device], _MOST_SPANS)
-    return tuple(SpanTime(*figures) for figures in largest)
-
-
-def spans_of(events: Events) -> tuple[SpanTime, ...]:
-    rows = events.rows(Role.SPAN)
-    return tuple(SpanTime(*figures) for figures in _largest(events, rows, events.duration(rows), _MOST_SPANS))
-
-
-def devices_of(events: Events, window: int) -> tuple[Device, ...]:
-    kernels = events.rows(Role.KERNEL)
-    devices = []
-    for name in sorted({name for name in events.devices if name}, key=lambda name: (len(name), name))[:_MOST_DEVICES]:
-        rows = kernels[np.array([device == name for device in events.devices])[events.track[kernels]]]
-        if len(rows):
-            busy = Cover.of(events.start[rows], events.end[rows]).total
-            devices.append(Device(name, len(rows), ms(busy), round(busy / max(window, 1), 4)))
-    return tuple(devices)

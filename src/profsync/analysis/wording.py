@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from profsync.analysis.frameworks import plain_name
 from profsync.analysis.results import (
     BATCH_WAIT,
+    COMPILING,
     EXECUTOR,
     IDLE,
     OTHER_WORK,
+    OUTSIDE,
     SPAN_WAIT,
     Batching,
     Cause,
-    Comparison,
     Device,
     Finding,
     HostReport,
-    Latency,
     OpChange,
     OpTime,
-    Outlier,
     Part,
+    ScopeTime,
     SlowRequest,
-    SpanTime,
     TailCause,
 )
 from profsync.units import format_count, format_time
 
-_NOTABLE_RISE = 0.1
 _NAME_LENGTH = 80
+MODEL_ID = "set enable_session_metadata in --platform_config_file, which records model_id"
 _MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
 
 
@@ -49,12 +49,54 @@ def offset(milliseconds: float) -> str:
     return f"{milliseconds:,.1f} ms"
 
 
-def shorten(name: str, length: int = _NAME_LENGTH) -> str:
+def times(factor: float) -> str:
+    return f"{factor:,.{0 if factor >= 10 else 1}f} times"
+
+
+def listed(items: Sequence[str], most: int, last: str = "and") -> str:
+    """Return `a, b and c`, or `a, b and 7 more`."""
+    items = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else items
+    return f" {last} ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
+def cut(text: str, length: int) -> str:
     """Cut from the middle: an op's name differs from its neighbours' at the end, and a kernel's at the start."""
-    if len(name) <= length:
-        return name
     head = (length - 3) // 2
-    return f"{name[:head]}...{name[head + 3 - length :]}"
+    return text if len(text) <= length else f"{text[:head]}...{text[head + 3 - length :]}"
+
+
+def shorten(name: str, length: int = _NAME_LENGTH) -> str:
+    """Drop an op's wrappers, and then its outer scopes, but last those with a number: they say which layer it is."""
+    parts = plain_name(name).split("/", 30)
+    for index in sorted(range(len(parts) - 1), key=lambda index: any(map(str.isdigit, parts[index]))):
+        if len(_joined(parts)) > length:
+            parts[index] = "..."
+    return cut(_joined(parts), length)
+
+
+def fit(text: str, length: int) -> str:
+    """Shorten a phrase, first by the scopes of the op that it names."""
+    path = max(text.split(" "), key=lambda word: word.count("/"))
+    return cut(text.replace(path, shorten(path, max(length - len(text) + len(path), 30)), 1), length)
+
+
+def op_name(op: OpTime) -> str:
+    name = plain_name(op.name)
+    return name if op.type in ("", name.rpartition("/")[2]) else f"{name} ({op.type})"
+
+
+def scope_name(scope: ScopeTime) -> str:
+    return f"{shorten(scope.name)} of {scope.group}" if scope.group else shorten(scope.name)
+
+
+def has_layers(host: HostReport) -> bool:
+    """Whether its scopes say more than its ops do."""
+    ops = {op.name for op in host.ops}
+    return any(scope.name not in ops for scope in host.scopes[:5])
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return "/".join(part for index, part in enumerate(parts) if part != "..." or parts[index - 1 : index] != ["..."])
 
 
 def phrase(part: Part | Cause | TailCause | OpChange) -> str:
@@ -68,74 +110,77 @@ def phrase(part: Part | Cause | TailCause | OpChange) -> str:
         return f"waiting while op {shorten(behind)} ran for others" if behind else "waiting while other work ran"
     if part.name == EXECUTOR:
         return "executor time between ops"
+    if part.name in (COMPILING, OUTSIDE):
+        return "compiling" if part.name == COMPILING else "time outside the model"
     if part.name == IDLE:
         return "waiting with no op running"
     return f"span {shorten(part.name.removeprefix(SPAN_WAIT))}"
 
 
-def _sentence(text: str) -> str:
+def sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary: bool) -> str:
-    cause, took = request.cause, f"the slowest {unit} took {time(request.latency_ms)}"
+def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary: bool, *, named: bool) -> str:
+    of = f", of {request.group}," if named else ""
+    cause, took = request.cause, f"the slowest {unit}{of} took {time(request.latency_ms)}"
     if ordinary:
-        return _sentence(
+        return sentence(
             f"{took}, much like the median, and its largest part is {phrase(cause)} ({time(cause.total_ms)})"
         )
     lead = f"{took} against a median of {time(median_ms)}"
     if cause.extra_ms < _MAIN_SHARE * (request.latency_ms - median_ms):
-        return _sentence(f"{lead}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}")
-    return _sentence(f"{lead}: {phrase(cause)} added {time(cause.extra_ms)}")
+        return sentence(f"{lead}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}")
+    return sentence(f"{lead}: {phrase(cause)} added {time(cause.extra_ms)}")
 
 
-def _tail_sentence(cause: TailCause, unit: str, count: int, median_ms: float, more: bool) -> str:
-    some = f"{'at least ' if more else ''}{cause.count:,} of {format_count(count, unit)}"
-    longest = f" (one {time(cause.max_ms)})" if cause.max_ms > 1.5 * cause.latency_ms else ""
-    took = f"{time(cause.latency_ms)}{longest} against a median of {time(median_ms)}"
-    if cause.extra_ms < _MAIN_SHARE * (cause.latency_ms - median_ms):
-        return _sentence(
-            f"{some} took {took}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}"
+def host_verdict(host: HostReport) -> str:
+    """Lead with the costliest diagnosis. With none, say where the time goes."""
+    if not host.unit:
+        return _verdict_without_rounds(host)
+    groups = ""
+    if len(host.groups) > 1:
+        each = [f"{g.name} ({g.requests.count:,}, median {time(g.requests.p50_ms)})" for g in host.groups]
+        groups = (
+            f"{len(each)} {'models or functions' if host.unit == 'request' else 'kinds of step'}: {listed(each, 4)}"
         )
-    return _sentence(f"{phrase(cause)} added {time(cause.extra_ms)} to {some}, which took {took}")
-
-
-def host_verdict(
-    unit: str, latency: Latency, typical: Sequence[Part], tail: Sequence[TailCause], slowest: SlowRequest, more: bool
-) -> str:
-    """Say why the slow ones were slow, and where the time of the usual one goes, the weightier first.
-
-    `more` says that there were more slow ones than `tail` explains.
-    """
-    median = latency.p50_ms or 0.0
-    usual = f"the {'median' if latency.count > 1 else 'only'} {unit} took {time(median)}"
-    if typical and typical[0].ms > median / 2:
-        usual += f", mostly {'in ' if not phrase(typical[0]).startswith('wait') else ''}{phrase(typical[0])}"
-        usual += f" ({time(typical[0].ms)})"
-    elif typical:
-        usual += f", and its largest part is {phrase(typical[0])} ({time(typical[0].ms)})"
-    if not tail:
-        rest = f" No {unit} stands out: the slowest took {time(latency.max_ms)}." if latency.count > 1 else ""
-        return _sentence(usual) + rest
-
-    sentences = [_tail_sentence(tail[0], unit, latency.count, median, more)]
-    same_cause = (slowest.cause.kind, slowest.cause.name) == (tail[0].kind, tail[0].name)
-    if not same_cause and slowest.latency_ms > 1.5 * tail[0].latency_ms:
-        sentences.append(request_verdict(slowest, unit, median, ordinary=False))
-    queues = bool(typical) and (typical[0].kind, typical[0].name) == ("wait", BATCH_WAIT) and typical[0].ms > median / 2
-    if tail[0].latency_ms < 2 * median:
-        sentences.insert(0, _sentence(usual))
-    elif queues:
-        sentences.append(_sentence(usual))
+    failures = [sentence(finding.message) for finding in host.findings if finding.code == "failed_requests"]
+    if host.diagnoses:
+        sentences = [host.diagnoses[0].summary, *failures, *([f"There are {groups}."] if groups else [])]
+    else:
+        lead = "no cause of slowness stands out" if host.tail or failures else "nothing is wrong in the trace"
+        sentences = [sentence(f"{lead} among {groups}" if groups else f"{lead}: {_usual(host)}"), *failures]
+        if groups and (layer := _largest_layer(host)):
+            sentences.append(f"Layer {layer}.")
+    slowest = host.slowest[0]
+    median = next(group.requests.p50_ms or 0 for group in host.groups if group.name == slowest.group)
+    told = max((diagnosis.extra_ms or 0 for diagnosis in host.diagnoses[:1]), default=0)
+    if slowest.latency_ms > 2 * (median + told):  # What cost the most in all need not be the worst request's cause.
+        if not slowest.diagnosis:
+            sentences.append(request_verdict(slowest, host.unit, median, ordinary=False, named=bool(groups)))
+        elif slowest.diagnosis != host.diagnoses[0].code:
+            sentences.append(next(each.summary for each in host.diagnoses if each.code == slowest.diagnosis))
     return " ".join(sentences)
 
 
-def verdict_without_rounds(
-    events: int, ops: Sequence[OpTime], kernels: Sequence[SpanTime], spans: Sequence[SpanTime]
-) -> str:
-    if not events:
+def _usual(host: HostReport) -> str:
+    median, largest = host.latency.p50_ms or 0.0, host.typical[0] if host.typical else None
+    text = f"the {'median' if host.latency.count > 1 else 'only'} {host.unit} took {time(median)}"
+    if largest and largest.kind == "wait" and largest.ms > median / 2:
+        return f"{text}, mostly {'in ' * phrase(largest).startswith('span')}{phrase(largest)} ({time(largest.ms)})"
+    layer = _largest_layer(host)
+    return f"{text}, and {layer}" if layer else text
+
+
+def _largest_layer(host: HostReport) -> str | None:
+    scope = next(iter(host.scopes), None)
+    return f"{scope_name(scope)} takes {share(scope.share)} of the time in ops" if scope else None
+
+
+def _verdict_without_rounds(host: HostReport) -> str:
+    if not host.events:
         return "The trace holds no events."
-    lead = "The trace shows no requests or steps"
+    lead, ops, kernels, spans = "The trace shows no requests or steps", host.ops, host.kernels, host.spans
     if kernels and (not ops or kernels[0].total_ms > ops[0].self_ms):
         return f"{lead}. Its largest kernel is {shorten(kernels[0].name)} ({time(kernels[0].total_ms)})."
     if ops:
@@ -176,81 +221,3 @@ def finding_line(finding: Finding, hosts_in_run: int) -> str:
         return finding.message
     others = f" (likewise on {format_count(len(finding.hosts) - 1, 'other host')})" if finding.hosts[1:] else ""
     return f"on {finding.hosts[0]}, {finding.message}{others}"
-
-
-def _change_line(change: OpChange, unit: str | None) -> str:
-    if change.change in ("appeared", "vanished"):
-        return f"{phrase(change)} {change.change}, at {time(abs(change.delta_ms))} a {unit}"
-    return f"{phrase(change)} takes {time(change.ms)} a {unit} against {time(change.base_ms)}"
-
-
-def _against(comparison: Comparison, base: str) -> str:
-    """Return `25% slower than BASE`, `3.2 times as slow as BASE` or `40% faster than BASE`, and the figures."""
-    rise = comparison.slower_by or 0
-    if rise >= 1:
-        how = f"{rise + 1:,.{0 if rise >= 9 else 1}f} times as slow as"
-    else:
-        how = f"{share(abs(rise))} {'slower' if rise > 0 else 'faster'} than"
-    return f"{how} {base} ({movement(comparison)})"
-
-
-def movement(comparison: Comparison) -> str:
-    before, after = comparison.base_latency, comparison.latency
-    if comparison.percentile == "p99":
-        return f"p99 {time(after.p99_ms)} against {time(before.p99_ms)}"
-    return f"median {time(after.p50_ms)} against {time(before.p50_ms)}"
-
-
-def _reason(comparison: Comparison) -> str:
-    sign = 1 if (comparison.slower_by or 0) > 0 else -1
-    culprits = [change for change in comparison.ops if change.delta_ms * sign > 0]
-    if culprits:
-        large = [change for change in culprits[:2] if abs(change.delta_ms) >= abs(culprits[0].delta_ms) / 4]
-        more = f" ({len(culprits) - len(large)} more changed)" if len(culprits) > len(large) > 1 else ""
-        return ", and ".join(_change_line(change, comparison.unit) for change in large) + more
-    before, after = comparison.base_latency, comparison.latency
-    return (
-        f"no one op stands out, as time in ops went from {time(before.running_ms)} to {time(after.running_ms)},"
-        f" and waiting from {time(before.waiting_ms)} to {time(after.waiting_ms)}"
-    )
-
-
-def tail_rise(comparison: Comparison, allowance: float = 0) -> str | None:
-    """Describe a far slower tail that was not judged a regression, which a steady median must not hide."""
-    if comparison.slower_by is None or comparison.change == "slower":
-        return None
-    before, after = comparison.base_latency, comparison.latency
-    for name, old, new, times in (("p90", before.p90_ms, after.p90_ms, 1.5), ("p99", before.p99_ms, after.p99_ms, 2)):
-        if old and new and new > old * max(times, 1 + allowance):
-            return f"{name} rose from {time(old)} to {time(new)}"
-    return None
-
-
-def comparison_verdict(comparison: Comparison, fewest: int) -> str:
-    verdict, rise = _judgement(comparison, fewest), tail_rise(comparison)
-    return f"{verdict} However, {rise}: report this run alone to see why." if rise else verdict
-
-
-def _judgement(comparison: Comparison, fewest: int) -> str:
-    if comparison.slower_by is None or comparison.noise is None:
-        counts = f"the base has {comparison.base_latency.count:,} and this has {comparison.latency.count:,}"
-        return f"Cannot compare latency: that takes {fewest} requests or steps on each side, and {counts}."
-    if comparison.change == "same":
-        but = f" But {_change_line(comparison.ops[0], comparison.unit)}." if comparison.ops else ""
-        if comparison.slower_by > _NOTABLE_RISE:
-            return f"Cannot tell: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"
-        return f"No change from the base: {movement(comparison)}, within the noise of {share(comparison.noise)}.{but}"
-    if comparison.change == "unclear":
-        return (
-            f"No clear change: {movement(comparison)}, which the machine's speed or load could explain."
-            f" {_sentence(_reason(comparison))}"
-        )
-    return _sentence(f"{_against(comparison, 'the base')}: {_reason(comparison)}")
-
-
-def outlier_verdict(outliers: Sequence[Outlier]) -> str:
-    comparison = outliers[0].comparison
-    text = f"Host {outliers[0].host} is the outlier, {_against(comparison, comparison.base)}: {_reason(comparison)}."
-    if len(outliers) > 1:
-        text += f" Also slow: {', '.join(outlier.host for outlier in outliers[1:])}."
-    return text

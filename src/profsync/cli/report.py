@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -23,6 +24,12 @@ def command(
         str | None,
         typer.Option("--fail-if-slower", metavar="10%", help="Exit 9 if slower than the base by more than this."),
     ] = None,
+    fail_if_unclear: Annotated[
+        bool, typer.Option("--fail-if-unclear", help="Exit 9 too if noise could hide a rise beyond --fail-if-slower.")
+    ] = False,
+    top: Annotated[
+        int | None, typer.Option("--top", metavar="N", min=1, help="Show N rows of each table, not what fits a screen.")
+    ] = None,
     html: Annotated[
         str | None, typer.Option("--html", metavar="OUT", help="Also write one page with charts, which works offline.")
     ] = None,
@@ -39,10 +46,12 @@ def command(
             _place_of(source),
             against=against and _place_of(against),
             fail_if_slower=fail_if_slower,
+            fail_if_unclear=fail_if_unclear,
+            top=top or 0,
             html=html,
             max_json_bytes=limit,
         )
-    output.finish(result, as_json, render)
+    output.finish(result, as_json, partial(render, top=top))
 
 
 def _place_of(source: str) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from profsync.analysis import wording
-from profsync.analysis.results import Comparison, HostReport, Latency, Report
+from profsync.analysis.comparing.sentences import outlier_verdict
+from profsync.analysis.results import Comparison, Diagnosis, HostReport, Latency, Report
 from profsync.analysis.wording import time
 from profsync.cli import output
 from profsync.names import printable
@@ -17,46 +19,52 @@ from profsync.names import printable
 _NARROWEST, _WIDEST = 60, 120
 _FEWEST_LINES = 24
 _MOST_ROWS = 5
+_MOST_DIAGNOSES = 3
+_LABELLED = re.compile(r"  \w+  +")
 
 
 @dataclass(frozen=True)
 class _Table:
-    """Figures come first, and the last column takes what is left of the line."""
+    """Figures come first, and the last column takes what is left of the line. A small screen leaves out `detail`."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    detail: bool = False
 
     def lines(self, width: int, most: int) -> Iterator[str]:
         rows = [self.header, *self.rows[:most]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for *figures, text in rows:
             start = "".join(f"  {figure:>{size}}" for figure, size in zip(figures, widths, strict=False))
-            yield f"{start}  {wording.shorten(printable(text), max(width - len(start) - 2, 20))}".rstrip()
+            yield f"{start}  {wording.fit(printable(text), max(width - len(start) - 2, 20))}".rstrip()
 
 
 _Block = _Table | list[str]
 
 
-def render(report: Report) -> None:
-    size = shutil.get_terminal_size((100, 40))
+def render(report: Report, top: int | None = None) -> None:
+    size = shutil.get_terminal_size((100, 50))
     width = min(max(size.columns, _NARROWEST), _WIDEST)
-    blocks = [block for block in _blocks(report) if (block.rows if isinstance(block, _Table) else block)]
-    layouts = [_lay_out(blocks, width, most) for most in range(_MOST_ROWS, 0, -1)]
-    dense = [line for line in layouts[-1] if line]
-    for line in next((lines for lines in layouts if len(lines) < max(size.lines, _FEWEST_LINES)), dense):
+    # In a pipe the verdict stays whole, so that `head -1` and `grep` get all of it.
+    verdict = _wrap(report.verdict, width, 0) if sys.stdout.isatty() else [printable(report.verdict)]
+    blocks = [each for each in _blocks(report, top) if (each.rows if isinstance(each, _Table) else each)]
+    layouts = [verdict + _lay_out(blocks, width, most) for most in ([top] if top else range(_MOST_ROWS, 0, -1))]
+    fitting = (lines for lines in layouts if top or len(lines) < max(size.lines, _FEWEST_LINES))
+    answer = [block for block in blocks if not isinstance(block, _Table) or not block.detail]
+    for line in next(fitting, [line for line in verdict + _lay_out(answer, width, 1) if line]):
         output.say(line)
 
 
 def _lay_out(blocks: Sequence[_Block], width: int, most: int) -> list[str]:
     lines: list[str] = []
     for block in blocks:
+        lines += [] if isinstance(block, list) and block[0].startswith(" ") else [""]
         if isinstance(block, _Table):
             lines += block.lines(width, most)
         else:
             for text in block:
-                lines += _wrap(text, width, indent=0 if block is blocks[0] else 12 if text.startswith(" ") else 2)
-        lines.append("")
-    return lines[:-1]
+                lines += _wrap(text, width, indent=label.end() if (label := _LABELLED.match(text)) else 2)
+    return lines
 
 
 def _wrap(text: str, width: int, indent: int) -> list[str]:
@@ -66,24 +74,33 @@ def _wrap(text: str, width: int, indent: int) -> list[str]:
     return [line.replace("\0", " ") for line in lines]
 
 
-def _blocks(report: Report) -> Iterator[_Block]:
+def _blocks(report: Report, top: int | None) -> Iterator[_Block]:
     host = report.hosts[0]
-    yield [report.verdict]
     if report.comparison:
         yield from _comparison(report.comparison)
-        yield [wording.outlier_verdict(report.outliers)] if report.outliers else []
-    elif len(report.hosts) > 1:
+        yield [outlier_verdict(report.outliers)] if report.outliers else []
+    else:
+        for diagnosis in host.diagnoses[: top or _MOST_DIAGNOSES]:
+            yield _diagnosis(diagnosis, told=diagnosis is host.diagnoses[0] and diagnosis.summary in report.verdict)
+    if not report.comparison and len(report.hosts) > 1:
         more = f" ({len(report.hosts):,} in all, the worst first)"
         yield _Table([*_LATENCY_HEADER, f"host{more}"], [[*_latency(each.latency), each.host] for each in report.hosts])
-        yield _changes(report.outliers[0].comparison) if report.outliers else []
-        yield _slowest(host, f"cause, on {host.host}")
-    else:
+        yield from _changes(report.outliers[0].comparison) if report.outliers else []
+        yield _slowest(host, f"part that grew, on {host.host}")
+    elif not report.comparison:
         yield list(_summary(host))
+        groups = [[*_latency(group.requests), group.name] for group in host.groups]
+        yield _Table([*_LATENCY_HEADER, "group"], groups if groups[1:] else [])
         yield _slowest(host)
         yield from _totals(host)
-    yield [f"note: {wording.finding_line(each, len(report.hosts))}. Fix: {each.fix}." for each in report.findings]
+    notes = [f"note: {wording.finding_line(each, len(report.hosts))}. Fix: {each.fix}." for each in report.findings]
+    yield notes + ([f"not in a trace: {'; '.join(host.unseen)}."] if host.unseen and not report.comparison else [])
     yield [f"not read: {failed.error.message}" for failed in report.failed[1:_MOST_ROWS]]
     yield [f"Wrote {report.html}"] if report.html else []
+
+
+def _diagnosis(diagnosis: Diagnosis, *, told: bool) -> list[str]:
+    return [*([] if told else [diagnosis.summary]), f"  seen  {diagnosis.evidence}", f"  try   {diagnosis.advice}"]
 
 
 _LATENCY_HEADER = ("count", "p50", "p90", "p99", "max", "in ops", "waiting")
@@ -111,35 +128,49 @@ def _summary(host: HostReport) -> Iterator[str]:
         yield f"  devices   {', '.join(map(wording.device_line, host.devices[:4]))}{more}"
 
 
-def _slowest(host: HostReport, title: str = "cause") -> _Table:
+def _slowest(host: HostReport, title: str = "part that grew") -> _Table:
     rows = []
     for each in host.slowest:
         cause = f"{wording.phrase(each.cause)} ({time(each.cause.total_ms)})"
+        cause = f"[{each.diagnosis}] {cause}" if each.diagnosis else cause
         rows.append([time(each.latency_ms), wording.offset(each.offset_ms), f"+{time(each.cause.extra_ms)}", cause])
     return _Table(["slowest", "viewer at", "extra", title], rows)
 
 
 def _totals(host: HostReport) -> Iterator[_Table]:
-    ops = [
-        [time(op.self_ms), f"{op.count:,}", time(op.max_ms), f"{op.name} ({op.type})" if op.type else op.name]
-        for op in host.ops
-    ]
-    yield _Table(["self time", "calls", "longest", "op"], ops)
+    layers = [[time(each.self_ms), wording.share(each.share), wording.scope_name(each)] for each in host.scopes]
+    yield _Table(["self time", "share", "layer"], layers if wording.has_layers(host) else [])
+    ops = [[time(op.self_ms), f"{op.count:,}", time(op.max_ms), wording.op_name(op)] for op in host.ops]
+    yield _Table(["self time", "calls", "longest", "op"], ops, detail=True)
     for noun, spans in (("kernel", host.kernels), ("span", host.spans)):
         rows = [[time(span.total_ms), f"{span.count:,}", time(span.max_ms), span.name] for span in spans]
-        yield _Table(["     time", "calls", "longest", noun], rows)
+        yield _Table(["     time", "calls", "longest", noun], rows, detail=True)
 
 
 def _comparison(comparison: Comparison) -> Iterator[_Table]:
     sides = [[*_latency(comparison.base_latency), f"base: {comparison.base}"], [*_latency(comparison.latency), "this"]]
-    yield _Table([*_LATENCY_HEADER, ""], sides)
-    yield _changes(comparison)
+    yield _Table([*_LATENCY_HEADER, comparison.group or "" if comparison.groups[1:] else ""], sides)
+    groups = []
+    for each in comparison.groups:
+        counts, medians = zip(
+            *((f"{side.count:,}", time(side.p50_ms)) for side in (each.base_latency, each.latency)), strict=True
+        )
+        groups.append([*counts, *medians, each.change, each.name])
+    yield _Table(["base count", "count", "base p50", "p50", "change", "group"], groups if groups[1:] else [])
+    yield from _changes(comparison)
 
 
-def _changes(comparison: Comparison) -> _Table:
+def _changes(comparison: Comparison) -> Iterator[_Table]:
+    ops = {op.name for op in comparison.ops}
+    rows = [
+        [wording.signed_time(each.delta_ms), time(each.base_ms), time(each.ms), each.name]
+        for each in comparison.scopes
+        if each.group == comparison.group and each.name not in ops
+    ]
+    yield _Table(["change", "from", "to", f"layer, in the median {comparison.unit}"], rows)
     rows = []
     for op in comparison.ops:
         note = f" ({op.change})" if op.change in ("appeared", "vanished") else ""
         rows.append([wording.signed_time(op.delta_ms), time(op.base_ms), time(op.ms), wording.phrase(op) + note])
     more = f" ({len(rows)} changes in all)" if len(rows) > 1 else ""
-    return _Table(["change", "from", "to", f"per {comparison.unit or 'trace'}{more}"], rows)
+    yield _Table(["change", "from", "to", f"mean per {comparison.unit or 'trace'}{more}"], rows)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profsync.analysis import roles, wording
-from profsync.analysis.attribution import Attribution
-from profsync.analysis.causes import Breakdown, Causes, Key, break_down
+from profsync.analysis import wording
+from profsync.analysis.breakdown import Breakdown, Explainer, Key
 from profsync.analysis.columns import NS_PER_MS, Cover, ms
-from profsync.analysis.results import EXECUTOR, IDLE, OTHER_WORK, Cause, Part
+from profsync.analysis.facts import Facts
+from profsync.analysis.results import EXECUTOR, IDLE, Part
 from profsync.trace.model import Column
 
 _BINS = 40
@@ -104,17 +104,18 @@ class _Scale:
         ]
 
 
-def draw_charts(attribution: Attribution, causes: Causes, cause: Cause) -> Charts:
-    latency = attribution.latency
+def draw_charts(facts: Facts, explainer: Explainer) -> Charts:
+    latency = facts.latency
     low, high = max(float(latency.min()), 1), max(float(latency.max()), 1)
     scale = _Scale(low / 1.2, high * 1.2, log=True) if high > 10 * low else _Scale(0, high * 1.05)
-    slow = np.zeros(attribution.count, bool)
-    slow[causes.slow_rounds()] = True
-    rounds = (int(causes.slowest_first[0]), causes.median_round)
+    slow = np.zeros(facts.count, bool)
+    slow[explainer.standing_out()] = True
+    # Not the longest round if that is merely a bigger model's, and beside the median one of its own group.
+    slowest = int((explainer.slow if len(explainer.slow) else explainer.slowest_first)[0])
     return Charts(
-        _histogram(latency, slow, scale, attribution.rounds.unit or ""),
-        _over_time(attribution.start[: attribution.count], latency, slow, scale),
-        _timelines(attribution, rounds, cause),
+        _histogram(latency, slow, scale, facts.unit or ""),
+        _over_time(facts.rounds["start"], latency, slow, scale),
+        _timelines(facts, explainer, slowest),
     )
 
 
@@ -143,22 +144,10 @@ def _over_time(start: Column, latency: Column, slow: Column, scale: _Scale) -> P
     return Plot(dots, clock.ticks(), scale.ticks())
 
 
-def _stretches(attribution: Attribution, round_: int, breakdown: Breakdown, keys: list[Key]) -> list[Cover]:
+def _stretches(breakdown: Breakdown, keys: list[Key]) -> list[Cover]:
     """Return when a round was in each of these parts, and then when it was in any other op."""
-    events = attribution.events
-    rows = attribution.work[attribution.work_of(round_)]
-    labels, inverse = np.unique(events.label[rows], return_inverse=True)
-    lanes = {key: lane for lane, key in enumerate(keys)}
-    lane = np.array([lanes.get(("op", roles.split_op(events.labels[label])[0]), len(keys)) for label in labels], int)[
-        inverse
-    ]
-    covers = [
-        Cover.of(events.start[rows[lane == index]], events.end[rows[lane == index]]) for index in range(len(keys) + 1)
-    ]
-    for index, (kind, name) in enumerate(keys):
-        if kind == "wait" and name in breakdown.waits:
-            covers[index] = breakdown.waits[name]
-    return covers
+    others = breakdown.ops[~np.isin(breakdown.ops["label"], [breakdown.labels.get(key, -1) for key in keys])]
+    return [*map(breakdown.stretches, keys), Cover.of(others["start"], others["end"])]
 
 
 def _bars(cover: Cover, begin: int, length: int, scale: _Scale) -> list[Mark]:
@@ -171,14 +160,14 @@ def _bars(cover: Cover, begin: int, length: int, scale: _Scale) -> list[Mark]:
     ]
 
 
-def _timelines(attribution: Attribution, rounds: tuple[int, int], cause: Cause) -> Timelines:
-    breakdowns = [break_down(attribution, round_) for round_ in rounds]
+def _timelines(facts: Facts, explainer: Explainer, round_: int) -> Timelines:
+    excess = explainer.excess(round_)
+    rounds, breakdowns = [round_, excess.usual.round], [excess.breakdown, excess.usual.nearest]
     sizes = [breakdown.parts for breakdown in breakdowns]
     largest = {key: max(size.get(key, 0) for size in sizes) for size in sizes for key in size}
     keys = [key for key in sorted(largest, key=lambda key: -largest[key])[:_TIMELINE_ROWS] if largest[key]]
-    blamed = (cause.kind, IDLE if (cause.kind, cause.name) == ("wait", OTHER_WORK) else cause.name)
-    covers = [_stretches(attribution, *pair, keys) for pair in zip(rounds, breakdowns, strict=True)]
-    begins, lengths = attribution.start[list(rounds)].tolist(), attribution.latency[list(rounds)].tolist()
+    covers = [_stretches(breakdown, keys) for breakdown in breakdowns]
+    begins, lengths = facts.rounds["start"][rounds].tolist(), facts.latency[rounds].tolist()
     one_scale = lengths[0] <= _MOST_SQUEEZE * lengths[1]
     scales = [_Scale(0, max(lengths[0] if one_scale else length, 1)) for length in lengths]
 
@@ -196,7 +185,7 @@ def _timelines(attribution: Attribution, rounds: tuple[int, int], cause: Cause) 
             )
         if any(times):
             lanes.append(
-                Lane(name, key[0] if key else "op", key == blamed, (slowest, median), (ms(times[0]), ms(times[1])))
+                Lane(name, key[0] if key else "op", key == excess.top, (slowest, median), (ms(times[0]), ms(times[1])))
             )
     return Timelines(
         lanes,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import lru_cache
 
 from profsync.trace.model import NVTX, Name, Trace
@@ -13,21 +13,23 @@ class Role(IntEnum):
     """Of two events with the same start and end, the one with the lower role encloses the other."""
 
     IGNORED = 0
-    STEP = 1  # A mark around one step of a loop.
-    SPAN = 2  # The user's own.
-    UNKNOWN = 3  # A SPAN or RUNTIME, depending on what encloses it.
-    BATCHED_REQUEST = 4  # TF Serving's, whose SessionRun is then the whole batch's.
-    BATCH = 5
-    REQUEST = 6
-    REGION_START = 7  # A pool's thread takes a task.
-    REGION_STOP = 8
-    POOL_TASK = 9  # A task is given to a pool.
-    CALL = 10  # Of a compiled function.
-    EXECUTOR = 11  # TensorFlow runs some of one graph's ops.
-    RUNTIME = 12
-    OP = 13
-    DATASET = 14  # An op of tf.data.
-    KERNEL = 15
+    REGION_START = auto()  # A pool's thread takes a task.
+    STEP = auto()  # A mark around one step of a loop.
+    SPAN = auto()  # The user's own.
+    UNKNOWN = auto()  # A SPAN or RUNTIME, depending on what encloses it.
+    BATCHED_REQUEST = auto()  # TF Serving's, whose SessionRun is then the whole batch's.
+    BATCH = auto()
+    REQUEST = auto()
+    REGION_STOP = auto()
+    POOL_TASK = auto()  # A task is given to a pool.
+    CALL = auto()  # Of a compiled function.
+    EXECUTOR = auto()  # TensorFlow runs some of one graph's ops.
+    FOLDING = auto()  # It works out a graph's constants, which it does once, before the graph's first run.
+    RUNTIME = auto()
+    OP = auto()
+    DATASET = auto()  # An op of tf.data.
+    KERNEL = auto()
+    COMPILE = auto()  # A function is traced or compiled.
 
 
 WORK = (Role.OP, Role.DATASET, Role.KERNEL)
@@ -73,6 +75,15 @@ _RUNTIME = re.compile(
     r"|convert_to_tensor$|ValidateInputTypeAndPlacement|Wait for \w+ holds|end: |DevicePut|shard_args?$|np\.asarray"
     r"|ArrayImpl\."
 )
+_COMPILE = re.compile(
+    r"tf\.function-graph_building|backend_compile|lower_sharding_computation|trace_to_jaxpr|XlaCompiler::Compile"
+    r"|\w+Compiler::(RunBackend|RunHloPasses)|\w+Client::Compile|.*\(dynamo_timed\)$"
+)
+_LOADING_OP = re.compile(r"Restore(V2|Slice)?|LookupTableImport(V2)?|InitializeTable\w*")
+_WRAPPER = re.compile(r"(?:^|(?<=/))(?:(?:Stateful)?PartitionedCall(?:_\d+)?|Func|jit\(\w*\)|pjit)/")
+_TRACED_FUNCTION = re.compile(r"__inference_(.+)_\d+", re.DOTALL)
+_BRANCH = re.compile(r"(^|/)(cond|while|switch_case|case|then|else)(_\d+)?/")
+_COMPUTE_THREAD = re.compile(r"tf_(Compute|numa_|data_|XLA|xla)")
 _RUNTIME_THREAD = re.compile(
     r"tf_|batch_threads|collective_ops|pjrt|tpu|tfrt|futex|switchto|EventFD|xla", re.IGNORECASE
 )
@@ -89,6 +100,8 @@ def host_role(name: Name) -> Role:
     text = name.name
     if text.startswith("ProfilerStep#"):
         return Role.STEP
+    if _COMPILE.match(text):
+        return Role.COMPILE
     if name.category in _BY_CATEGORY:
         return _BY_CATEGORY[name.category]
     if text in _BY_NAME:
@@ -130,6 +143,36 @@ def split_op(label: str) -> tuple[str, str]:
         return label, "Dataset"
     match = _OP.fullmatch(label)
     return (match[1], match[2]) if match else (label, "")
+
+
+@lru_cache(4096)
+def plain_name(name: str) -> str:
+    """Return an op's or function's name without what each export or trace of the same code numbers anew."""
+    if match := _TRACED_FUNCTION.fullmatch(name):
+        return match[1]
+    return _WRAPPER.sub("", name.removeprefix("PjitFunction(")[:-1] if name.startswith("PjitFunction(") else name)
+
+
+def loads_model(label: str) -> bool:
+    return bool(_LOADING_OP.fullmatch(split_op(label)[1]))
+
+
+def marks_a_graph(label: str) -> bool:
+    """Whether every run of the op's graph runs it, and under this name. XLA names its ops anew for each shape."""
+    name, type_ = split_op(label)
+    return bool(type_) and not _TRACED_FUNCTION.fullmatch(name) and not _BRANCH.search(name)
+
+
+def serves_rest(thread: str) -> bool:
+    return "httprestserver" in thread
+
+
+def is_tf_serving(trace: Trace) -> bool:
+    return any(track.name.startswith("grpcpp_sync") or serves_rest(track.name) for track in trace.tracks)
+
+
+def is_compute_thread(name: str) -> bool:
+    return bool(_COMPUTE_THREAD.match(name))
 
 
 def runs_python(label: str) -> bool:

@@ -27,7 +27,10 @@ def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
     )
     environment.globals.update(words=wording, format_count=format_count, version=__version__)
     environment.filters.update(
-        time=wording.time, number="{:,}".format, run_name=lambda source: Path(source).name or source
+        time=wording.time,
+        offset=wording.offset,
+        number="{:,}".format,
+        run_name=lambda source: Path(source).name or source,
     )
     page = environment.get_template("report.html").render(report=report, hosts=hosts)
     path.parent.mkdir(parents=True, exist_ok=True)

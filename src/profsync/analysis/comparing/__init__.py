@@ -1,0 +1,1 @@
+"""Tells a change from noise: between two runs, and between a host and its peers."""
