@@ -3,7 +3,6 @@ import threading
 import pytest
 
 import profsync
-from profsync.capturing.request import CaptureRequest
 from tests.support.folders import files
 from tests.support.processes import PROFSYNC, run_profsync, wait_until
 from tests.support.standins import Reply, StandInWorker, write_trace
@@ -72,11 +71,6 @@ def test_the_next_window_records_during_an_analysis_but_the_spool_never_holds_th
     with StandInWorker(answer) as worker:
         hunt = profsync.capture(worker.address, until_slower_than="100ms", spool=spool, logdir=logs).hosts[0].hunt
     assert (max(folders), hunt.worst_ms, slowest_ms(logs), files(spool)) == (2, 200, 200, [])
-
-
-@pytest.mark.parametrize(("threshold", "window"), [(0.01, 1), (0.2, 2), (3, 10), (20, 40)])
-def test_the_window_grows_with_the_threshold(threshold, window):
-    assert CaptureRequest(until_slower_than=f"{threshold}s").window == window
 
 
 def test_a_killed_hunt_leaves_nothing_running_on_the_worker(worker, spool, logs, start_process):

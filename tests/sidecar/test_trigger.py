@@ -1,15 +1,18 @@
 import contextlib
-import http.server
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from profsync.errors import UsageError
-from profsync.sidecar.trigger import RecentRequests, parse_rule
+from profsync.shipping.journal import Journal
+from profsync.sidecar.trigger import RecentRequests, Trigger, TriggerSettings, parse_rule
+from profsync.store.folder import FolderStore
 from profsync.workers.metrics import BOUNDS, parse_latency
 from tests.support.folders import files
 from tests.support.processes import Sidecar, run_profsync, wait_until
+from tests.support.standins import StandInPage
 
 
 def page(latencies_ms, api="Predict", model="m"):
@@ -83,25 +86,88 @@ def test_healthy_traffic_fires_nothing_and_a_slowdown_fires_once(worker, spool, 
     assert "took longer than 219 ms" in run["labels"]["reason"]
 
 
-class SlowPage(http.server.BaseHTTPRequestHandler):
-    """Missing until the server is `up`, and then ever more slow requests."""
+def ever_slower(reading):
+    return page([500]).replace("} 1\n", f"}} {5 * reading}\n")
 
-    def do_GET(self):
-        self.server.requests += 5
-        self.send_response(200 if self.server.up else 404)
-        self.end_headers()
-        self.wfile.write(page([500]).replace("} 1\n", f"}} {self.server.requests}\n").encode())
 
-    def log_message(self, *args):
+class Rig:
+    """A trigger that is polled by hand, with stand-ins for all around it."""
+
+    pod = "pod"
+
+    def __init__(self, url, logdir):
+        self.hunts, self.journal = [], Journal()
+        settings = TriggerSettings(rule=parse_rule("p99>100ms"), window=60, min_requests=5, cooldown=600, budget=4)
+        config = SimpleNamespace(metrics_url=url, max_duration=1.0)
+        self.trigger = Trigger(settings, config, self, logdir, self.journal)
+
+    def check_free(self):
         pass
+
+    def start(self, request, *, keep_worst):
+        self.hunts.append((request.hunt.threshold, keep_worst))
+
+    def poll(self):
+        self.trigger.poll()
+        return self.trigger.status().state
+
+
+@pytest.mark.parametrize(
+    ("text", "state"),
+    [
+        ("# TYPE :tensorflow:serving:request_latency histogram\n", "armed"),
+        (page([1], api=""), "armed"),
+        (':tensorflow:serving:request_count{model_name="m",status="OK"} 900\n', "no_metrics"),
+        ("", "no_metrics"),
+    ],
+    ids=["no request yet", "only probes", "before 2.5", "empty"],
+)
+def test_it_is_armed_only_by_a_server_that_records_latency(logs, text, state):
+    with StandInPage(lambda reading: text) as server:
+        rig = Rig(server.url, FolderStore(logs))
+        assert rig.poll() == state
+    assert ["no request_latency" in error.message for error in rig.journal.errors()] == [True] * (state != "armed")
+
+
+def test_a_hung_logdir_blocks_it_without_stopping_it_or_spending_two_slots(logs, monkeypatch):
+    class Hung(FolderStore):
+        def list(self, *args):
+            answering.wait()
+            return super().list(*args)
+
+    answering = threading.Event()
+    monkeypatch.setattr("profsync.sidecar.trigger.CLAIM_SECONDS", 0.05)
+    with StandInPage(ever_slower) as server:
+        rig = Rig(server.url, Hung(logs))
+        assert [rig.poll() for _ in range(4)] == ["armed", "blocked", "blocked", "blocked"]
+        assert (rig.trigger.status().requests, "does not answer" in rig.journal.errors()[0].message) == (15, True)
+        answering.set()
+        wait_until(lambda: rig.poll() == "cooling_down")
+    assert (rig.hunts, len(files(logs))) == ([(0.1, True)], 1)
+
+
+@pytest.mark.parametrize("step", [-7200, 7200])
+def test_a_step_of_the_wall_clock_changes_neither_its_counts_nor_its_rest(logs, monkeypatch, step):
+    with StandInPage(ever_slower) as server:
+        rig, wall = Rig(server.url, FolderStore(logs)), time.time
+        assert [rig.poll() for _ in range(3)] == ["armed", "cooling_down", "cooling_down"]
+        monkeypatch.setattr(time, "time", lambda: wall() + step)
+        assert (rig.poll(), rig.trigger.status().requests, len(rig.hunts)) == ("cooling_down", 10, 1)
+
+
+def test_a_hunt_that_finds_no_slow_request_leaves_its_worst_window(stand_in, spool, logs, start_sidecar):
+    with StandInPage(ever_slower) as server:
+        flags = ["--trigger", "p99>100ms", "--trigger-window", "2s", "--trigger-min-requests", "5"]
+        sidecar = start_sidecar(spool, logs, *flags, "--metrics-url", server.url, host=stand_in.address)
+        sidecar.wait_until(lambda: any(spool.rglob("*.xplane.pb")))
+        assert sidecar.stop() == 0
+    (run,) = run_profsync("ls", logs, "--json").json["runs"]
+    assert (run["labels"]["trigger"], run["labels"]["hunt_kept"], files(spool)) == ("p99>100ms", "worst", [])
 
 
 def test_ten_sidecars_keep_to_one_budget(logs, tmp_path):
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowPage))
-        server.up, server.requests = False, 0
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        stack.callback(server.shutdown)
+        server = stack.enter_context(StandInPage(lambda reading: 404))
         flags = [
             "--trigger",
             "p99>100ms",
@@ -112,12 +178,12 @@ def test_ten_sidecars_keep_to_one_budget(logs, tmp_path):
             "--trigger-budget",
             "3",
         ]
-        flags += ["--metrics-url", f"http://127.0.0.1:{server.server_port}/"]
+        flags += ["--metrics-url", server.url]
         sidecars = [
             stack.enter_context(Sidecar(tmp_path / str(n), logs, "--pod", f"pod-{n}", *flags)) for n in range(10)
         ]
         assert {trigger(sidecar)["state"] for sidecar in sidecars} == {"no_metrics"}
         wait_until(lambda: time.time() % 3600 < 3570, "an hour that will not end during the test")
-        server.up = True
+        server.answer = ever_slower
         wait_until(lambda: {trigger(sidecar)["state"] for sidecar in sidecars} == {"cooling_down", "out_of_budget"})
         assert sum(trigger(sidecar)["fired"] for sidecar in sidecars) == len(files(logs / ".profsync/triggers")) == 3

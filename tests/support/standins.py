@@ -1,6 +1,7 @@
 """Stand-ins for faults and scale that real workers and real storage cannot give."""
 
 import contextlib
+import http.server
 import socket
 import socketserver
 import threading
@@ -83,6 +84,38 @@ def never_answer(request, context):
     context.add_callback(ended.set)
     ended.wait(120)
     return Reply()
+
+
+class StandInPage(http.server.ThreadingHTTPServer):
+    """A metrics page. `answer(reading)`, counted from 1, gives its text, a status to fail with, or None to hang."""
+
+    def __init__(self, answer, host="127.0.0.1", port=0):
+        super().__init__((host, port), _PageHandler)
+        self.answer, self.readings, self.closed = answer, 0, threading.Event()
+        self.url = f"http://{host}:{self.server_port}/"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.closed.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _PageHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.readings += 1
+        answer = self.server.answer(self.server.readings)
+        if answer is None:
+            self.server.closed.wait()
+        elif isinstance(answer, int):
+            self.send_error(answer)
+        else:
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(answer.encode())
+
+    def log_message(self, *args):
+        pass
 
 
 class FaultyProxy(socketserver.ThreadingTCPServer):

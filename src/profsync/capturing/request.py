@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 from profsync import limits, names
 from profsync.errors import UsageError
@@ -292,7 +292,7 @@ class CaptureRequest:
             return option.unset
         if option.unit == "time":
             return parse_time(value, flag_of(name), bare_ms=name == "duration")
-        return parse_share(value, flag_of(name)) if option.unit == "share" else float(value)
+        return parse_share(value, flag_of(name)) if option.unit == "share" else cast(int, value)
 
 
 OPTIONS: dict[str, Option] = {field.name: get_args(field.type)[1] for field in fields(CaptureRequest)}
@@ -320,7 +320,7 @@ def _check_limits(name: str, number: float, least: float, most: float | None) ->
     if least <= number <= (number if most is None else most):
         return
     option = OPTIONS[name]
-    show = {"time": format_time, "share": "{:.1%}".format, None: "{:.0f}".format}[option.unit]
+    show = {"time": format_time, "share": "{:.1%}".format, None: "{}".format}[option.unit]
     allowed = f"{show(least)} or more" if most is None else f"from {show(least)} to {show(most)}"
     hint = ", or raise --max-duration, on a sidecar too" if option.of_longest and number > least else ""
     raise UsageError(f"{flag_of(name)} is {show(number)}, which is outside its limits", f"give {allowed}{hint}")

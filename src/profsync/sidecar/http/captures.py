@@ -53,7 +53,7 @@ class _Body(BaseModel):
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _body_model(longest: float) -> type[_Body]:
+def body_model(longest: float) -> type[_Body]:
     """Made for each sidecar, so that its schema states its own limits."""
     fields: dict[str, Any] = {}
     for name, option in OPTIONS.items():
@@ -75,7 +75,7 @@ def _body_model(longest: float) -> type[_Body]:
 
 
 def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
-    body_model = _body_model(max_duration)
+    model = body_model(max_duration)
     router = APIRouter(prefix="/captures", tags=["captures"])
     accepted: dict[int | str, dict[str, Any]] = {
         202: {"model": CaptureResult, "description": "Running or spooled; follow `Location`"}
@@ -86,10 +86,10 @@ def capture_routes(jobs: Jobs, max_duration: float) -> APIRouter:
     )
     async def start_capture(
         request: Request,
-        body: body_model | None = None,  # type: ignore[valid-type]
+        body: model | None = None,  # type: ignore[valid-type]
         wait: Annotated[bool, Query(description="Answer only when the capture has ended.")] = False,
     ) -> Response:
-        given: _Body = body or body_model.model_validate({})
+        given: _Body = body or model.model_validate({})
         start = Start(min(given.start_at_ms / 1000, time.time() + _LONGEST_DELAY)) if given.start_at_ms else None
         lease = given.lease_ms / 1000 if given.lease_ms else None
         job = jobs.start(CaptureRequest.from_body(dict(given), max_duration), start, lease)
