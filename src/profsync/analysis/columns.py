@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -104,6 +105,14 @@ def quantiles(group: Column, values: Column, share: float = 0.5) -> tuple[Column
     first = np.flatnonzero(firsts(group))
     place = first + (np.diff(first, append=len(group)) - 1) * share
     return group[first], (values[np.floor(place).astype(int)] + values[np.ceil(place).astype(int)]) / 2
+
+
+def at_least(hits: int, tries: int, chance: float) -> float:
+    """Return the binomial distribution's upper tail."""
+    ways = (math.lgamma(tries + 1) - math.lgamma(k + 1) - math.lgamma(tries - k + 1) for k in range(hits, tries + 1))
+    return sum(
+        math.exp(way + k * math.log(chance) + (tries - k) * math.log1p(-chance)) for k, way in enumerate(ways, hits)
+    )
 
 
 @dataclass(frozen=True)

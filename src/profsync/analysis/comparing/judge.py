@@ -6,12 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 
 from profsync.analysis import scopes
 from profsync.analysis.breakdown import Key
+from profsync.analysis.columns import at_least
 from profsync.analysis.comparing.sample import FASTEST, MEDIAN, GroupSample
 from profsync.analysis.groups import ALWAYS_TRACED_NS
 from profsync.analysis.results import BATCH_WAIT, SPAN_WAIT, Change, Diagnosis
@@ -20,8 +22,10 @@ from profsync.trace.model import Column
 _DRAWS, _CONFIDENCE = 2000, 0.99
 # What no resampling of one pair can show is how two processes differ that run the same code. These bound that.
 _LAYER_DRIFT = math.log(1.2)  # One layer against the others, as from where its memory happens to lie.
-_MACHINE_DRIFT = math.log(1.8)  # All of them at once, as when a neighbour takes the core's other thread.
-_LOAD_DRIFT = math.log(4)  # A median, which waiting for a core stretches too.
+_MACHINE_DRIFT = math.log(2.5)  # All of them at once, as when neighbours take the caches and the cores' other threads.
+_LOAD_DRIFT = math.log(4)  # What waiting for a core stretches too: a whole round, or a layer's median.
+_TIME_SLICE_NS = 4e6  # On a busy machine, an op this long loses its core even in its fastest runs.
+_QUANTILE = {FASTEST: 0.25, MEDIAN: 0.5}  # Of the stretches: whole ones are disturbed too.
 _NOTABLE = 0.05  # Of a round's time.
 _FEWEST_GAUGES = 4
 _MACHINES_FAULT = ("paused", "saturated")
@@ -46,11 +50,12 @@ class Judgement:
 def judge(base: GroupSample, new: GroupSample, *, machine_counts: bool) -> Judgement:
     """With `machine_counts`, a slower or busier machine is a change too, as it is between hosts."""
     measured = _rise(base, new, 50)
-    shift, low, high = (each[0] for each in _shifts(*(side.latencies[MEDIAN, :, None] for side in (base, new))))
+    shift, low, high = (each[0] for each in _shifts(base.latencies[..., None], new.latencies[..., None], MEDIAN))
     low, high = (math.expm1(edge - shift + math.log1p(measured)) for edge in (low, high))
-    parts, layers, own = _changed(base, new)
+    inside = _Parts(base, new)
+    parts, layers, own = inside.changed()
     found = Judgement("same", "p50", measured, low, high, 0, parts, layers)
-    throughout = _throughout(base, new, machine_counts)
+    throughout = _throughout(base, new, inside.speeds, machine_counts)
     if throughout and abs(math.log1p(own)) < abs(math.log1p(measured)) / 2:
         found = replace(found, change="slower" if measured > 0 else "faster", rise=measured)
     elif abs(own) >= _NOTABLE:
@@ -78,67 +83,119 @@ def _rise(base: GroupSample, new: GroupSample, percentile: int) -> float:
     return after / before - 1
 
 
-def _shifts(before: Column, after: Column) -> tuple[Column, Column, Column]:
-    """Given times by stretch and column, return each column's log ratio of medians, and its confidence interval."""
-    dice, medians = np.random.default_rng(0), []
-    for times in (before, after):
+def _level(times: Column, level: int) -> Column:
+    """Given times by level, stretch and column, return one for each column."""
+    found: Column = np.quantile(times[level], _QUANTILE[level], axis=0)
+    return found
+
+
+def _shifts(before: Column, after: Column, level: int) -> tuple[Column, Column, Column]:
+    """Return the logarithm of the ratio of each column's `_level`, and its confidence interval."""
+    dice, levels = np.random.default_rng(0), []
+    for times in (before[level], after[level]):
         # Sorting first lets one draw of stretches serve every column.
-        logs, count = np.sort(np.log(np.maximum(times, 1)), axis=0), len(times)
+        logs, count = np.sort(np.log(np.maximum(times, 1e-3)), axis=0), len(times)
         drawn = np.sort(dice.integers(count, size=(_DRAWS, count)), axis=1)
         drawn[0] = np.arange(count)
-        medians.append((logs[drawn[:, (count - 1) // 2]] + logs[drawn[:, count // 2]]) / 2)
-    shifts = medians[1] - medians[0]
+        place = (count - 1) * _QUANTILE[level]
+        levels.append((logs[drawn[:, math.floor(place)]] + logs[drawn[:, math.ceil(place)]]) / 2)
+    shifts = levels[1] - levels[0]
     low, high = np.quantile(shifts, [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2], axis=0)
     return shifts[0], low, high
 
 
-def _beyond(before: Column, after: Column, drift: float) -> Column:
-    """Return 1 or -1 for each column that moved by more than `drift`, and certainly by half of it. Else 0."""
-    shift, low, high = _shifts(before, after)
-    moved: Column = ((shift > drift) & (low > drift / 2)).astype(int) - ((shift < -drift) & (high < -drift / 2))
+def _beyond(before: Column, after: Column, level: int, drift: float) -> Column:
+    """Return 1 or -1 for each column that moved by more than `drift`, and certainly by a third of it. Else 0."""
+    shift, low, high = _shifts(before, after, level)
+    moved: Column = ((shift > drift) & (low > drift / 3)).astype(int) - ((shift < -drift) & (high < -drift / 3))
     return moved
 
 
-def _throughout(base: GroupSample, new: GroupSample, machine_counts: bool) -> bool:
-    """Whether the whole round moved by more than the machine can, which says nothing of where."""
-    # A machine that held steady through both captures is not believed to have moved far between them.
-    wander = max(np.ptp(np.log(np.maximum(side.latencies, 1))) for side in (base, new))
-    drift = min(_LAYER_DRIFT + wander / 2, _MACHINE_DRIFT)
-    drifts = (_LAYER_DRIFT, _LAYER_DRIFT) if machine_counts else (drift, _LOAD_DRIFT)
-    fastest, median = (
-        _beyond(base.latencies[level, :, None], new.latencies[level, :, None], drift)[0]
-        for level, drift in zip((FASTEST, MEDIAN), drifts, strict=True)
-    )
-    return bool(fastest * _rise(base, new, 50) > 0 or (median and machine_counts))
+def _drift(before: Column, after: Column, most: float) -> float:
+    """A machine that held steady through both captures is not believed to have moved far between them."""
+    return min(_LAYER_DRIFT + max(float(np.ptp(np.log(np.maximum(each, 1e-3)))) for each in (before, after)), most)
 
 
-def _changed(base: GroupSample, new: GroupSample) -> tuple[list[Key], list[tuple[str, Sequence[Key]]], float]:
-    """Return the parts and the layers that moved against the rest, and the share by which that moves a round."""
-    parts = _comparable(base, new)
-    if not parts:
-        return [], [], 0
-    raw = [side.over(parts, side.times).astype(float) for side in (base, new)]
-    for times in raw:  # The first request in a batch waits the longest, and the last hardly at all.
-        times[FASTEST][:, [part == _QUEUE for part in parts]] = times[MEDIAN][:, [part == _QUEUE for part in parts]]
-    even = _at_one_speed(parts, raw)
+def _throughout(base: GroupSample, new: GroupSample, speeds: Sequence[Column], machine_counts: bool) -> bool:
+    """Whether the whole round, or its median op, moved by more than the machine can. That says nothing of where."""
+    before, after = base.latencies[..., None], new.latencies[..., None]
+    if machine_counts:
+        moved = _beyond(before, after, MEDIAN, _LAYER_DRIFT)
+    else:
+        moved = _beyond(before, after, FASTEST, _drift(before, after, _LOAD_DRIFT))
+        if speeds:
+            moved += _beyond(speeds[0], speeds[1], FASTEST, _drift(speeds[0], speeds[1], _MACHINE_DRIFT))
+    return bool(moved[0] * _rise(base, new, 50) > 0)
 
-    paths = scopes.layers([name for kind, name in parts if kind == "op"])
-    members: defaultdict[Key, list[int]] = defaultdict(list)
-    for index, (kind, name) in enumerate(parts):
-        members[kind, paths[name][0] if kind == "op" else name].append(index)
-    usual = np.median(even[0][FASTEST], axis=0)
-    whole = max(float(usual.sum()), float(np.median(base.latencies[FASTEST])), 1)
-    by_part = _moves(raw, even, [[index] for index in range(len(parts))], whole)
-    by_layer = _moves(raw, even, list(members.values()), whole)
-    # An op can be far slower in a layer that hardly is.
-    own = sum(delta or by_part[indexes].sum() for delta, indexes in zip(by_layer, members.values(), strict=True))
-    least = 0 if abs(own) >= _NOTABLE * whole else _NOTABLE * whole
-    layers: list[tuple[str, Sequence[Key]]] = [
-        (name, [parts[index] for index in indexes])
-        for ((kind, name), indexes), delta in zip(members.items(), by_layer, strict=True)
-        if kind == "op" and abs(delta) > least
-    ]
-    return [part for part, delta in zip(parts, by_part, strict=True) if abs(delta) > least], layers, own / whole
+
+class _Parts:
+    """Both sides' times, `raw` and made `even` for the machine's speed. Each is by level, stretch and part."""
+
+    def __init__(self, base: GroupSample, new: GroupSample) -> None:
+        self.keys = _comparable(base, new)
+        self.is_op = np.array([kind == "op" for kind, _ in self.keys], bool)
+        queue = np.array([part == _QUEUE for part in self.keys], bool)
+        self.raw = [side.over(self.keys, side.times).astype(float) for side in (base, new)]
+        for times in self.raw:  # The first request in a batch waits the longest, and the last hardly at all.
+            times[FASTEST][:, queue] = times[MEDIAN][:, queue]
+
+        # Most ops have not changed, so the median one tells the machine's speed in each stretch.
+        fastest = np.array([_level(times, FASTEST) for times in self.raw])
+        gauges = self.is_op & (fastest.min(axis=0) >= ALWAYS_TRACED_NS)
+        if gauges.sum() < _FEWEST_GAUGES:  # XLA fuses a model into a few ops, but traces even the smallest.
+            gauges = self.is_op & (fastest.min(axis=0) >= ALWAYS_TRACED_NS / 10)
+        self.speeds, self.even = [], self.raw
+        if gauges.sum() >= _FEWEST_GAUGES:
+            usual = np.array([_level(self.raw[0], level)[gauges] for level in (FASTEST, MEDIAN)])[:, None]
+            ratios = (times[..., gauges] / usual for times in self.raw)
+            self.speeds = [np.maximum(np.median(each, axis=2, keepdims=True), 1e-3) for each in ratios]
+            # What the short ops lose on average, a long one loses every time.
+            short = gauges & (fastest.max(axis=0) < _TIME_SLICE_NS / 4)
+            means = np.array([side.over(self.keys, side.mean) for side in (base, new)])
+            lost = np.maximum(means[:, short].sum(axis=1), 1) / np.maximum(fastest[:, short].sum(axis=1), 1)
+            stretched = (lost / lost.min())[:, None] ** np.minimum(fastest / _TIME_SLICE_NS, 1) ** 2
+            self.even = [np.where(queue, self.raw[i], self.raw[i] / self.speeds[i] / stretched[i]) for i in (0, 1)]
+
+        times = _level(self.even[0], FASTEST)
+        overhead = min(np.percentile(side.latency - side.running, 5) for side in (base, new))
+        self.whole = float(max(times.sum(), times[self.is_op].sum() + overhead, 1))
+
+    def changed(self) -> tuple[list[Key], list[tuple[str, Sequence[Key]]], float]:
+        """Return the parts and the layers that moved against the rest, and the share by which that moves a round."""
+        if not self.keys:
+            return [], [], 0
+        paths = scopes.layers([name for kind, name in self.keys if kind == "op"])
+        members: defaultdict[Key, list[int]] = defaultdict(list)
+        for index, (kind, name) in enumerate(self.keys):
+            members[kind, paths[name][0] if kind == "op" else name].append(index)
+        by_part = self._moves([[index] for index in range(len(self.keys))])
+        by_layer = dict(zip(members, self._moves(list(members.values())), strict=True))
+        # An op can be far slower in a layer that hardly is.
+        own = sum(delta or by_part[members[layer]].sum() for layer, delta in by_layer.items()) / self.whole
+        least = 0 if abs(own) >= _NOTABLE else _NOTABLE * self.whole
+        layers: list[tuple[str, Sequence[Key]]] = [
+            (layer[1], [self.keys[index] for index in members[layer]])
+            for layer, delta in by_layer.items()
+            if layer[0] == "op" and abs(delta) > least
+        ]
+        return list(compress(self.keys, abs(by_part) > least)), layers, own
+
+    def _moves(self, sums: Sequence[Sequence[int]]) -> Column:
+        """Return the time by which each sum of parts moved beyond doubt, or 0."""
+        order, starts = np.concatenate(sums), np.cumsum([0, *map(len, sums[:-1])])
+        raw, even = (
+            [np.add.reduceat(times[..., order], starts, axis=2) for times in sides] for sides in (self.raw, self.even)
+        )
+        totals = [times.sum(axis=2) for times in raw]
+        least = _LAYER_DRIFT if self.speeds else _drift(totals[0], totals[1], _MACHINE_DRIFT)
+        moves = np.zeros(len(sums))
+        for level, drift in ((FASTEST, least), (MEDIAN, _LOAD_DRIFT)):
+            seen, delta = (_level(after, level) - _level(before, level) for before, after in (raw, even))
+            sized = np.flatnonzero((abs(delta) > self.whole / 1000) & (abs(delta) > 2 * abs(moves)))
+            if len(sized):
+                sure = sized[_beyond(even[0][..., sized], even[1][..., sized], level, drift) * seen[sized] > 0]
+                moves[sure] = delta[sure]
+        return moves
 
 
 def _comparable(base: GroupSample, new: GroupSample) -> list[Key]:
@@ -153,33 +210,6 @@ def _comparable(base: GroupSample, new: GroupSample) -> list[Key]:
     return [part for part, keep in zip(parts, wanted, strict=True) if keep]
 
 
-def _at_one_speed(parts: Sequence[Key], raw: Sequence[Column]) -> list[Column]:
-    """Divide each stretch's times by the machine's speed in it. Most ops have not changed, so the median one tells."""
-    usual = [np.median(times, axis=1, keepdims=True) for times in raw]
-    gauges = np.array([kind == "op" for kind, _ in parts]) & (np.minimum(*usual)[FASTEST, 0] >= ALWAYS_TRACED_NS)
-    if gauges.sum() < _FEWEST_GAUGES:
-        return list(raw)
-    computes = np.array([part != _QUEUE for part in parts])
-    ratios = (times[..., gauges] / usual[0][..., gauges] for times in raw)
-    speeds = (np.maximum(np.median(each, axis=2, keepdims=True), 1e-3) for each in ratios)
-    return [np.where(computes, times / speed, times) for times, speed in zip(raw, speeds, strict=True)]
-
-
-def _moves(raw: Sequence[Column], even: Sequence[Column], sums: Sequence[Sequence[int]], whole: float) -> Column:
-    """Return the time by which each sum of parts moved beyond doubt, or 0."""
-    order, starts = np.concatenate(sums), np.cumsum([0, *map(len, sums[:-1])])
-    raw, even = ([np.add.reduceat(times[..., order], starts, axis=2) for times in each] for each in (raw, even))
-    seen, delta = (np.median(after, axis=1) - np.median(before, axis=1) for before, after in (raw, even))
-    moves = np.zeros(len(sums))
-    for level, drift in ((FASTEST, _LAYER_DRIFT), (MEDIAN, _LOAD_DRIFT)):
-        sized = np.flatnonzero((abs(delta[level]) > whole / 1000) & (abs(delta[level]) > 2 * abs(moves)))
-        if len(sized):
-            moved = _beyond(even[0][level][:, sized], even[1][level][:, sized], drift)
-            sure = sized[moved * seen[level, sized] > 0]
-            moves[sure] = delta[level, sure]
-    return moves
-
-
 def _new_tail(base: GroupSample, new: GroupSample, machine_counts: bool) -> Diagnosis | None:
     """Return a firm diagnosis that hits more of the new rounds than chance would, given how many of the base's."""
     share = len(new.latency) / (len(new.latency) + len(base.latency))
@@ -189,14 +219,6 @@ def _new_tail(base: GroupSample, new: GroupSample, machine_counts: bool) -> Diag
                 sum(each.count for each in side.diagnoses if (each.code, each.subject) == (found.code, found.subject))
                 for side in (new, base)
             )
-            if _at_least(hits, hits + earlier, share) < 5 * (1 - _CONFIDENCE):
+            if at_least(hits, hits + earlier, share) < 5 * (1 - _CONFIDENCE):
                 return found
     return None
-
-
-def _at_least(hits: int, tries: int, chance: float) -> float:
-    """Return the binomial distribution's upper tail."""
-    ways = (math.lgamma(tries + 1) - math.lgamma(k + 1) - math.lgamma(tries - k + 1) for k in range(hits, tries + 1))
-    return sum(
-        math.exp(way + k * math.log(chance) + (tries - k) * math.log1p(-chance)) for k, way in enumerate(ways, hits)
-    )

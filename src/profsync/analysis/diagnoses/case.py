@@ -23,6 +23,7 @@ PREEMPTION = 25 * NS_PER_MS
 CLEAR_OF_NOISE = 3
 
 _MOST_EXAMINED = 400
+_NEIGHBOURS, _WORST_MACHINE = 7, 5  # On each side in time. If they all grew more than this, it was not the machine.
 _OVERSHADOWED = 2.5  # A round that ran beside one with this many times its extra work was probably slowed by that one.
 _LEAST_VICTIM = 0.1  # Of the trouble's length. A smaller delay during it is ordinary noise.
 _LEAST_GUESS = 0.2  # Of the costliest diagnosis. An unsure one that cost less is not worth the reader's time.
@@ -48,6 +49,7 @@ class Trouble:
     extra: float | None
     subject: str | None = None
     during: Sequence[Interval] = ()
+    queues: bool = True  # Whether the slow rounds during those are its victims.
     began: Sequence[int] = ()  # Where to look in the viewer, if not at the start of those.
     cost: float = 0
     unseen: int = 0
@@ -81,14 +83,22 @@ class Case:
         stalls = [min(each.added[each.top], each.own) for each, near in zip(others, beside, strict=True) if not near]
         return min(sorted(stalls)[-3:], default=0.0)
 
-    def crowding(self, round_: int) -> float:
-        """Return how many times the usual number of rounds were running ops beside one. They shared the cores."""
-        start, end = self.start[round_], self.end[round_]
+    def slowdown(self, round_: int) -> float:
+        """Return how much of a round's growth the machine explains: it shared the cores, or its neighbours grew too."""
+        facts, start, end = self.facts, self.start[round_], self.end[round_]
         beside = self.open_during(start, end)
         shared = np.minimum(self.end[beside], end) - np.maximum(self.start[beside], start)
-        usual = 1 + self.facts.running.sum() / max(self.end.max() - self.start[0], 1)
-        running = shared * self.facts.running[beside] / np.maximum(self.facts.latency[beside], 1)
-        return max(float(running.sum() / max(end - start, 1) / usual), 1)
+        running = shared * facts.running[beside] / np.maximum(facts.latency[beside], 1)
+        crowding = running.sum() / max(end - start, 1) / (1 + facts.running.sum() / max(self.extent, 1))
+        members = facts.groups[facts.group[round_]].members
+        place = int(np.searchsorted(members, round_))
+        near = np.median(facts.running[members[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS + 1]])
+        usual = max(self.explainer.usual(int(facts.group[round_])).running, 1)
+        return float(max(crowding, min(near / usual, _WORST_MACHINE), 1))
+
+    @cached_property
+    def extent(self) -> int:
+        return int(self.end.max() - self.start[0])
 
     def open_during(self, start: float, end: float) -> Column:
         return np.flatnonzero((self.start < end) & (self.end > start))
@@ -145,7 +155,7 @@ class Case:
         slow = self.explainer.slow[self.charged[self.explainer.slow] < 0]
         start, end, extra = self.start[slow], self.end[slow], self.extra[slow]
         behind = np.zeros(len(slow), bool)
-        for begin, finish in trouble.during:  # The queue that it leaves takes a while to drain.
+        for begin, finish in trouble.during if trouble.queues else ():  # A queue takes a while to drain.
             length = finish - begin
             fits = (extra > _LEAST_VICTIM * min(length, trouble.extra or length)) & (extra < 2 * length)
             drained = self._next_usual(finish) if self._next_usual(finish) < finish + 3 * length else finish

@@ -162,6 +162,7 @@ def model_load(case: Case) -> Iterator[Trouble]:
         advice="; ".join(advice),
         hit=[*delayed.tolist(), *cold],
         during=during,
+        queues=False,
         extra=extra,
         # The cold starts are its doing too, so it comes before them.
         cost=1 + float(case.extra[delayed].sum()) + (case.cost_of(colds[0]) if cold else 0),
@@ -173,5 +174,6 @@ def _delayed_by(case: Case, during: list[tuple[int, int]]) -> Column:
     slow = np.array([each.round for each in case.unexplained()], int)
     inside = Cover.of(*np.array(during, np.int64).reshape(-1, 2).T).within(case.start[slow], case.end[slow]) > 0
     noise = case.noise([case.explainer.excess(each) for each in slow[inside].tolist()])
-    delayed: Column = slow[inside & (case.extra[slow] > np.maximum(2 * noise, case.explainer.median[slow]))]
+    least = np.maximum(max(2 * noise, PREEMPTION / 2), case.explainer.median[slow])
+    delayed: Column = slow[inside & (case.extra[slow] > least)]
     return delayed

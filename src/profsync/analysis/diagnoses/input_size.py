@@ -22,6 +22,7 @@ _GROWN, _BIGGER = 2, 3
 _MOSTLY = 0.6  # Of the usual time in ops, leaving out the op that grew the most: one op alone is a slow_op.
 _NO_VERSION_IS_THIS_MUCH_BIGGER = 10
 _RECURS = 3
+_MANY_OPS, _NEARLY_ALL = 6, 0.85
 _SHAPE = re.compile(r"\[([\d, ]+)\]")
 
 
@@ -31,6 +32,7 @@ class _Growth:
     factor: float
     evidence: str
     proved: bool = True
+    broad: bool = False  # So many ops grew that no stalls can have done it.
 
 
 def input_size(case: Case) -> Iterator[Trouble]:
@@ -42,15 +44,16 @@ def input_size(case: Case) -> Iterator[Trouble]:
         if growth := _by_rows(case, excess) if sized else _by_ops(case, excess):
             by_group[int(case.facts.group[excess.round])].append(growth)
     for number, found in by_group.items():
-        found = [each for each in found if each.proved] or found
+        found = [each for each in found if each.proved] or [each for each in found if each.broad] or found
         largest = statistics.median(sorted(each.factor for each in found)[-_RECURS:])
-        found = [each for each in found if each.proved or _BIGGER * each.factor >= largest]
+        found = [each for each in found if each.proved or each.broad or _BIGGER * each.factor >= largest]
         excesses, best = [each.excess for each in found], found[0]
         extra, factor = statistics.median(each.extra for each in excesses), statistics.median(e.factor for e in found)
         noise = case.noise(excesses)
-        recurs = len(found) >= _RECURS and extra > 2 * noise
+        recurs = (len(found) >= _RECURS and extra > 2 * noise) or sum(each.broad for each in found) > 1
         plain = best.proved or best.factor > 1.5 * _BIGGER
-        if not recurs and not (plain and extra > (noise if best.proved else 2 * max(PREEMPTION, 2 * noise))):
+        bar = noise if best.proved else 2 * max(PREEMPTION, 0 if best.broad else 2 * noise)
+        if not recurs and not (plain and extra > bar):
             continue
         plan, group = case.facts.plan, case.facts.groups[number]
         # Two versions of a model have the same op names.
@@ -62,7 +65,7 @@ def input_size(case: Case) -> Iterator[Trouble]:
             advice = f"capture with --host-tracer-level 3 to see shapes, or {wording.MODEL_ID}; if it is size, {advice}"
         yield Trouble(
             code="input_size",
-            firm=best.proved or (not maybe_version and extra > PREEMPTION and (recurs or factor > 2 * _BIGGER)),
+            firm=best.proved or (not maybe_version and extra > PREEMPTION and (best.broad or factor > 2 * _BIGGER)),
             headline=f"{cause} made {case.some(rounds_of(excesses))} take {took(excesses)}",
             evidence=f"in the slowest, {best.evidence}",
             advice=advice,
@@ -108,9 +111,12 @@ def _by_ops(case: Case, excess: Excess) -> _Growth | None:
         if share(grown) >= _MOSTLY:
             # A stall in one op must not pass for growth, so the rest has to grow about as much.
             rest = sum(breakdown.parts.get(key, 0) for key in ops if key != top) / (sum(ops.values()) - ops.get(top, 0))
-            factor = math.sqrt(whole * min(rest, whole)) / case.crowding(excess.round)
+            slowdown = case.slowdown(excess.round)
+            factor = math.sqrt(whole * min(rest, whole)) / slowdown
+            bigger = [key for key in grown if breakdown.parts[key] >= _BIGGER * slowdown * ops[key]]
+            broad = len(bigger) >= _MANY_OPS and share(bigger) >= _NEARLY_ALL
             evidence = f"{len(grown):,} of {len(ops):,} ops grew together, to {wording.times(whole)} their usual time"
-            return _Growth(excess, factor, evidence, proved=False) if factor >= _BIGGER else None
+            return _Growth(excess, factor, evidence, proved=False, broad=broad) if factor >= _BIGGER else None
     if whole >= _BIGGER and share([key for key in ops if key not in breakdown.parts]) >= _MOSTLY:
         evidence = f"the function ran another compiled program, as for another shape, for {time(breakdown.running)}"
         return _Growth(excess, whole, evidence, proved=False)

@@ -76,10 +76,12 @@ def paused(case: Case) -> Iterator[Trouble]:
         evidence += f"; the pauses end on the {time(_QUOTA_PERIOD)} beat of a CPU limit"
     elif len(pauses) > 2:
         evidence += f"; about every {time(float(np.median(np.diff([each.start for each in pauses]))))}"
+    # A loop has one thread, so code that leaves no events, or a wait for another process, is as silent.
+    untraced = case.unit == "step" and not on_the_beat and not any(each.inside for each in caught)
     often = "once" if len(pauses) == 1 else f"{len(pauses)} times"
     yield Trouble(
         code="paused",
-        firm=bool(caught) and (len(pauses) > 1 or length > 4 * PREEMPTION),
+        firm=bool(caught) and (len(pauses) > 1 or length > 4 * PREEMPTION) and not untraced,
         headline=f"the {'server' if case.unit == 'request' else 'process'} stood still {often}, for about "
         f"{time(length)}, which delayed {len(hit) + held_back:,} of {format_count(case.facts.count, case.unit)}",
         evidence=evidence,
@@ -154,7 +156,8 @@ def _is_one_slow_part(case: Case, silence: _Silence, caught: Sequence[_Silence],
     """One long op on a lone busy thread is a silence too. Say so, unless something shows that the rest stood still."""
     if not silence.inside:
         return False
-    key, recurs = Counter(key for each in caught for key in each.inside & silence.inside).most_common(1)[0]
+    long = (each for each in caught if 3 * each.length > silence.length)
+    key, recurs = Counter(key for each in long for key in each.inside & silence.inside).most_common(1)[0]
     silent = {round_ for each in caught for round_ in each.caught}
     heard = [each for each in case.unexplained() if each.top == key and each.round not in silent]
     if sum(2 * each.added[key] > silence.length for each in heard) >= recurs:  # It is as slow while others run.

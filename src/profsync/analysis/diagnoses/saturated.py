@@ -28,8 +28,8 @@ def saturated(case: Case) -> Iterator[Trouble]:
     # Threads that only wait for a batch are busy too.
     if case.unit != "request" or any(each.code in ("batch_wait", "padding", "saturated") for each in case.troubles):
         return
-    troubled = Cover.of(*np.array([span for each in case.troubles for span in each.during], np.int64).reshape(-1, 2).T)
-    if troubled.total > _BACKLOG * (case.end.max() - case.start[0]):
+    spans = [span for each in case.troubles if each.firm for span in each.during]
+    if Cover.of(*np.array(spans, np.int64).reshape(-1, 2).T).total > _BACKLOG * case.extent:
         return
     if case.facts.count >= _FEWEST_REQUESTS and (trouble := _pool(case) or _request_threads(case)):
         yield trouble
@@ -68,7 +68,7 @@ def _pool(case: Case) -> Trouble | None:
 def _request_threads(case: Case) -> Trouble | None:
     facts, threads = case.facts, case.most_in_flight
     # The requests that cross the window's edges are missing, which leaves each thread a request short.
-    extent = case.end.max() - case.start[0] - float(np.mean(facts.latency)) * (threads > 1)
+    extent = case.extent - float(np.mean(facts.latency)) * (threads > 1)
     busy = min(float(facts.latency.sum()) / max(threads * extent, 1), 1)
     if busy < _ALWAYS_BUSY:
         return None

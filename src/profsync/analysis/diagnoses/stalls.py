@@ -10,7 +10,7 @@ import numpy as np
 
 from profsync.analysis import frameworks, scopes, wording
 from profsync.analysis.breakdown import Excess, Key
-from profsync.analysis.columns import NS_PER_MS
+from profsync.analysis.columns import NS_PER_MS, Cover, at_least
 from profsync.analysis.diagnoses.case import (
     CLEAR_OF_NOISE,
     PREEMPTION,
@@ -76,13 +76,21 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
         for each, parts in zip(hits, added, strict=True)
     )
     usual_time = sum(usual.parts.get(key, 0) for key in keys)
-    beyond_chance = max(usual_time / max(usual.latency, 1), _LEAST_CHANCE) ** len(hits) < _BEYOND_CHANCE
+    chance = usual_time / max(usual.running if key[0] == "op" else usual.latency, 1)
+    smallest = min(each.own for each in hits)
+    stalls = sum(each.own >= smallest for each in case.suspects())
+    beyond_chance = at_least(len(hits), stalls, min(max(chance, _LEAST_CHANCE), 0.99)) < _BEYOND_CHANCE
     heard = sum(_others_ran(case, each, key) for each in hits)
-    long = extra >= max(PREEMPTION, CLEAR_OF_NOISE * case.noise(hits))
+    episodes = len(Cover.of(*np.array(intervals_of(hits)).T).start)  # One stall catches all the rounds that are open.
+    least = PREEMPTION
+    if chance > _MOST_OF_IT:  # Whatever slows the machine lands in a part that is most of the model.
+        slowdown = statistics.median(case.slowdown(each.round) for each in hits[:5])
+        least = max(PREEMPTION * (1 if episodes > 2 else 3) * slowdown, CLEAR_OF_NOISE * usual_time * (slowdown - 1))
+    long = extra >= max(least, CLEAR_OF_NOISE * case.noise(hits))
     if not beyond_chance and not (long and extra >= (usual.latency if len(hits) > 1 else 2 * usual.latency)):
         return None
-    recurs = len(hits) > 1 or (key == ("wait", OUTSIDE) and _is_rest(case, hits[0].round))  # Any op can stall once.
-    firm = beyond_chance or (recurs and heard > 0 and extra * len(hits) >= 4 * PREEMPTION) or len(hits) >= 5
+    recurs = episodes > 1 or (key == ("wait", OUTSIDE) and _is_rest(case, hits[0].round))  # Any op can stall once.
+    firm = beyond_chance or (recurs and heard > 0 and extra * episodes >= 4 * PREEMPTION) or episodes >= 5
 
     name = key[1] if is_one else place[1]
     what = wording.phrase(Part(*key, 0)) if is_one else f"layer {wording.shorten(name)}"
