@@ -33,14 +33,18 @@ def repeat(source, target, times):
     Path(target).write_bytes(space.SerializeToString())
 
 
+def tenfold(source, target):
+    """In a child, because the processes that this one starts inherit its peak memory."""
+    script = "import sys; from benchmarks.convert import repeat; repeat(*sys.argv[1:], times=10)"
+    run([sys.executable, "-c", script, source, target], cwd=environments.ROOT)
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # XProf writes its caches beside the file.
         shutil.copy(harness.large_trace(), folder / "1m.xplane.pb")
-        # In a child, because the processes that this one starts inherit its peak memory.
-        script = "import sys; from benchmarks.convert import repeat; repeat(*sys.argv[1:], times=10)"
-        run([sys.executable, "-c", script, folder / "1m.xplane.pb", folder / "10m.xplane.pb"], cwd=environments.ROOT)
+        tenfold(folder / "1m.xplane.pb", folder / "10m.xplane.pb")
 
         def convert(source, target):
             return [*PROFSYNC, "convert", folder / source, folder / target]
@@ -60,9 +64,9 @@ def main():
     harness.report_ratio(
         "JSON to XPlane, 1 M events: time over json.load", to_xplane.wall_s, json_load.wall_s, at_most=1
     )
-    for name, once, tenfold in (("XPlane to JSON", to_json, to_json_10), ("JSON to XPlane", to_xplane, to_xplane_10)):
+    for name, once, longer in (("XPlane to JSON", to_json, to_json_10), ("JSON to XPlane", to_xplane, to_xplane_10)):
         harness.report(f"{name}, 1 M events: peak memory", once.peak_mib, "MiB", at_most=160)
-        harness.report(f"{name}, 10 M events: peak memory", tenfold.peak_mib, "MiB", at_most=200)
-        harness.report_ratio(f"{name}, 10 M events: time over 1 M", tenfold.wall_s, once.wall_s, at_most=11)
+        harness.report(f"{name}, 10 M events: peak memory", longer.peak_mib, "MiB", at_most=200)
+        harness.report_ratio(f"{name}, 10 M events: time over 1 M", longer.wall_s, once.wall_s, at_most=11)
     harness.report("XProf, 1 M events: peak memory", xprof.peak_mib, "MiB")
     harness.report("json.load, 1 M events: peak memory", json_load.peak_mib, "MiB")

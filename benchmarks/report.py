@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import harness
+from benchmarks.convert import tenfold
 from tests.support import environments
 from tests.support.processes import PROFSYNC
 
@@ -25,9 +26,12 @@ def main():
             [*PROFSYNC, "convert", trace, Path(folder, "trace.json")],
             repeats=5,
         )
+        tenfold(trace, longer := Path(folder, "10m.xplane.pb"))
+        (large,) = harness.compare([*PROFSYNC, "report", longer, "--html", Path(folder, "report.html")], repeats=3)
     harness.report_ratio("report of 1 M events, time against XProf's op stats", ours.wall_s, xprof.wall_s, at_most=0.5)
     harness.report_ratio("report of 1 M events, CPU time against the same", ours.cpu_s, xprof.cpu_s)
     note = f"XProf: {max(xprof.peak_mib):.0f} MiB"
     harness.report("report of 1 M events, peak memory", ours.peak_mib, "MiB", at_most=200, note=note)
+    harness.report("report of 10 M events, peak memory", large.peak_mib, "MiB", at_most=200)
     harness.report_ratio("report of 1 M events, time against xprof-rs", ours.wall_s, native.wall_s)
     harness.report_ratio("XPlane to JSON, 1 M events: time against xprof-rs", converted.wall_s, native.wall_s)

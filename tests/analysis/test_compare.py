@@ -222,3 +222,88 @@ def test_slower_tail_that_passes_the_gate_is_still_told(against, change, percent
     assert f"{percentile} rose from" in result.verdict
     assert "noisy_comparison" in codes(result)
     assert "rose" not in against(traffic()).verdict
+
+
+def two_models(seed, block=1.0):
+    """Nine requests in ten go to a small model."""
+    dice, spans = random.Random(seed), []
+    for index in range(100):
+        big = {f"vision/block_{n}/{op}": block if n == 2 else 1 for n in range(4) for op in ("conv", "norm")}
+        ops = {f"text/{name}": length for name, length in MODEL.items()} if index % 10 else big
+        spans += request(index + 1, index * 40, {op: each * dice.lognormvariate(0, 0.03) for op, each in ops.items()})
+    return spans
+
+
+def test_model_with_a_tenth_of_the_traffic_fails_the_gate_and_its_layer_is_named(against):
+    result = against(two_models(1, block=3), two_models(2))
+    assert [(group.name, group.change) for group in result.comparison.groups] == [
+        ("vision", "slower"),
+        ("text", "same"),
+    ]
+    assert [(scope.name, scope.delta_ms) for scope in result.comparison.scopes] == [("block_2", approx(4, rel=0.1))]
+    assert result.error.code is Code.SLOWER_THAN_BASE
+    assert result.verdict.startswith("vision is 49% slower") and "layer block_2" in result.verdict
+
+
+def test_model_that_only_one_side_has_is_named_and_not_compared(against):
+    result = against(two_models(1), traffic(ops={f"text/{name}": length for name, length in MODEL.items()}))
+    assert [(group.name, group.change) for group in result.comparison.groups] == [
+        ("text", "same"),
+        ("vision", "appeared"),
+    ]
+    assert result.error is None
+
+
+def test_slower_layer_fails_the_gate_though_a_faster_machine_hides_it(against):
+    result = against(traffic(ops={**MODEL, "dense_1": 2}, scale=lambda _: 0.8))
+    assert result.comparison.slower_by == approx(0, abs=0.03)
+    assert (result.comparison.groups[0].rise, result.error.code) == (approx(0.25, abs=0.03), Code.SLOWER_THAN_BASE)
+
+
+def in_steps(spans, length):
+    """Mark steps around one client's requests."""
+    end = max(each.start_ps + each.duration_ps for each in spans) / 1e9
+    marks = [span("step", n * length, length, "python 0", step_num=n, _r=1) for n in range(int(end // length) + 1)]
+    return [*marks, *spans]
+
+
+def one_client(ops):
+    return [each for index in range(100) for each in request(index + 1, 1 + index * 20, ops)]
+
+
+def test_marked_steps_are_not_compared_with_requests_but_the_requests_inside_them_are(against):
+    result = against(one_client({name: 3 * length for name, length in MODEL.items()}), in_steps(one_client(MODEL), 100))
+    assert (result.comparison.unit, result.comparison.slower_by) == ("request", approx(2, abs=0.1))
+    assert result.error.code is Code.SLOWER_THAN_BASE
+
+
+def test_steps_with_no_requests_inside_cannot_be_compared_with_requests(against):
+    result = against(traffic(), [span("step", 10 * n, 9, step_num=n) for n in range(30)])
+    assert (result.comparison.slower_by, result.error.code) == (None, Code.NO_EVENTS)
+    assert "the base has steps, and this has requests" in result.verdict
+
+
+def test_far_slower_tail_is_still_told_when_the_median_rose_too(against):
+    result = against(
+        traffic(ops={**MODEL, "embed": 1}, wait=lambda dice: 100 if dice.random() < 0.03 else 0.1), gate="20%"
+    )
+    assert (result.comparison.change, result.error) == ("slower", None)
+    assert "p99 rose from" in result.verdict
+
+
+def test_few_steps_are_compared_op_by_op_with_low_confidence(against):
+    def steps(ops):
+        return in_steps([each for index in range(4) for each in request(index + 1, 1 + index * 20, ops)], 20)
+
+    comparison = against(steps({**MODEL, "dense_1": 5}), steps(MODEL)).comparison
+    assert (comparison.change, comparison.confidence, changes(comparison)) == ("slower", "low", [("dense_1", "slower")])
+
+
+@pytest.mark.parametrize(("wobble", "code"), [(0, None), (0.3, Code.TOO_NOISY)])
+def test_strict_gate_fails_only_where_noise_could_hide_a_rise(tmp_path, wobble, code):
+    base = write(tmp_path / "base", traffic(seed=9))
+    new = write(tmp_path / "new", traffic(scale=lambda index: 1 + wobble * (index // 12 % 3 - 1)))
+    result = report(new, against=base, fail_if_slower="10%", fail_if_unclear=True)
+    assert (result.error and result.error.code) is code
+    assert result.verdict.startswith("Too noisy to tell" if code else "No change")
+    assert report(new, against=base, fail_if_slower="10%").error is None

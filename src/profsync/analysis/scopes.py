@@ -36,7 +36,8 @@ def common_scope(ops: Mapping[str, float]) -> str:
         times[plain_name(op).partition("/")[0] if "/" in plain_name(op) else ""] += int(time)
     scope, time = times.most_common(1)[0] if times else ("", 0)
     inner = {layer_of(op) for op in ops if _scope_of(op)[0] == scope} - {scope}
-    return scope if time >= 0.9 * times.total() and len(inner) > 1 else ""
+    whole = len(times) == 1 and len(ops) >= _FEWEST_IN_A_BLOCK
+    return scope if whole or (time >= 0.9 * times.total() and len(inner) > 1) else ""
 
 
 def layers(ops: Collection[str]) -> dict[str, Path]:

@@ -81,11 +81,12 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
     stalls = sum(each.own >= smallest for each in case.suspects())
     beyond_chance = at_least(len(hits), stalls, min(max(chance, _LEAST_CHANCE), 0.99)) < _BEYOND_CHANCE
     heard = sum(_others_ran(case, each, key) for each in hits)
-    episodes = len(Cover.of(*np.array(intervals_of(hits)).T).start)  # One stall catches all the rounds that are open.
+    during = Cover.of(*np.array(intervals_of(hits)).T)  # One stall catches all the rounds that are open.
+    episodes = max(len(during.start), during.total // max(each.end - each.start for each in hits))
     least = PREEMPTION
     if chance > _MOST_OF_IT:  # Whatever slows the machine lands in a part that is most of the model.
         slowdown = statistics.median(case.slowdown(each.round) for each in hits[:5])
-        least = max(PREEMPTION * (1 if episodes > 2 else 3) * slowdown, CLEAR_OF_NOISE * usual_time * (slowdown - 1))
+        least = max(PREEMPTION * (1 if episodes > 2 else 3), CLEAR_OF_NOISE * usual_time * (slowdown - 1))
     long = extra >= max(least, CLEAR_OF_NOISE * case.noise(hits))
     if not beyond_chance and not (long and extra >= (usual.latency if len(hits) > 1 else 2 * usual.latency)):
         return None

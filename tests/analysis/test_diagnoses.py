@@ -1,0 +1,153 @@
+"""Each rule on a trace whose truth is known, and on its look-alike. test_accuracy.py runs them on real workers."""
+
+import random
+
+import pytest
+from pytest import approx
+
+from profsync.analysis.report import report
+from tests.analysis.scenes import MODEL, batch, batched_request, host_of, request, span, write
+
+LAYERS = {f"net/layer_{index}/{op}": 0.4 for index in range(4) for op in ("expand", "project")}
+
+
+def served(ops=lambda index: LAYERS, count=150, every=20):
+    """Requests at about even times, each on a thread that is free."""
+    dice, spans = random.Random(0), []
+    for index in range(count):
+        lengths = {name: length * dice.lognormvariate(0, 0.05) for name, length in ops(index).items()}
+        spans += request(index + 1, index * every + dice.uniform(0, every / 4), lengths, client=index % 16)
+    return spans
+
+
+def grown(factor, ops=LAYERS):
+    return {name: factor * length for name, length in ops.items()}
+
+
+def told(host):
+    return [(each.code, each.confidence) for each in host.diagnoses]
+
+
+def test_healthy_trace_gets_no_diagnosis_and_says_where_its_time_goes(tmp_path):
+    wide = {f"StatefulPartitionedCall_2/{name}": 1.8 if "_2" in name else 0.4 for name in LAYERS}
+    host = host_of(tmp_path, served(lambda _: wide))
+    assert host.diagnoses == ()
+    assert (host.scopes[0].name, host.scopes[0].share) == ("layer_2", approx(0.6, abs=0.01))
+    assert "layer_2 takes 60%" in host.verdict
+
+
+def test_keras_layers_count_as_their_block(tmp_path):
+    ops = {f"net/stage{n}_block1_{part}/Conv2D": 0.2 * n for n in (1, 2) for part in ("conv1", "bn1", "conv2")}
+    assert host_of(tmp_path, served(lambda _: ops)).scopes[0].name == "stage2_block1"
+
+
+def test_bigger_model_is_a_group_and_not_a_tail(tmp_path):
+    big = {f"vision/conv_{index}/Conv2D": 3 for index in range(5)}
+    host = host_of(tmp_path, served(lambda index: LAYERS if index % 15 else big))
+    assert [(group.name, group.requests.count) for group in host.groups] == [("net", 140), ("vision", 10)]
+    assert (host.diagnoses, host.tail) == ((), ())
+
+
+def test_tail_of_the_smaller_model_is_found_below_the_bigger_ones_median(tmp_path):
+    big = {f"vision/conv_{index}/Conv2D": 30 for index in range(5)}
+    slow = LAYERS | {"net/layer_1/expand": 60}
+    host = host_of(tmp_path, served(lambda n: big if n % 30 == 0 else slow if n % 30 == 15 else LAYERS, every=40))
+    (found,) = host.diagnoses
+    assert (found.code, found.group, found.subject, found.count) == ("slow_op", "net", "net/layer_1/expand", 5)
+
+
+def test_ops_that_all_grow_in_a_few_requests_are_a_bigger_input(tmp_path):
+    host = host_of(tmp_path, served(lambda index: grown(15) if index % 40 == 7 else LAYERS))
+    assert (told(host), host.diagnoses[0].count) == ([("input_size", "high")], 4)
+
+
+def test_modest_growth_may_be_another_version_and_the_advice_says_how_to_tell(tmp_path):
+    host = host_of(tmp_path, served(lambda index: grown(5) if index % 20 == 7 else LAYERS))
+    assert told(host) == [("input_size", "low")]
+    assert "enable_session_metadata" in host.diagnoses[0].advice
+
+
+def test_ops_that_all_grow_for_a_while_are_the_machine(tmp_path):
+    assert host_of(tmp_path, served(lambda index: grown(4) if 60 <= index < 90 else LAYERS)).diagnoses == ()
+
+
+def test_stalls_that_land_in_any_op_blame_none(tmp_path):
+    names = list(LAYERS)
+    host = host_of(tmp_path, served(lambda n: LAYERS | ({names[n // 9 % 8]: 12} if n % 9 == 0 else {})))
+    assert host.diagnoses == ()
+    assert host.verdict.startswith("No cause of slowness stands out")
+
+
+def test_one_stall_that_catches_several_requests_in_the_main_op_is_not_firm(tmp_path):
+    spans = served(lambda index: {"fusion": 90 if 70 <= index < 74 else 4, "softmax": 0.1}, every=10)
+    assert "high" not in [confidence for _, confidence in told(host_of(tmp_path, spans))]
+
+
+def stopped(spans, times, length):
+    """Stop the process at each of these times: what is running is stretched, and what follows is put off."""
+
+    def moved(picoseconds):
+        return picoseconds + round(length * 1e9) * sum(picoseconds > time * 1e9 for time in times)
+
+    edges = ((moved(each.start_ps), moved(each.start_ps + each.duration_ps)) for each in spans)
+    return [each._replace(start_ps=a, duration_ps=b - a) for each, (a, b) in zip(spans, edges, strict=True)]
+
+
+def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
+    host = host_of(tmp_path, stopped(served(count=600, every=2), [200.3, 501.1, 903.7], 85))
+    assert told(host) == [("paused", "high")]
+    assert host.verdict.startswith("The server stood still 3 times, for about 8")
+
+
+def test_calls_of_a_compiled_function_are_requests_and_those_that_compile_are_named(tmp_path):
+    spans = []
+    for index in range(40):
+        compiles, thread = index in (10, 30), f"python {index % 2}"
+        spans.append(span("serve", index * 400, 303 if compiles else 3, thread, tf_function_call="traced-xla"))
+        spans += [span("tf.function-graph_building", index * 400 + 1, 300, thread)] * compiles
+    host = host_of(tmp_path, spans)
+    assert (host.requests.count, told(host)) == (40, [("compile", "high")])
+    assert (host.diagnoses[0].extra_ms, host.diagnoses[0].offsets_ms) == (300, (4000, 12000))
+
+
+def batched(*, wait, rows, padded, length=lambda padded: 2):
+    spans = []
+    for index in range(30):
+        size = padded(index)
+        spans += batched_request(index + 1, index * 200, wait + length(size) + 0.2, 0)
+        spans += batch(index + 1, index * 200 + wait, {"dense": length(size)}, rows=rows, padded=size)
+    return spans
+
+
+def test_batch_timeout_comes_with_a_value_and_the_latency_that_it_would_give(tmp_path):
+    (found,) = host_of(tmp_path, batched(wait=50, rows=2, padded=lambda _: 2)).diagnoses
+    assert (found.code, found.subject, found.extra_ms) == ("batch_wait", "batch_timeout_micros", 50)
+    assert (found.experiment.value, found.experiment.p50_ms) == ("0", approx(2.2))
+
+
+def test_short_batch_timeout_is_what_batching_is_meant_to_cost(tmp_path):
+    assert host_of(tmp_path, batched(wait=2, rows=8, padded=lambda _: 8, length=lambda _: 20)).diagnoses == ()
+
+
+@pytest.mark.parametrize(("sizes", "predicted"), [((32,), None), ((32, 64), approx(2.2, abs=0.6))])
+def test_padding_predicts_a_latency_only_if_the_trace_shows_what_a_row_costs(tmp_path, sizes, predicted):
+    spans = batched(wait=0.1, rows=1, padded=lambda n: sizes[n % len(sizes)], length=lambda size: 1.5 + size / 2)
+    (found,) = host_of(tmp_path, spans).diagnoses
+    assert (found.code, found.experiment.setting, found.experiment.p50_ms) == ("padding", found.subject, predicted)
+    assert found.experiment.value.startswith("1,32")
+
+
+def test_pool_of_one_thread_with_a_queue_is_saturated(tmp_path):
+    spans = []
+    for index in range(60):
+        whole, *ran = request(index + 1, index * 4, MODEL, wait=40, client=index % 12)
+        spans += [whole, *(each._replace(track="tf_Compute/0") for each in ran)]
+    host = host_of(tmp_path, spans)
+    assert told(host) == [("saturated", "high")]
+    assert "--tensorflow_inter_op_parallelism" in host.diagnoses[0].advice
+
+
+def test_top_makes_the_lists_longer(tmp_path):
+    path = write(tmp_path, served(lambda _: {f"op_{index}": 0.02 for index in range(120)}, count=12))
+    usual, longer = (report(path, top=top).hosts[0] for top in (0, 110))
+    assert (len(usual.ops), len(usual.slowest), len(longer.ops), len(longer.slowest)) == (100, 5, 110, 12)
