@@ -48,7 +48,7 @@ def idle_and_prompt(spool, logs):
         data, delays = b"".join(spools.repeated(harness.small_trace(), 5_000_000)), []
         for number in range(60):
             key = f"plugins/profile/prompt{number}/h.xplane.pb"
-            put(spool, key, data, age=0)
+            put(spool, key, data)
             closed = time.perf_counter()
             wait_until((logs / key).exists, interval=0.002)
             delays.append((time.perf_counter() - closed) * 1000)

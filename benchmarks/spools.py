@@ -17,7 +17,6 @@ def one_big_run(spool, size):
     path = put(spool, "plugins/profile/big/h.xplane.pb", b"")
     with path.open("wb") as file:
         file.writelines(repeated(harness.large_trace(), size))
-    os.utime(path, (1e9, 1e9))
     os.sync()
     return path
 

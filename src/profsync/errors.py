@@ -47,6 +47,7 @@ class Code(str, Enum):
     TRUNCATED = "truncated"
     DAMAGED = "damaged"
     NOT_A_TRACE = "not_a_trace"
+    HIDDEN_PLANES = "hidden_planes"
     OUT_OF_MEMORY = "out_of_memory"
     VIEWER_FAILED = "viewer_failed"
     SLOWER_THAN_BASE = "slower_than_base"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import Run
-from profsync.logdir.parcel import Item, Parcel
-from profsync.logdir.publish import RunFolder
+from profsync.logdir.publish import RunFolder, write_now
 from profsync.logdir.receipts import Receipt
 from profsync.store.folder import FolderStore
 from tests.support.folders import RUN, put
@@ -22,10 +22,11 @@ def publish(tmp_path):
 
     def publish(store, contents, *, origin="a", derived=()):
         items = [
-            Item.of_file(put(tmp_path, f"source/{next(numbers)}", data), suffix, derived=suffix in derived)
+            SourceFile.of_file(put(tmp_path, f"source/{next(numbers)}", data), suffix, derived=suffix in derived)
             for suffix, data in contents.items()
         ]
-        return RunFolder(store, Run("", "run")).publish(Parcel("h", tuple(items), Receipt(origin=origin, time="t")))
+        files = HostFiles("h", tuple(items), Receipt(origin=origin, time="t"))
+        return write_now(store, RunFolder(store, Run("", "run")).publish(files))
 
     return publish
 

@@ -1,6 +1,8 @@
+from profsync.shipping.deliver import Formats
+from profsync.shipping.imports import import_files
 from tests.support.folders import RUN, files, put, receipt, snapshot
 from tests.support.processes import run_profsync
-from tests.support.traces import XSpace, trace_json_bytes, xplane_bytes
+from tests.support.traces import XSpace, trace_json_bytes, trace_json_gz_bytes, xplane_bytes
 
 
 def test_each_file_becomes_a_host_and_its_original_is_kept(tmp_path, logs):
@@ -37,3 +39,11 @@ def test_bad_files_leave_nothing_behind_and_stop_no_other(tmp_path, logs):
     assert not logs.exists()
     run_profsync("import", *bad, put(tmp_path, "h.pb", xplane_bytes()), "--logdir", logs, "--name", "run", status=7)
     assert files(logs) == [f"{RUN}/h.profsync.json", f"{RUN}/h.xplane.pb"]
+
+
+def test_a_raised_limit_holds_for_the_packed_original_too(tmp_path, logs, monkeypatch):
+    given = put(tmp_path, "h.json.gz", trace_json_gz_bytes(50))
+    monkeypatch.setitem(Formats.__init__.__kwdefaults__, "max_json_bytes", 100)
+    assert import_files([given], logs, name="run", max_json_bytes=100).error.code == "limit_exceeded"
+    assert import_files([given], logs, name="run", max_json_bytes=10**6).error is None
+    assert (logs / RUN / "h.source.json.gz").read_bytes() == given.read_bytes()

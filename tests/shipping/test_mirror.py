@@ -4,7 +4,7 @@ import obstore
 import pytest
 
 import profsync
-from profsync.shipping.importing import import_files
+from profsync.shipping.imports import import_files
 from tests.support.folders import RUN, files, is_shipped, put, receipt
 from tests.support.processes import PROFSYNC, run_profsync
 from tests.support.standins import FaultyProxy

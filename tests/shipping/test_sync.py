@@ -3,16 +3,30 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import profsync
 from profsync import Code
-from tests.support.folders import RUN, files, put, receipt, small_disk, snapshot
+from tests.support.folders import RUN, files, is_shipped, put, receipt, small_disk, snapshot
 from tests.support.processes import run_profsync
-from tests.support.traces import spans_in_json, spans_in_xplane, trace_json_bytes, trace_json_gz_bytes, xplane_bytes
+from tests.support.traces import (
+    XSpace,
+    spans_in_json,
+    spans_in_xplane,
+    trace_json_bytes,
+    trace_json_gz_bytes,
+    xplane_bytes,
+)
 
 XPLANE, JSON_GZ = xplane_bytes(3), trace_json_gz_bytes(4)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    """test_queue.py tests the waits themselves."""
+    monkeypatch.setattr("profsync.shipping.queue.QUIET_IF_CUT", 1.0)
 
 
 def data_files(logs):
@@ -90,6 +104,7 @@ def test_caches_temporary_files_symlinks_and_running_captures_are_left_out(spool
         "cache_version.txt",
         "m.hlo_proto.pb",
         "g.xplane.pb.tmp",
+        "g.xplane.pb.tmp.4242_1798189509000000",
     ):
         put(spool, f"{RUN}/{name}", XPLANE)
     put(spool, "checkpoint.bin", b"not a profile")
@@ -132,8 +147,9 @@ def test_chrome_trace_derives_the_reverse(spool, logs):
 def test_a_bad_file_is_reported_holds_up_no_other_and_stays_in_the_source(spool, logs, name, data, code):
     bad = put(spool, f"{RUN}/{name}", data)
     put(spool, f"{RUN}/h.xplane.pb", XPLANE)
-    result = run_profsync("sync", spool, logs, "--remove-shipped", "--json", status=7).json
-    assert [(failed["path"], failed["error"]["code"]) for failed in result["failed"]] == [(str(bad), code)]
+    result = profsync.sync(spool, logs, remove_shipped=True)
+    assert [(failed.path, failed.error.code) for failed in result.failed] == [(str(bad), code)]
+    assert result.error.code.exit_status == 7
     assert files(logs) == [f"{RUN}/h.profsync.json", f"{RUN}/h.xplane.pb"]
     assert files(spool) == [f"{RUN}/{name}"]
 
@@ -163,7 +179,7 @@ def test_an_idle_workers_xplane_is_not_shipped_as_a_blank_tab(spool, logs):
 
 @pytest.mark.parametrize("name", ["h.xplane.pb", "h.unknown.bin"])
 def test_a_growing_file_waits_until_it_is_whole(spool, logs, name):
-    path = put(spool, f"{RUN}/{name}", XPLANE[:10], age=0)
+    path = put(spool, f"{RUN}/{name}", XPLANE[:10])
 
     def grow():
         for at in range(10, len(XPLANE), 30):
@@ -268,6 +284,62 @@ def test_a_file_that_differs_from_the_receipt_beside_it_fails_alone_and_is_not_r
     assert data_files(spool) == [f"{RUN}/h.tool.bin"]
 
 
-def test_an_xplane_whose_events_viewers_hide_is_shipped_with_a_warning(spool, logs):
-    put(spool, f"{RUN}/h.xplane.pb", xplane_bytes(plane="/job:worker"))
-    assert "profsync import" in profsync.sync(spool, logs).warnings[0]
+def test_an_xplane_whose_only_plane_viewers_hide_is_no_success_and_one_hidden_among_others_is_a_warning(spool, logs):
+    hidden = xplane_bytes(plane="/job:worker")
+    put(spool, f"{RUN}/h.xplane.pb", hidden)
+    assert (profsync.sync(spool, logs).error.code, logs.exists()) == (Code.HIDDEN_PLANES, False)
+    put(spool, f"{RUN}/h.xplane.pb", XPLANE + hidden)
+    result = profsync.sync(spool, logs)
+    assert (result.error, "profsync import" in result.warnings[0]) == (None, True)
+
+
+def test_an_xplane_that_report_calls_damaged_is_no_success(spool, logs):
+    space = XSpace.FromString(XPLANE)
+    event = space.planes[0].lines[0].events[1].SerializeToString()
+    path = put(spool, f"{RUN}/h.xplane.pb", XPLANE.replace(event, b"\xff" * len(event)))
+    with pytest.raises(profsync.TraceError) as caught:
+        profsync.report(path)
+    assert caught.value.code is profsync.sync(spool, logs).error.code is Code.DAMAGED
+    assert not logs.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skew", [3600, -3600])
+def test_a_growing_trace_is_not_removed_whatever_its_writers_clock_says(spool, logs, skew):
+    event = b'{"ph": "X", "name": "a", "pid": 1, "tid": 1, "ts": 1, "dur": 1}'
+    path = put(spool, f"{RUN}/h.trace.json", b"[" + event, age=skew)
+    with path.open("ab", buffering=0) as file, ThreadPoolExecutor() as pool:
+        result = pool.submit(profsync.sync, spool, logs, remove_shipped=True)
+        for piece in [b"," + event] * 9 + [b"]"]:
+            time.sleep(0.1)  # The slow writer is what is tested.
+            file.write(piece)
+            os.utime(file.fileno(), (time.time() - skew,) * 2)
+    assert (result.result().error, files(spool), receipt(logs, "h")["events"]) == (None, [], 10)
+
+
+@pytest.mark.parametrize("name", ["w.pt.trace.json", "w.trace.json"])
+def test_chrome_trace_is_also_derived_from_json_of_another_name(spool, logs, name):
+    put(spool, f"{RUN}/{name}", trace_json_bytes(4))
+    (host,) = profsync.sync(spool, logs, chrome_trace=True).shipped
+    assert sorted(host.files) == sorted([name, "w.trace.json.gz", "w.xplane.pb"])
+    assert len(spans_in_json((logs / RUN / "w.trace.json.gz").read_bytes())) == 4
+
+
+def test_json_that_only_converting_finds_broken_leaves_no_run(spool, logs):
+    broken = put(spool, f"{RUN}/h.trace.json.gz", gzip.compress(trace_json_bytes().replace(b'"dur":', b"dur", 1)))
+    result = profsync.sync(spool, logs, remove_shipped=True)
+    assert (result.shipped, result.error.code, str(broken) in result.error.message) == ((), Code.DAMAGED, True)
+    assert (broken.exists(), (logs / RUN).exists()) == (True, False)
+    assert (profsync.sync(spool, spool).error.code, broken.exists()) == (Code.PARTIAL, True)
+
+
+def test_many_small_runs_share_their_syncs_and_a_bad_one_fails_alone(spool, logs):
+    for number in range(60):
+        put(spool, f"plugins/profile/run{number}/h.xplane.pb", xplane_bytes(number + 1))
+    put(logs, "plugins/profile/run7", b"a file in the way")
+    result = profsync.sync(spool, logs)
+    assert (len(result.shipped), ["run7" in failed.path for failed in result.failed]) == (59, [True])
+    for number in set(range(60)) - {7}:
+        run = f"plugins/profile/run{number}"
+        assert files(logs / run) == ["h.profsync.json", "h.xplane.pb"]
+        assert (is_shipped(logs, "h", run=run), receipt(logs, "h", run)["events"]) == (True, number + 1)

@@ -34,7 +34,7 @@ def metric(sidecar, name):
 def test_events_wake_the_scan_and_the_spool_is_left_alone(spool, logs, start_sidecar):
     sidecar = start_sidecar(spool, logs, "--scan-every", "1h")
     sidecar.wait_until(lambda: status(sidecar)["spool"]["last_scan"])
-    put(spool, f"plugins/profile/{RUN}/h:8500.trace.json.gz", trace_json_gz_bytes(), age=0)
+    put(spool, f"plugins/profile/{RUN}/h:8500.trace.json.gz", trace_json_gz_bytes())
     sidecar.wait_until(lambda: is_shipped(logs, "h_8500"), timeout=30)
     assert files(spool) == [f"plugins/profile/{RUN}/h:8500.trace.json.gz"]
 
@@ -90,7 +90,7 @@ def test_a_file_that_is_still_open_is_not_removed_though_it_looks_whole(spool, l
     with (spool / RUN / "h.xplane.pb").open("wb", buffering=0) as file:
         file.write(XPLANE)
         sidecar.wait_until(lambda: is_shipped(logs, "h"))
-        later = put(spool, f"{RUN}/later.xplane.pb", XPLANE, age=0)
+        later = put(spool, f"{RUN}/later.xplane.pb", XPLANE)
         sidecar.wait_until(lambda: not later.exists())
         file.write(XPLANE)
     sidecar.wait_until(lambda: not files(spool))
@@ -165,7 +165,7 @@ def test_near_its_cap_the_spool_refuses_captures_and_past_it_drops_the_oldest(sp
     sidecar.wait_until(lambda: status(sidecar)["spool"]["bytes"])
     refusal = sidecar.http.post("/v1/captures")
     assert (refusal.status_code, refusal.json()["code"]) == (507, "spool_full")
-    put(spool, f"{RUN}/new.xplane.pb", BIG, age=0)
+    put(spool, f"{RUN}/new.xplane.pb", BIG)
     sidecar.wait_until(lambda: metric(sidecar, "profsync_dropped_files_total") == 2)
     assert files(spool) == [f"{RUN}/new.xplane.pb"]
     sidecar.wait_for_log(f"dropped {spool}/{RUN}/old.xplane.pb")
@@ -238,7 +238,7 @@ def test_sync_watch_ships_into_a_logdir_inside_its_source_until_it_is_stopped(sp
     flags = ["--watch", "--remove-shipped", "--scan-every", "1h"]
     watcher = start_process([*PROFSYNC, "sync", tmp_path / "alias", spool / "logs", *flags])
     watcher.wait_for_log("watching")
-    put(spool, f"{RUN}/h.xplane.pb", XPLANE, age=0)
+    put(spool, f"{RUN}/h.xplane.pb", XPLANE)
     watcher.wait_until(lambda: files(spool) == [f"logs/{RUN}/h.profsync.json", f"logs/{RUN}/h.xplane.pb"])
     assert watcher.stop() == 0
 

@@ -12,8 +12,8 @@ from tests.support import environments
 RUN = "plugins/profile/run"
 
 
-def put(root, key, data, *, age=60):
-    """Write a file that has stood still for `age` seconds, so that nothing waits for it to settle."""
+def put(root, key, data, *, age=0):
+    """Write a file. `age` sets its modification time back, by seconds."""
     path = Path(root, key)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)

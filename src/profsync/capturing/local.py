@@ -13,11 +13,11 @@ from profsync.capturing.control import Control, Start
 from profsync.capturing.hunt import NoSlowRequest, examine_here, take
 from profsync.capturing.record import Recorder, Recording, checked_trace
 from profsync.errors import CaptureError, Code, ProfsyncError, problem_of
+from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import XPLANE, Run
-from profsync.logdir.parcel import Item, Parcel
 from profsync.names import command_line
 from profsync.results import HostResult
-from profsync.shipping.deliver import Delivery, Policy, deliver
+from profsync.shipping.deliver import Delivery, Formats, deliver
 from profsync.store.base import Store
 from profsync.threads import in_background
 
@@ -51,10 +51,11 @@ class LocalCapture:
 
     def _publish(self, recording: Recording, control: Control) -> HostResult:
         folder, host, chrome_trace = recording.folder, recorded_host(recording), self.recorder.request.chrome_trace
-        policy = Policy(chrome_trace=chrome_trace, count_up_to=limits.XPLANE_BYTES)
+        run, formats = Run("", folder.intent.run), Formats(chrome_trace=chrome_trace)
         try:
             control.raise_if_cancelled()
-            host = published_host(host, deliver_recording(recording, self.logdir, policy), self.logdir)
+            delivery = deliver(self.logdir, run, files_of(recording), formats, lambda: control.leave_by is not None)
+            host = published_host(host, delivery, self.logdir)
         except (ProfsyncError, OSError) as error:
             problem = problem_of(error)
             if problem.code is Code.CANCELLED:
@@ -78,13 +79,16 @@ def _import_findings() -> None:
     importlib.import_module("profsync.analysis.findings")
 
 
-def deliver_recording(recording: Recording, logdir: Store, policy: Policy) -> Delivery:
+def raise_if_gone(recording: Recording) -> None:
     if not recording.trace.exists():
         message = f"{recording.trace} was removed from the spool before the logdir took it"
         raise CaptureError(Code.SPOOL_FULL, message, "see that nothing else empties the spool, or raise --spool-cap")
-    intent = recording.folder.intent
-    items = tuple(Item.of_file(path, suffix) for suffix, path in recording.folder.files().items())
-    return deliver(logdir, Run("", intent.run), Parcel(intent.host, items, intent.about), policy)
+
+
+def files_of(recording: Recording) -> HostFiles:
+    raise_if_gone(recording)
+    files = tuple(SourceFile.of_file(path, suffix) for suffix, path in recording.folder.files().items())
+    return HostFiles(recording.folder.intent.host, files, recording.folder.intent.about)
 
 
 def recorded_host(recording: Recording) -> HostResult:

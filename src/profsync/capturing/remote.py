@@ -22,11 +22,11 @@ from profsync.capturing.local import published_host, with_findings
 from profsync.capturing.request import CaptureRequest
 from profsync.errors import CaptureError, Code, Problem, UsageError
 from profsync.logdir import receipts
+from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import RECEIPT, XPLANE, Run
-from profsync.logdir.parcel import Item, Parcel
 from profsync.logdir.receipts import Receipt
 from profsync.results import CaptureResult, HostResult
-from profsync.shipping.deliver import Policy, deliver
+from profsync.shipping.deliver import Formats, deliver
 from profsync.store.base import Store
 
 _LEASE_MS = 15_000  # A hunt that no one has asked about for this long is cancelled: its command was killed.
@@ -199,10 +199,10 @@ class RemoteCapture:
             items, traces = [], []
             for number, file in enumerate(host.files):
                 path, record = self.client.download(run, file, Path(scratch, f"{number}-{file}")), about.files.get(file)
-                items.append(Item.of_file(path, file.removeprefix(name), derived=bool(record and record.derived)))
+                items.append(SourceFile.of_file(path, file.removeprefix(name), derived=bool(record and record.derived)))
                 items[-1].sha256 = record.sha256 if record else None
                 traces += [path] if file.endswith(XPLANE) else []
-            policy = Policy(chrome_trace=self.request.chrome_trace, count_up_to=limits.XPLANE_BYTES)
-            delivery = deliver(logdir, Run("", run), Parcel(name, tuple(items), about), policy)
+            formats = Formats(chrome_trace=self.request.chrome_trace)
+            delivery = deliver(logdir, Run("", run), HostFiles(name, tuple(items), about), formats)
             host = published_host(host, delivery, logdir)
             return with_findings(host, traces[0]) if traces and self.with_findings else host

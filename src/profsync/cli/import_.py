@@ -9,7 +9,7 @@ from profsync import names
 from profsync.cli import options, output
 from profsync.cli.sync import render
 from profsync.logdir.location import DEFAULT_LOGDIR
-from profsync.shipping.importing import import_files
+from profsync.shipping.imports import import_files
 from profsync.units import parse_size
 
 

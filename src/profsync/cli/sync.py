@@ -8,7 +8,7 @@ from profsync.cli import options, output
 from profsync.errors import UsageError
 from profsync.names import command_line
 from profsync.results import SyncResult
-from profsync.shipping.sync import sync
+from profsync.shipping.sync import sync, watching
 from profsync.units import format_count, format_size, parse_size, parse_time
 
 _MOST_LINES = 50
@@ -45,7 +45,6 @@ def command(
         )
 
     from profsync.cli import lifetime
-    from profsync.shipping.watch import watching
 
     ending = lifetime.until_signalled()
     lifetime.start_logging(log_format)

@@ -15,9 +15,8 @@ from profsync.logdir.layout import TRACES, XPLANE, trace_link
 from profsync.logdir.location import is_url, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.results import SyncResult
-from profsync.shipping.scan import Source
-from profsync.shipping.sync import sync
-from profsync.shipping.watch import watching
+from profsync.shipping.sync import sync, watching
+from profsync.spool.scan import Source
 from profsync.store.base import Store
 from profsync.store.folder import FolderStore
 from profsync.units import parse_size
@@ -69,7 +68,7 @@ def _viewable(source: str, max_json_bytes: int, stack: ExitStack) -> Path:
     copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="profsync-view-")))
     with output.progress("preparing a copy for TensorBoard") as update:
         if is_file:
-            from profsync.shipping.importing import import_files
+            from profsync.shipping.imports import import_files
 
             result = import_files([Path(source)], copy, max_json_bytes=max_json_bytes, progress=update)
         else:
@@ -84,12 +83,12 @@ def _viewable(source: str, max_json_bytes: int, stack: ExitStack) -> Path:
 def _needs_mending(store: Store) -> bool:
     """Is there a trace that TensorBoard would not show as it lies, and that was not mended in place?"""
     wanted, shown = set(), set()
-    for _, bundles in Source(store).scan(lambda folder, error: None):
-        for bundle in bundles:
-            if not bundle.files.keys().isdisjoint(TRACES):
-                wanted.add((bundle.run, bundle.host))
-            if bundle.folder == bundle.run.folder and XPLANE in bundle.files:
-                shown.add((bundle.run, bundle.host))
+    for _, hosts in Source(store).scan(lambda folder, error: None):
+        for found in hosts:
+            if not found.files.keys().isdisjoint(TRACES):
+                wanted.add((found.run, found.host))
+            if found.folder == found.run.folder and XPLANE in found.files:
+                shown.add((found.run, found.host))
     return not wanted <= shown
 
 

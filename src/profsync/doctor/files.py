@@ -14,7 +14,7 @@ from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, TRACES, XPLANE,
 from profsync.names import command_line
 from profsync.results import Diagnosis
 from profsync.shipping.check import check
-from profsync.shipping.scan import Bundle, Source
+from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Entry, Store
 from profsync.units import format_count
 
@@ -31,18 +31,18 @@ class Files:
 
     def examine(self) -> Iterator[str | Diagnosis]:
         unreadable: list[LogdirError] = []
-        found = [b for _, bundles in Source(self._store).scan(lambda _, e: unreadable.append(e)) for b in bundles]
+        everywhere = [b for _, hosts in Source(self._store).scan(lambda _, e: unreadable.append(e)) for b in hosts]
         yield from (Diagnosis.of(error.problem) for error in unreadable)
-        placed = {(bundle.run, bundle.host): bundle for bundle in found if bundle.folder == bundle.run.folder}
+        placed = {(found.run, found.host): found for found in everywhere if found.folder == found.run.folder}
         # A host's files can lie in two places, or under two spellings.
         suffixes: defaultdict[tuple[Run, str], set[str]] = defaultdict(set)
-        for bundle in found:
-            suffixes[bundle.run, bundle.host] |= bundle.files.keys()
-        in_runs = [bundle for bundle in found if bundle.folder == bundle.run.folder]
+        for found in everywhere:
+            suffixes[found.run, found.host] |= found.files.keys()
+        in_runs = [found for found in everywhere if found.folder == found.run.folder]
         diagnoses = [
-            *(d for bundle in found if bundle.folder != bundle.run.folder for d in self._misplaced(bundle, placed)),
-            *(d for bundle in in_runs for d in self._host(bundle, suffixes[bundle.run, bundle.host])),
-            *(d for folder in dict.fromkeys(bundle.folder for bundle in placed.values()) for d in self._caches(folder)),
+            *(d for found in everywhere if found.folder != found.run.folder for d in self._misplaced(found, placed)),
+            *(d for found in in_runs for d in self._host(found, suffixes[found.run, found.host])),
+            *(d for folder in dict.fromkeys(found.folder for found in placed.values()) for d in self._caches(folder)),
         ]
         yield from diagnoses
         traced = any(not kinds.isdisjoint(TRACES) for kinds in suffixes.values())
@@ -60,20 +60,20 @@ class Files:
     def _path(self, key: str) -> str:
         return join(self._store.location, key)
 
-    def _misplaced(self, bundle: Bundle, placed: dict[tuple[Run, str], Bundle]) -> Iterator[Diagnosis]:
-        copy = placed.get((bundle.run, bundle.host))
-        if copy and bundle.files.keys() <= copy.files.keys():
+    def _misplaced(self, found: FoundHost, placed: dict[tuple[Run, str], FoundHost]) -> Iterator[Diagnosis]:
+        copy = placed.get((found.run, found.host))
+        if copy and found.files.keys() <= copy.files.keys():
             return  # It was mended in place, which removes nothing.
-        where = self._path(next(iter(bundle.files.values())).key)
-        if f"{PROFILE}/{PROFILE}/" in bundle.folder:
+        where = self._path(next(iter(found.files.values())).key)
+        if f"{PROFILE}/{PROFILE}/" in found.folder:
             yield Diagnosis("doubled_path", f"{where} is under {PROFILE} twice, where no viewer looks", self._mend)
-        elif bundle.folder and layout.run_in(bundle.folder) is None:
+        elif found.folder and layout.run_in(found.folder) is None:
             yield Diagnosis("missing_plugins_profile", f"{where} is not under {PROFILE}/RUN", self._mend)
         else:
             yield Diagnosis("loose_file", f"{where} lies loose, and not in a run", self._mend)
 
-    def _host(self, bundle: Bundle, anywhere: set[str]) -> Iterator[Diagnosis]:
-        files, who = bundle.files, f"{bundle.name} in the run {bundle.run.label}"
+    def _host(self, found: FoundHost, anywhere: set[str]) -> Iterator[Diagnosis]:
+        files, who = found.files, f"{found.name} in the run {found.run.label}"
         if anywhere.isdisjoint(TRACES):
             if any(map(layout.known_suffix, (entry.name for entry in files.values()))):
                 message = f"{who} has the worker's reply but no trace, which stayed on the worker's own disk"

@@ -34,7 +34,8 @@ EVENTS_MARKER = "events.out.tfevents.0.profsync.profile-empty"
 
 SHARED_CACHES = (".cached_tools.json", "NO_MODULE.hlo_proto.pb", "ALL_HOSTS.")  # How their names start.
 
-_TEMPORARY = re.compile(r"^\.|\.(tmp|temp|part|partial|swp|crdownload)$|\.tempstate[0-9a-f]+$|~$", re.IGNORECASE)
+# TensorFlow writes NAME.tempstateHEX, and XLA NAME.tmp.PID_TIME.
+_TEMPORARY = re.compile(r"(?i)^\.|\.(tmp|temp|part|partial|swp|crdownload|tempstate[0-9a-f]+|tmp\.[\d_]+)$|~$")
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

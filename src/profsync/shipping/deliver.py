@@ -1,231 +1,271 @@
-"""The path that every trace takes into a logdir: check, derive what is missing, publish."""
+"""The path that every trace takes into a logdir: check, plan, publish the originals, derive."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from profsync import limits
 from profsync.child import ChildRunner, time_for
-from profsync.errors import Code, Problem, ProfsyncError, TraceError, problem_of
+from profsync.errors import Code, LogdirError, Problem, ProfsyncError, TraceError, problem_of
 from profsync.logdir import tombstones
-from profsync.logdir.layout import CHROME, JSON_TRACES, XPLANE, Run
-from profsync.logdir.parcel import Item, Parcel
-from profsync.logdir.publish import Placement, RunFolder, holding
+from profsync.logdir.hostfiles import HostFiles, SourceFile
+from profsync.logdir.layout import CHROME, JSON_TRACES, TRACES, XPLANE, Run
+from profsync.logdir.publish import Placement, Plan, RunFolder, Writing, write_now
 from profsync.results import ConvertResult
-from profsync.shipping.check import check, is_doubtful
+from profsync.shipping.check import CONTENT_CODES, check
 from profsync.store.base import Store
 
-# What is wrong with the file itself. Trying again is pointless until it changes.
-CONTENT_CODES = (Code.TRUNCATED, Code.DAMAGED, Code.NOT_A_TRACE, Code.LIMIT_EXCEEDED, Code.NO_EVENTS)
-
-_MAX_ATTEMPTS = 2
+_MOST_ATTEMPTS = 2
 # A smaller file cannot exhaust a container, so an unrelated kill must not count against it.
 _RISKY_BYTES = 256 * limits.KIB
+_CONVERTER_DIED = (Code.OUT_OF_MEMORY, Code.TIMED_OUT, Code.INTERNAL)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
-    """How to deliver. With a `child`, deriving runs in a child process."""
+class Formats:
+    """What is derived besides an XPlane, and how. Without a `child`, converting runs in this process."""
 
-    derive: bool = True
     chrome_trace: bool = False
-    child: ChildRunner | None = None
     max_json_bytes: int = limits.JSON_BYTES
-    count_up_to: int = 8 * limits.MIB
-    skip_pruned: bool = False
-    reread: bool = False  # Check even the files that the logdir seems to have.
-    dry_run: bool = False
+    child: ChildRunner | None = None
 
 
-@dataclass
-class Delivery:
-    """What became of a parcel. `rejected` is by suffix. `underived` means that a file is still to be derived.
-
-    `held` is the suffix of a trace that was left out until deriving shows whether it can be read.
-    """
-
-    placement: Placement | None = None
-    pruned: bool = False
-    rejected: dict[str, Problem] = field(default_factory=dict)
-    underived: bool = False
-    held: str | None = None
-    derive_error: Problem | None = None
-    warnings: tuple[str, ...] = ()
-
-
-def deliver(logdir: Store, run: Run, parcel: Parcel, policy: Policy) -> Delivery:
-    """Publish the parcel's good files. Raises ProfsyncError only if the logdir or the source fails."""
-    delivery = Delivery()
-    with _Scratch() as scratch:
-        with holding(logdir, run, parcel.host) as folder:
-            known = folder.recognise(parcel)
-            parcel = _checked(parcel, known, policy, scratch, delivery)
-            if not parcel.items:
-                return delivery
-            if policy.skip_pruned and not known and _was_pruned(folder, parcel):
-                delivery.pruned = True
-                return delivery
-            planned = folder.publish(parcel, dry_run=True)
-            wanted = _missing(folder, planned, parcel, policy)
-            if not wanted or policy.dry_run:
-                delivery.placement = planned if policy.dry_run else folder.publish(parcel)
-                return delivery
-            original, suffix = wanted
-            unproven = suffix == XPLANE and original in planned.written
-            if not policy.derive:
-                delivery.underived = True
-                # A bigger file goes first whatever it holds, since its attempts are counted in its receipt.
-                may_wait = unproven and original.size <= _RISKY_BYTES
-                if may_wait and is_doubtful(original.fetch(scratch)):
-                    delivery.held, parcel = original.suffix, _without(parcel, original)
-                delivery.placement = folder.publish(parcel) if parcel.items else None
-                return delivery
-            copy = folder.files.get(planned.host + original.suffix)
-            if copy and not logdir.remote and original not in planned.written:
-                original = Item(logdir, copy, original.suffix)  # Saves a second download from a bucket.
-
-        attempts = _Attempts(logdir, run, parcel.host, planned, original, policy)
+def deliver(
+    logdir: Store, run: Run, files: HostFiles, formats: Formats, cancelled: Callable[[], bool] = lambda: False
+) -> Delivery:
+    """Take every step, once, for a capture or an import. If this raises, what it wrote has been taken back."""
+    with closing(Delivery(logdir, run, files, formats, cancelled)) as delivery:
         try:
-            path = original.fetch(scratch)
-            result = attempts.run(lambda: _convert(path, scratch() / f"derived{suffix}", policy))
-            derived = Item.of_file(Path(result.output), suffix, derived=True)
-            about = replace(parcel.about, events=result.events if suffix == XPLANE else parcel.about.events)
-            parcel = Parcel(parcel.host, (*parcel.items, derived), about)
-            delivery.warnings += result.warnings
-        except ProfsyncError as error:
-            if error.code in CONTENT_CODES and unproven:
-                delivery.rejected[original.suffix] = error.problem
-                parcel = _without(parcel, original)
-            elif error.code in (Code.IO_ERROR, Code.LOGDIR_UNAVAILABLE, Code.LOGDIR_UNSAFE, Code.DRAINING, Code.BUSY):
-                raise
-            else:
-                delivery.derive_error = error.problem
-        if parcel.items:
-            with holding(logdir, run, parcel.host) as folder:
-                delivery.placement = folder.publish(parcel)
+            delivery.recognise(files)
+            delivery.check(count_up_to=limits.XPLANE_BYTES)
+            delivery.plan()
+            write_now(logdir, delivery.publish())
+            delivery.derive()
+            delivery.withdraw_unless_wanted()
+        except BaseException:
+            with suppress(LogdirError):
+                delivery.withdraw()
+            raise
     return delivery
 
 
-def _without(parcel: Parcel, unwanted: Item) -> Parcel:
-    return replace(parcel, items=tuple(item for item in parcel.items if item is not unwanted))
+class Delivery:
+    """One host's way into a logdir. After a failure the steps can be taken again, from `recognise`.
 
+    `placement` is None while the logdir has nothing of the host. `rejected` holds the bad files, by suffix.
+    `derive_error` says why a format is missing though its original is published.
+    """
 
-class _Scratch:
-    """A temporary folder that is made only if someone asks for it."""
+    def __init__(
+        self, logdir: Store, run: Run, files: HostFiles, formats: Formats, cancelled: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.run = run
+        self.placement: Placement | None = None
+        self.rejected: dict[str, Problem] = {}
+        self.derive_error: Problem | None = None
+        self.warnings: tuple[str, ...] = ()
+        self._logdir = logdir
+        self._good = files
+        self._formats = formats
+        self._cancelled = cancelled
+        self._folder: RunFolder | None = None
+        self._known: set[str] = set()
+        self._plan: Plan | None = None
+        self._written: dict[str, SourceFile] = {}
+        self._is_resumed = False
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
-    def __init__(self) -> None:
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+    @property
+    def has_written(self) -> bool:
+        return bool(self._folder and self._folder.created)
 
-    def __call__(self) -> Path:
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix=".profsync-")
-        return Path(self._folder.name)
+    def is_cancelled(self) -> bool:
+        return self._cancelled() and not self._is_resumed  # What an earlier process published stays.
 
-    def __enter__(self) -> _Scratch:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def recognise(self, files: HostFiles) -> bool:
+        """Learn which of the files the logdir has, without reading any. Return whether that is all of them."""
+        is_first = self._folder is None
         if self._folder:
-            self._folder.cleanup()
+            self._folder.refresh()
+        else:
+            self._folder = RunFolder(self._logdir, self.run, files.host)
+        self._good, self._known, self.rejected = files, self._folder.recognise(files), {}
+        self._is_resumed |= is_first and bool(self._known)
+        return len(self._known) == len(files.files)
 
+    def forget_known(self) -> None:
+        """Have `check` read every file."""
+        self._known = set()
 
-def _checked(parcel: Parcel, known: set[str], policy: Policy, scratch: _Scratch, delivery: Delivery) -> Parcel:
-    """Return the parcel without its bad files, which are noted in the delivery."""
-    events = parcel.about.events
-    for item in parcel.items:
-        if item.suffix in known and not policy.reread:
-            continue
-        path = None
-        try:
-            path = item.fetch(scratch)
-            summary = check(path, item.suffix, count_up_to=policy.count_up_to, max_json_bytes=policy.max_json_bytes)
-            item.verify()
-            if summary and summary.events is not None:
-                events = summary.events
-            if summary and not summary.fit_for_viewers:
-                delivery.warnings += (
-                    f"{item.source} has planes that viewers hide or fail on; `profsync import` mends a copy",
-                )
-        except TraceError as error:
-            message = error.message.replace(str(path), item.source) if path else error.message
-            delivery.rejected[item.suffix] = replace(error.problem, message=message)
-        except OSError as error:
-            delivery.rejected[item.suffix] = problem_of(error)
-    good = tuple(item for item in parcel.items if item.suffix not in delivery.rejected)
-    return Parcel(parcel.host, good, replace(parcel.about, events=events))
-
-
-def _was_pruned(folder: RunFolder, parcel: Parcel) -> bool:
-    digests = tombstones.pruned_digests(folder.store, folder.run)
-    return bool(digests) and all(item.digest() in digests for item in parcel.items if not item.derived)
-
-
-def _missing(folder: RunFolder, planned: Placement, parcel: Parcel, policy: Policy) -> tuple[Item, str] | None:
-    """Return the item to derive from and the suffix to derive, if the host lacks a format."""
-    items = {item.suffix: item for item in parcel.items}
-
-    def has(suffix: str) -> bool:
-        return suffix in items or planned.host + suffix in folder.files.keys() - planned.outdated
-
-    if not has(XPLANE):
-        return next(((items[suffix], XPLANE) for suffix in JSON_TRACES if suffix in items), None)
-    if policy.chrome_trace and XPLANE in items and not has(CHROME):
-        return items[XPLANE], CHROME
-    return None
-
-
-def _convert(source: Path, target: Path, policy: Policy) -> ConvertResult:
-    if policy.child:
-        result: ConvertResult = policy.child.call(
-            "profsync.trace.convert:convert",
-            source,
-            target,
-            timeout=time_for(source.stat().st_size),
-            max_json_bytes=policy.max_json_bytes,
-        )
-        return result
-    from profsync.trace.convert import convert
-
-    return convert(source, target, max_json_bytes=policy.max_json_bytes)
-
-
-@dataclass
-class _Attempts:
-    """Counts, in the receipt, the children that a file has killed. The count outlives the container."""
-
-    logdir: Store
-    target: Run
-    host: str
-    planned: Placement
-    original: Item
-    policy: Policy
-
-    def run(self, convert: Callable[[], ConvertResult]) -> ConvertResult:
-        if self.policy.child is None:
-            return convert()
-        for attempt in range(self.planned.receipt.derive_attempts, _MAX_ATTEMPTS):
-            if self.original.size > _RISKY_BYTES:
-                self._note(attempt + 1)  # Beforehand: running out of memory can kill the whole container.
+    def check(self, *, count_up_to: int) -> None:
+        """Leave out the new files that are not fit for a logdir."""
+        for file in self._good.files:
+            if file.suffix in self._known:
+                continue
+            path = None
             try:
-                result = convert()
-            except (ProfsyncError, OSError) as error:
-                if problem_of(error).code is Code.OUT_OF_MEMORY:
-                    self._note(attempt + 1)
-                    continue
-                self._note(attempt)
-                raise
-            self._note(0)
-            return result
-        raise TraceError(
-            Code.OUT_OF_MEMORY,
-            f"{self.original.source} is set aside: converting it killed the converter twice. The original is shipped",
-            "convert it on a machine with more memory: profsync sync LOGDIR LOGDIR",
-        )
+                path = file.fetch(self._scratch_folder)
+                summary = check(path, file.suffix, count_up_to=count_up_to, max_json_bytes=self._formats.max_json_bytes)
+                file.verify()
+            except (TraceError, OSError) as error:
+                self._reject(file, _about(file, path, problem_of(error)))
+                continue
+            if summary and summary.events is not None:
+                self._good = replace(self._good, about=replace(self._good.about, events=summary.events))
+            if summary and not summary.fit_for_viewers:
+                self._warn([f"{file.source} has planes that viewers hide or fail on; `profsync import` mends a copy"])
 
-    def _note(self, attempts: int) -> None:
-        with holding(self.logdir, self.target, self.host) as folder:
-            receipt = folder.receipt(self.planned.host)
-            if receipt and receipt.derive_attempts != attempts:
-                folder.amend(self.planned.host, replace(receipt, derive_attempts=attempts))
+    def leave_out_pruned(self) -> None:
+        """A spool may still hold what was pruned from the logdir."""
+        originals = [file for file in self._good.files if not file.derived]
+        digests = tombstones.pruned_digests(self._logdir, self.run) if originals and not self._known else None
+        if digests and all(file.digest() in digests for file in originals):
+            self._warn([f"{self.run.label} was pruned, so it is not shipped again; `profsync import` restores it"])
+            self._good = replace(self._good, files=())
+
+    def plan(self) -> None:
+        """Choose the host's name in the run, and what to write. Nothing is written."""
+        assert self._folder
+        plan = self._plan = self._folder.plan(self._good) if self._good.files else None
+        self.placement = Placement(plan.host, plan.old or self._good.about, tuple(plan.writes)) if plan else None
+
+    def publish(self) -> Writing[None]:
+        assert self._folder
+        if self._plan:
+            self._note((yield from self._folder.publish(self._good, self._plan)))
+
+    def missing(self) -> list[tuple[SourceFile, str]]:
+        """The formats that the published host lacks, each as the file to derive it from, and its suffix."""
+        files = {file.suffix: file for file in self._good.files}
+        original = next((files[suffix] for suffix in (XPLANE, *JSON_TRACES) if suffix in files), None)
+        if not (original and self.placement and self._folder):
+            return []
+        wanted = (XPLANE, CHROME) if self._formats.chrome_trace else (XPLANE,)
+        return [(original, suffix) for suffix in wanted if self.placement.host + suffix not in self._folder.files]
+
+    def derive(self) -> None:
+        """Convert and publish what is missing. A trace that proves unreadable is rejected, and taken back."""
+        for original, suffix in self.missing():
+            assert self._folder and self.placement
+            # Reading the logdir's copy spares a bucket's mirror a second download.
+            copy = self._folder.files[self.placement.host + original.suffix]
+            source = original if self._logdir.remote else SourceFile(self._logdir, copy, original.suffix)
+            path = source.fetch(self._scratch_folder)
+            try:
+                result = self._convert(path, self._scratch_folder() / f"derived{suffix}")
+            except ProfsyncError as error:
+                if error.code is not Code.CANCELLED:
+                    self._fail_to_derive(original, suffix, error, _about(original, path, error.problem))
+                return
+            if self._logdir.remote:
+                original.verify()
+            derived = SourceFile.of_file(Path(result.output), suffix, derived=True)
+            about = replace(self._good.about, events=result.events) if suffix == XPLANE else self._good.about
+            self._warn(result.warnings)
+            self._folder.refresh()
+            files = HostFiles(self._good.host, (*self._good.files, derived), about)
+            self._note(write_now(self._logdir, self._folder.publish(files)))
+
+    def withdraw_unless_wanted(self) -> None:
+        """A capture that was cancelled, or that has no trace, leaves no run."""
+        if self.is_cancelled():
+            self.withdraw()
+            raise was_cancelled()
+        if not any(file.suffix in TRACES for file in self._good.files):
+            self.withdraw()
+
+    def withdraw(self) -> None:
+        """Take back every file that this delivery created."""
+        if self._folder:
+            self._folder.withdraw()
+        self.placement = None
+
+    def close(self) -> None:
+        """Remove the downloads and the conversions. The steps can still be taken again."""
+        if self._scratch:
+            self._scratch.cleanup()
+            self._scratch = None
+
+    def _scratch_folder(self) -> Path:
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix=".profsync-")
+        return Path(self._scratch.name)
+
+    def _warn(self, warnings: Iterable[str]) -> None:
+        self.warnings = tuple(dict.fromkeys((*self.warnings, *warnings)))
+
+    def _reject(self, file: SourceFile, problem: Problem) -> None:
+        self.rejected[file.suffix] = problem
+        self._good = replace(self._good, files=tuple(other for other in self._good.files if other is not file))
+
+    def _note(self, placement: Placement) -> None:
+        """Add one step's writes to those of the steps before."""
+        self._written |= {placement.host + file.suffix: file for file in placement.written}
+        written = (file for name, file in self._written.items() if name in placement.receipt.files)
+        self.placement = Placement(placement.host, placement.receipt, tuple(written))
+
+    def _fail_to_derive(self, original: SourceFile, suffix: str, error: ProfsyncError, problem: Problem) -> None:
+        assert self._folder and self.placement
+        host = self.placement.host
+        is_unreadable = error.code in CONTENT_CODES and suffix == XPLANE
+        if is_unreadable and host + original.suffix in self._folder.created:
+            self._folder.withdraw([host + original.suffix])
+            self._reject(original, problem)
+            receipt = self._folder.receipt(host)
+            self.placement = None
+            if receipt and self._good.files:
+                self._note(Placement(host, receipt, ()))
+        elif error.code in CONTENT_CODES:
+            self.derive_error = problem
+        elif error.code in _CONVERTER_DIED:
+            message = f"{original.source} is set aside: {problem.message}. The original is in the logdir"
+            fix = "convert it on a machine with more memory or time: profsync sync LOGDIR LOGDIR"
+            self.derive_error = Problem(error.code, message, fix)
+        else:
+            raise error
+
+    def _convert(self, source: Path, target: Path) -> ConvertResult:
+        child, max_json_bytes = self._formats.child, self._formats.max_json_bytes
+        if child is None:
+            from profsync.trace.convert import convert
+
+            def progress(share: float) -> None:
+                if self.is_cancelled():
+                    raise was_cancelled()
+
+            return convert(source, target, max_json_bytes=max_json_bytes, progress=progress)
+
+        assert self._folder and self.placement
+        host, size = self.placement.host, source.stat().st_size
+        for attempt in range(self.placement.receipt.derive_attempts, _MOST_ATTEMPTS):
+            if size > _RISKY_BYTES:  # Counted beforehand, since running out of memory can kill the whole container.
+                self._folder.note_attempts(host, attempt + 1)
+            try:
+                result: ConvertResult = child.call(
+                    "profsync.trace.convert:convert",
+                    source,
+                    target,
+                    timeout=time_for(size),
+                    cancelled=self.is_cancelled,
+                    max_json_bytes=max_json_bytes,
+                )
+            except (ProfsyncError, OSError) as error:
+                out_of_memory = problem_of(error).code is Code.OUT_OF_MEMORY
+                self._folder.note_attempts(host, attempt + out_of_memory)
+                if not out_of_memory:
+                    raise
+            else:
+                return result
+        raise ProfsyncError(Code.OUT_OF_MEMORY, "converting it ran out of memory twice", "")
+
+
+def was_cancelled() -> ProfsyncError:
+    return ProfsyncError(Code.CANCELLED, "the capture was cancelled, and nothing was kept", "capture again")
+
+
+def _about(file: SourceFile, copy: Path | None, problem: Problem) -> Problem:
+    """Name the user's file, where a problem names the copy that was read."""
+    return replace(problem, message=problem.message.replace(str(copy), file.source)) if copy else problem

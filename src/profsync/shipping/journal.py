@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
 
 from profsync.errors import Code, Problem
-from profsync.logdir.layout import Run
 from profsync.logdir.receipts import timestamp
 from profsync.shipping.deliver import Delivery
 from profsync.units import format_size
@@ -47,27 +47,46 @@ class Journal:
         with self._lock:
             return tuple(self._errors)
 
-    def delivered(self, run: Run, delivery: Delivery) -> None:
+    def delivered(self, delivery: Delivery) -> None:
+        run = delivery.run
         for warning in delivery.warnings:
             log.warning("%s", warning)
         if (placement := delivery.placement) and placement.written:
-            size = sum(item.size for item in placement.written)
+            size = sum(file.size for file in placement.written)
             self.count("shipped_files", len(placement.written))
             self.count("shipped_bytes", size)
-            names = ", ".join(placement.host + item.suffix for item in placement.written)
+            names = ", ".join(placement.host + file.suffix for file in placement.written)
             fields = {"run": run.label, "host": placement.host, "bytes": size}
             log.info("shipped %s to the run %s (%s)", names, run.label, format_size(size), extra={"fields": fields})
 
-    def not_removed(self, explanation: str) -> None:
-        self.error(Problem(Code.IO_ERROR, explanation, "until then, the spool grows"), topic="remove")
+    def failed(self, path: str, problem: Problem) -> None:
+        """A try at shipping has failed, through no fault of the files."""
+        self.count("shipping_errors")
+        self.error(problem, topic=problem.code.value)
+
+    def bad_file(self, path: str, problem: Problem) -> None:
+        self.count("bad_files")
+        self.error(problem)
+
+    def removed(self, path: str) -> None:
+        log.debug("removed %s", path)
+
+    def not_removed(self, problem: Problem) -> None:
+        self.error(
+            Problem(Code.IO_ERROR, problem.message, f"{problem.fix}. Until then, the spool grows"), topic="remove"
+        )
+
+    def dropped(self, path: str, size: int, reason: str) -> None:
+        self.count("dropped_files")
+        log.warning("dropped %s (%s): %s", path, format_size(size), reason)
 
     def error(self, problem: Problem, *, topic: str | None = None) -> None:
         """Record a failure. Of those with one `topic`, one a minute is kept, so that an outage cannot flood the log."""
-        now = time.time()
+        now = time.monotonic()
         with self._lock:
             if topic:
-                if now - self._last_said.get(topic, 0.0) < _REPEAT_SECONDS:
+                if now - self._last_said.get(topic, -math.inf) < _REPEAT_SECONDS:
                     return
                 self._last_said[topic] = now
-            self._errors.appendleft(RecentError(timestamp(now), problem.code, problem.message, problem.fix))
+            self._errors.appendleft(RecentError(timestamp(time.time()), problem.code, problem.message, problem.fix))
         log.error("%s; fix: %s", problem.message, problem.fix, extra={"fields": {"code": problem.code.value}})

@@ -1,26 +1,23 @@
-"""One pass from a source to a logdir."""
+"""The shipping loop for one source: until nothing is left, or for as long as the caller likes."""
 
 from __future__ import annotations
 
+import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from profsync import limits
-from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
+from profsync.child import ChildRunner, default_memory_cap
+from profsync.errors import Code, Problem
 from profsync.logdir.location import Location, check_writable, open_logdir, open_store, require_folder
-from profsync.results import SyncResult
-from profsync.shipping.check import LONGEST_QUIET, quiet_needed
-from profsync.shipping.courier import Courier, Removal
-from profsync.shipping.deliver import Delivery, Policy
-from profsync.shipping.scan import Bundle
-from profsync.shipping.tally import Tally
-from profsync.store.base import Entry, changed_while_read
+from profsync.results import FailedFile, ShippedHost, SyncResult
+from profsync.shipping.deliver import Delivery, Formats
+from profsync.shipping.journal import Journal
+from profsync.shipping.shipper import Shipper
+from profsync.units import format_count
 
-_THREADS = 4  # They overlap each other's waits for the disk or the network.
-_PATIENCE = 5.0  # A cut-short file that has stood still for this long is reported.
-_DEADLINE = 60.0  # So is one that never stops growing.
-_POLL = 0.1
+log = logging.getLogger(__name__)
 
 
 def sync(
@@ -38,105 +35,109 @@ def sync(
     `error`; the others are shipped all the same. Raises ProfsyncError if the source or the logdir cannot be used.
     With `remove_shipped`, files are removed from the source once they are durable in the logdir.
     """
-    policy = Policy(chrome_trace=chrome_trace, dry_run=dry_run, max_json_bytes=max_json_bytes)
-    courier = Courier(require_folder(open_store(source)), open_logdir(logdir), policy)
-    courier.survey()
-    if remove_shipped:
-        courier.refuse_removal_in_place()
+    spool, store, journal = require_folder(open_store(source)), open_logdir(logdir), ResultJournal()
+    formats = Formats(chrome_trace=chrome_trace, max_json_bytes=max_json_bytes)
+    shipper = Shipper(spool, store, formats, journal, remove_shipped=remove_shipped, dry_run=dry_run)
+    shipper.survey(timeout=None)
+    shipper.refuse_removal_in_place()
     if not dry_run:
-        check_writable(courier.logdir)
-    return _Pass(courier, remove_shipped).run()
+        check_writable(store)
+    shipper.run_until_empty()
+    if journal.result(store.location) == SyncResult(store.location):
+        journal.warnings.append(f"found no profile files under {spool.location}")
+    return journal.result(store.location, dry_run=dry_run)
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    bundle: Bundle
-    unsettled: list[Entry]
-    delivery: Delivery | None = None
-    removal: Removal | None = None
-    problem: Problem | None = None
+@contextmanager
+def watching(
+    source: Location,
+    logdir: Location,
+    *,
+    interval: float,
+    max_json_bytes: int,
+    remove_shipped: bool = False,
+    chrome_trace: bool = False,
+    grace: float = 20.0,
+) -> Iterator[None]:
+    """Ship in the background, and on the way out, drain for up to `grace` seconds."""
+    spool, store = open_store(source, patient=True), open_logdir(logdir, patient=True)
+    child = ChildRunner(default_memory_cap())
+    formats = Formats(chrome_trace=chrome_trace, max_json_bytes=max_json_bytes, child=child)
+    shipper = Shipper(spool, store, formats, Journal(), remove_shipped=remove_shipped)
+    if remove_shipped:
+        shipper.survey()
+        shipper.refuse_removal_in_place()
+    log.info("watching %s, and shipping to %s", spool.location, store.location)
+    if spool.identity() is None:
+        log.warning("%s does not exist yet; waiting for it", spool.location)
+    shipper.start(interval)
+    try:
+        yield
+        shipper.drain(time.monotonic() + grace)
+    finally:
+        shipper.stop()
+        child.close()
 
 
-class _Pass:
-    def __init__(self, courier: Courier, remove_shipped: bool) -> None:
-        self._courier = courier
-        self._remove_shipped = remove_shipped
-        self._tally = Tally(courier.logdir.location, courier.policy.dry_run)
-        self._first_seen: dict[Entry, float] = {}
-        self._deadline = float("inf")
+class ResultJournal(Journal):
+    """Logs nothing, and adds up what happened into the result of `sync` or `import`."""
 
-    def run(self) -> SyncResult:
-        found = self._courier.source.scan(self._unreadable)
-        waiting = [bundle for _, bundles in found for bundle in bundles]
-        if not waiting and not self._tally.failed:
-            self._tally.warnings.append(f"found no profile files under {self._courier.source.store.location}")
-        pool = ThreadPoolExecutor(_THREADS, "ship")
-        try:
-            while waiting := [o.bundle for o in pool.map(self._attempt, waiting) if not self._settle_up(o)]:
-                self._deadline = min(self._deadline, time.time() + _DEADLINE)
-                time.sleep(_POLL)
-                names = {(bundle.folder, bundle.name) for bundle in waiting}
-                folders = dict.fromkeys(bundle.folder for bundle in waiting)
-                fresh = (bundle for folder in folders for bundle in self._courier.source.rescan(folder))
-                waiting = [bundle for bundle in fresh if (bundle.folder, bundle.name) in names]
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return self._tally.result()
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: list[str] = []
+        self._shipped: dict[tuple[str, str], ShippedHost] = {}
+        self._unchanged: set[tuple[str, str]] = set()
+        self._removed: list[str] = []
+        self._failed: list[FailedFile] = []
+        self._empty: list[Problem] = []
 
-    def _unreadable(self, folder: str, error: LogdirError) -> None:
-        if not folder:
-            raise error
-        self._tally.fail(f"{self._courier.source.store.location}/{folder}", error.problem)
+    def delivered(self, delivery: Delivery) -> None:
+        self.warnings += delivery.warnings
+        if (placement := delivery.placement) is None:
+            return
+        key = (delivery.run.label, placement.host)
+        if not placement.written:
+            self._unchanged.add(key)
+            return
+        before = self._shipped.get(key, ShippedHost(*key, (), 0, None))
+        # A file that grew was written twice, and a dry run plans the same writes at each step.
+        new = [file for file in placement.written if placement.host + file.suffix not in before.files]
+        files = (*before.files, *(placement.host + file.suffix for file in new))
+        size = before.bytes + sum(file.size for file in new)
+        self._shipped[key] = ShippedHost(*key, files, size, placement.receipt.events)
 
-    def _quiet_for(self, entry: Entry) -> float:
-        if self._courier.source.store.remote:
-            return float("inf")  # A bucket shows only whole files.
-        now = time.time()
-        return now - min(entry.modified, self._first_seen.setdefault(entry, now))  # Its clock may be ahead of ours.
+    def failed(self, path: str, problem: Problem) -> None:
+        self._failed.append(FailedFile(path, problem))
 
-    def _attempt(self, bundle: Bundle) -> _Outcome:
-        floor = LONGEST_QUIET if self._remove_shipped else 0.0
-        settled = {s: e for s, e in bundle.files.items() if self._quiet_for(e) >= max(quiet_needed(s, None), floor)}
-        unsettled = [entry for suffix, entry in bundle.files.items() if suffix not in settled]
-        if not settled or (unsettled and time.time() < self._deadline):
-            return _Outcome(bundle, unsettled)
-        try:
-            bundle = replace(bundle, files=settled)
-            delivery = self._courier.ship(bundle, before_removal=self._remove_shipped)
-            # A host's files leave together, and one that is cut short may yet be finished.
-            removing = self._remove_shipped and not self._awaited(bundle, delivery)
-            return _Outcome(bundle, unsettled, delivery, self._courier.remove(bundle, delivery) if removing else None)
-        except (ProfsyncError, OSError) as error:
-            problem = problem_of(error)
-            if problem.code is Code.TRUNCATED:
-                return _Outcome(bundle, [*unsettled, *settled.values()])
-            return _Outcome(bundle, unsettled, problem=problem)
+    def bad_file(self, path: str, problem: Problem) -> None:
+        if problem.code is Code.NO_EVENTS:
+            self._empty.append(problem)
+        else:
+            self.failed(path, problem)
 
-    def _awaited(self, bundle: Bundle, delivery: Delivery) -> bool:
-        return time.time() < self._deadline and any(
-            problem.code is Code.TRUNCATED and self._quiet_for(bundle.files[suffix]) < _PATIENCE
-            for suffix, problem in delivery.rejected.items()
+    def removed(self, path: str) -> None:
+        self._removed.append(path)
+
+    def not_removed(self, problem: Problem) -> None:
+        self.warnings.append(f"{problem.message}; {problem.fix}")
+
+    def result(self, logdir: str, *, dry_run: bool = False) -> SyncResult:
+        any_in_logdir, failed = bool(self._shipped or self._unchanged), sorted(self._failed, key=lambda file: file.path)
+        error = None
+        if failed and any_in_logdir:
+            message = f"{format_count(len(failed), 'file')} failed; the rest are in {logdir}"
+            error = Problem(Code.PARTIAL, message, failed[0].error.fix)
+        elif failed:
+            error = failed[0].error
+        elif self._empty and not any_in_logdir:
+            error = self._empty[0]
+        return SyncResult(
+            logdir=logdir,
+            shipped=tuple(self._shipped[key] for key in sorted(self._shipped)),
+            unchanged=len(self._unchanged - self._shipped.keys()),
+            removed=tuple(sorted(self._removed)),
+            failed=tuple(failed),
+            warnings=tuple(sorted({*self.warnings, *(p.message for p in self._empty if p is not error)})),
+            dry_run=dry_run,
+            error=error,
         )
-
-    def _settle_up(self, outcome: _Outcome) -> bool:
-        """Count an attempt. Return False if the bundle is to be tried again."""
-        tally, bundle, delivery, path_of = self._tally, outcome.bundle, outcome.delivery, self._courier.path_of
-        if delivery:
-            tally.add(bundle.run, delivery)
-            if self._awaited(bundle, delivery) or (self._remove_shipped and not outcome.removal):
-                return False
-            for suffix, problem in delivery.rejected.items():
-                if problem.code is Code.NO_EVENTS:
-                    tally.empty.append(problem)
-                else:
-                    tally.fail(path_of(bundle.files[suffix]), problem)
-        elif outcome.unsettled and time.time() < self._deadline:
-            return False
-        for entry in outcome.unsettled:
-            tally.fail(path_of(entry), changed_while_read(path_of(entry)).problem)
-        if failure := outcome.problem or (delivery and delivery.derive_error):
-            tally.fail(f"{self._courier.source.store.location}/{bundle.folder}/{bundle.name}.*", failure)
-        if outcome.removal:
-            tally.removed += outcome.removal.removed
-            tally.warnings += filter(None, [outcome.removal.warning])
-        return True

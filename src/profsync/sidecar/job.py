@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 
 from profsync.capturing import local as outcome
@@ -13,14 +14,12 @@ from profsync.capturing.control import Control
 from profsync.capturing.fleet import combine
 from profsync.capturing.record import Recording
 from profsync.capturing.request import CaptureRequest
-from profsync.errors import Code, LogdirError, Problem
+from profsync.errors import Code, Problem
 from profsync.limits import KIB, MIB
 from profsync.logdir.layout import Run, trace_link
 from profsync.results import CaptureResult, HostResult
-from profsync.shipping.backlog import backoff
-from profsync.shipping.deliver import Delivery, Policy
 from profsync.shipping.journal import Journal
-from profsync.store.base import Store
+from profsync.shipping.shipper import Handover, Shipper
 
 # The time that a logdir has before the capture is called `spooled`.
 _PATIENCE = 5.0
@@ -33,8 +32,8 @@ _SLOWEST_CONVERTING = 100 * KIB
 class Outlet:
     """Where and how a job publishes."""
 
-    logdir: Store
-    policy: Policy
+    shipper: Shipper
+    chrome_trace: bool
     journal: Journal
     tensorboard_url: str | None
 
@@ -52,17 +51,17 @@ class Job:
         self.ended = threading.Event()
         self._lease = lease or math.inf
         self._asked_at = time.monotonic()
-        self._hurry = threading.Event()
         self._hosts: tuple[HostResult, ...] = ()
         self._spooled_at = math.inf
-        self._obstacle: Problem | None = None
+        self._handover: Handover | None = None
 
     def result(self) -> CaptureResult:
         if self.ended.is_set():
             return combine(self.id, self.run, self._hosts)
         if time.monotonic() < self._spooled_at:
             return CaptureResult(self.id, "running", self.run)
-        cause = self._obstacle or Problem(Code.LOGDIR_UNAVAILABLE, "it does not answer", "check the logdir's storage")
+        obstacle = self._handover.obstacle if self._handover else None
+        cause = obstacle or Problem(Code.LOGDIR_UNAVAILABLE, "it does not answer", "check the logdir's storage")
         error = replace(
             cause,
             message=f"the trace is safe in the sidecar's spool, but the logdir has not taken it: {cause.message}",
@@ -78,10 +77,8 @@ class Job:
 
     def cancel(self) -> None:
         self.control.cancel(linger=10)
-        self.hurry()
-
-    def hurry(self) -> None:
-        self._hurry.set()
+        if self._handover:
+            self._handover.cancel()
 
     def carry_out(self, host: str, record: Callable[[], Recording]) -> None:
         try:
@@ -105,34 +102,22 @@ class Job:
         outlet, recorded = self._outlet, outcome.recorded_host(recording)
         self._hosts = (recorded,)
         size = recording.trace.stat().st_size
-        self._spooled_at = time.monotonic() + _PATIENCE + size / _SLOWEST_SHIPPING
-        # The originals go first, so that a conversion that fails or takes long holds nothing up.
-        delivery = self._deliver(recording, replace(outlet.policy, derive=False), cancellable=True)
-        if delivery.underived:
-            if time.monotonic() < self._spooled_at:
-                self._spooled_at += _CONVERTER_PATIENCE + size / _SLOWEST_CONVERTING
-            # With the originals published, a cancel would leave a run that no viewer shows.
-            delivery = self._deliver(recording, outlet.policy, cancellable=False)
-        host = outcome.published_host(recorded, delivery, outlet.logdir)
+        began = time.monotonic()
+        self._spooled_at = began + _PATIENCE + size / _SLOWEST_SHIPPING
+        self.control.raise_if_cancelled()
+        files = outcome.files_of(recording)
+        handover = self._handover = outlet.shipper.submit(Run("", self.run), files, chrome_trace=outlet.chrome_trace)
+        if self.control.leave_by is not None:
+            handover.cancel()
+        while not wait([handover.outcome], timeout=0.5).done:
+            if handover.obstacle:
+                self._spooled_at = min(self._spooled_at, time.monotonic() + _PATIENCE)
+            elif handover.converting and time.monotonic() < self._spooled_at:
+                self._spooled_at = began + _CONVERTER_PATIENCE + size / _SLOWEST_CONVERTING
+        delivery = handover.outcome.result()
+        if delivery.placement is None:
+            outcome.raise_if_gone(recording)
+        host = outcome.published_host(recorded, delivery, outlet.shipper.logdir)
         if outlet.tensorboard_url and not host.error:
             return replace(host, trace_url=trace_link(outlet.tensorboard_url, self.run, host.host))
         return host
-
-    def _deliver(self, recording: Recording, policy: Policy, *, cancellable: bool) -> Delivery:
-        journal, failures = self._outlet.journal, 0
-        while True:
-            if cancellable:
-                self.control.raise_if_cancelled()
-            try:
-                delivery = outcome.deliver_recording(recording, self._outlet.logdir, policy)
-            except LogdirError as error:
-                failures += 1
-                self._obstacle = error.problem
-                self._spooled_at = min(self._spooled_at, time.monotonic() + _PATIENCE)
-                journal.count("shipping_errors")
-                journal.error(error.problem, topic=error.code.value)
-                self._hurry.wait(backoff(failures))
-                self._hurry.clear()
-            else:
-                journal.delivered(Run("", self.run), delivery)
-                return delivery

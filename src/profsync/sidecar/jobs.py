@@ -24,7 +24,7 @@ from profsync.child import ChildRunner, time_for
 from profsync.errors import CaptureError, Code, ProfsyncError, UsageError
 from profsync.limits import MIB
 from profsync.shipping.journal import Journal
-from profsync.shipping.watch import Watcher
+from profsync.shipping.shipper import Shipper
 from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job, Outlet
 from profsync.spool.captures import CaptureFolder, Spool
@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 _HISTORY = 100
 _MOST_SPOOLED = 50
 _REFUSE_AFTER_DRAIN = 300.0  # Longer than a pod takes to end, but not for ever if someone drained it by hand.
-_COUNTED_BYTES = 256 * MIB
 _REPLY_BYTES = 16 * MIB  # TensorFlow 2.3 puts its XPlane in the reply, asked or not.
 
 
@@ -47,14 +46,14 @@ class Busy(ProfsyncError):
 
 
 class Jobs:
-    def __init__(self, config: Config, watcher: Watcher, journal: Journal, child: ChildRunner) -> None:
+    def __init__(self, config: Config, shipper: Shipper, journal: Journal, child: ChildRunner) -> None:
         self.pod = names.safe_name(config.pod or os.uname().nodename)
         self.spool = Spool(config.spool, config.worker_spool, required=True)
         # Every replica's worker is at localhost, so that would name none of them.
         address = replace(config.worker, host=self.pod) if config.worker.is_loopback else config.worker
         self._host = config.pod or address.as_name
         self._config = config
-        self._watcher = watcher
+        self._shipper = shipper
         self._journal = journal
         self._child = child
         self._lock = threading.RLock()
@@ -96,7 +95,7 @@ class Jobs:
 
     def check_free(self) -> None:
         """Raise the reason why no capture can start now."""
-        now, caps = time.monotonic(), self._watcher.caps
+        now, caps = time.monotonic(), self._shipper.cap
         if self.is_draining:
             raise ProfsyncError(Code.DRAINING, f"{self.pod} is shutting down", "capture from another pod")
         if job := self.running():
@@ -147,13 +146,11 @@ class Jobs:
         jobs = self.recent()
         for job in jobs:
             job.control.stop()
-            job.hurry()
+        self._shipper.drain(deadline)
         return all(job.ended.wait(max(deadline - time.monotonic(), 0)) for job in jobs)
 
     def _outlet(self, chrome_trace: bool = False) -> Outlet:
-        courier, chrome_trace = self._watcher.courier, chrome_trace or self._config.chrome_trace
-        policy = replace(courier.policy, skip_pruned=False, count_up_to=_COUNTED_BYTES, chrome_trace=chrome_trace)
-        return Outlet(courier.logdir, policy, self._journal, self._config.tensorboard_url)
+        return Outlet(self._shipper, chrome_trace, self._journal, self._config.tensorboard_url)
 
     def _launch(self, job: Job, host: str, record: Callable[[], Recording]) -> None:
         with self._lock:

@@ -11,10 +11,9 @@ from profsync import __version__
 from profsync.child import ChildRunner
 from profsync.errors import ProfsyncError, UsageError, problem_of
 from profsync.logdir.location import is_url, open_logdir
-from profsync.shipping.courier import Courier
-from profsync.shipping.deliver import Policy
+from profsync.shipping.deliver import Formats
 from profsync.shipping.journal import Journal
-from profsync.shipping.watch import Watcher
+from profsync.shipping.shipper import Shipper
 from profsync.sidecar.config import Config
 from profsync.sidecar.drain import Home
 from profsync.sidecar.http.server import Api
@@ -43,23 +42,24 @@ class Sidecar:
         self.logdir = logdir = open_logdir(config.logdir, patient=True)
         self.logdir_check = logdir_check(logdir, self.journal)
         self.worker_check = worker_check(config)
-        policy = Policy(chrome_trace=config.chrome_trace, child=self.child, max_json_bytes=config.max_json_bytes)
-        self.watcher = Watcher(
-            Courier(FolderStore(config.spool), logdir, policy),
+        formats = Formats(chrome_trace=config.chrome_trace, child=self.child, max_json_bytes=config.max_json_bytes)
+        self.shipper = Shipper(
+            FolderStore(config.spool),
+            logdir,
+            formats,
             self.journal,
-            interval=config.scan_every,
             remove_shipped=config.remove_shipped,
             is_spool=True,
             spool_cap=config.spool_cap,
         )
-        self.jobs = Jobs(config, self.watcher, self.journal, self.child)
+        self.jobs = Jobs(config, self.shipper, self.journal, self.child)
         self.trigger = None
         if config.trigger:
             self.trigger = Trigger(config.trigger, config, self.jobs, logdir, self.journal)
         self._stopping = threading.Event()
 
     def start(self) -> None:
-        self.watcher.start()
+        self.shipper.start(self.config.scan_every)
         in_background("housekeeping", self._keep_house)
         self.logdir_check.problem()  # Says now if it is unusable, and not first in the middle of an incident.
         if self.trigger:
@@ -69,14 +69,14 @@ class Sidecar:
         """End a running capture early, and wait until the logdir has everything. Return False if time ran out."""
         log.info("draining")
         deadline = time.monotonic() + grace
-        drained = all([self.jobs.drain(deadline), self.watcher.drain(deadline)])
+        drained = all([self.jobs.drain(deadline), self.shipper.drain(deadline)])
         if not drained:
             log.warning("the grace period is over; what is not shipped stays in %s", self.jobs.spool.path)
         return drained
 
     def stop(self) -> None:
         self._stopping.set()
-        self.watcher.stop()
+        self.shipper.stop()
         self.child.close()
 
     def _keep_house(self) -> None:

@@ -7,7 +7,6 @@ import time
 import typing
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import suppress
 from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -18,7 +17,7 @@ from profsync.errors import Code, Problem, problem_of
 from profsync.logdir.location import check_writable
 from profsync.logdir.receipts import timestamp
 from profsync.shipping.journal import Journal, RecentError
-from profsync.shipping.watch import BacklogStatus
+from profsync.shipping.shipper import BacklogStatus
 from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job
 from profsync.sidecar.trigger import TriggerState, TriggerStatus
@@ -152,11 +151,11 @@ def worker_check(config: Config) -> Check:
 
 def health(sidecar: Sidecar) -> Health:
     config = sidecar.config
-    return Health("profsync", __version__, API_VERSION, config.worker.port, config.pod, sidecar.watcher.is_scanning())
+    return Health("profsync", __version__, API_VERSION, config.worker.port, config.pod, sidecar.shipper.is_scanning())
 
 
 def status(sidecar: Sidecar) -> Status:
-    config, watcher, running = sidecar.config, sidecar.watcher, sidecar.jobs.running()
+    config, shipper, running = sidecar.config, sidecar.shipper, sidecar.jobs.running()
     worker_error = sidecar.worker_check.problem(wait=_WORKER_SECONDS)
     return Status(
         pod=sidecar.jobs.pod,
@@ -170,12 +169,12 @@ def status(sidecar: Sidecar) -> Status:
         spool=SpoolStatus(
             path=str(sidecar.jobs.spool.path),
             exists=sidecar.jobs.spool.path.is_dir(),
-            bytes=watcher.caps.used if watcher.caps.limit else None,
-            cap=watcher.caps.limit,
+            bytes=shipper.cap.used if shipper.cap.limit else None,
+            cap=shipper.cap.limit,
             dropped_files=sidecar.journal.counts()["dropped_files"],
-            last_scan=timestamp(watcher.last_scan) if watcher.last_scan else None,
+            last_scan=timestamp(shipper.last_scan) if shipper.last_scan else None,
         ),
-        backlog=_backlog(sidecar),
+        backlog=sidecar.shipper.status(),
         triggers=[sidecar.trigger.status()] if sidecar.trigger else [],
         errors=sidecar.journal.errors(),
         progress=_progress(running) if running else None,
@@ -195,25 +194,13 @@ def _progress(job: Job) -> Progress:
     )
 
 
-def _backlog(sidecar: Sidecar) -> BacklogStatus:
-    """The watcher's backlog, and the sidecar's own captures that the logdir has yet to take."""
-    watched = sidecar.watcher.status()
-    files, size, oldest = watched.files, watched.bytes, watched.oldest_seconds
-    for recording in sidecar.jobs.unshipped():
-        for path in recording.folder.files().values():
-            with suppress(OSError):
-                found = path.stat()
-                files, size, oldest = files + 1, size + found.st_size, max(oldest, time.time() - found.st_mtime)
-    return BacklogStatus(files, size, round(oldest, 3), watched.set_aside)
-
-
 class Metrics(Collector):
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
 
     def collect(self) -> Iterator[Metric]:
         sidecar = self._sidecar
-        counts, backlog = sidecar.journal.counts(), _backlog(sidecar)
+        counts, backlog = sidecar.journal.counts(), sidecar.shipper.status()
         captures = CounterMetricFamily("profsync_captures", "Captures that have ended.", labels=["outcome"])
         for outcome in ("succeeded", "failed", "cancelled"):
             captures.add_metric([outcome], counts[f"captures_{outcome}"])
@@ -232,12 +219,12 @@ class Metrics(Collector):
             ("backlog_bytes", "Size of the files that wait for the logdir.", backlog.bytes),
             ("backlog_oldest_age_seconds", "Age of the oldest waiting file.", backlog.oldest_seconds),
             ("set_aside_files", "Bad files that are kept in the spool.", backlog.set_aside),
-            ("last_scan_timestamp_seconds", "When the last full scan began.", sidecar.watcher.last_scan),
+            ("last_scan_timestamp_seconds", "When the last full scan began.", sidecar.shipper.last_scan),
         ):
             yield GaugeMetricFamily(f"profsync_{name}", text, value)
-        if sidecar.watcher.caps.limit:
-            yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", sidecar.watcher.caps.used)
-            yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", sidecar.watcher.caps.limit)
+        if sidecar.shipper.cap.limit:
+            yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", sidecar.shipper.cap.used)
+            yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", sidecar.shipper.cap.limit)
         if sidecar.trigger:
             yield from _trigger_metrics(sidecar.trigger.status())
 

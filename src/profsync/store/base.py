@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +55,18 @@ class Entry:
 class Listing:
     files: dict[str, Entry] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """The arguments of a `claim`, or of a `put` that does or does not replace."""
+
+    key: str
+    chunks: Iterable[bytes]
+    mode: Literal["claim", "create", "replace"]
+
+
+Answers = list[bool | Exception]
 
 
 class Store(Protocol):
@@ -118,6 +130,9 @@ class Store(Protocol):
     def claim(self, key: str, data: bytes) -> bool:
         """Create a small file for which writers race. Only one of them gets True."""
 
+    def put_all(self, writes: Sequence[Write]) -> Answers:
+        """Make many small writes at less than the cost of each alone. Return what each would return, or raise."""
+
     def delete(self, key: str) -> None:
         """Remove a file, if it is there."""
 
@@ -126,6 +141,19 @@ class Store(Protocol):
 
     def keeping_times(self) -> AbstractContextManager[None]:
         """Put the top folder's own times back afterwards, so that a trial write leaves no sign."""
+
+
+def put_each(store: Store, writes: Sequence[Write]) -> Answers:
+    answers: Answers = []
+    for write in writes:
+        try:
+            if write.mode == "claim":
+                answers.append(store.claim(write.key, b"".join(write.chunks)))
+            else:
+                answers.append(store.put(write.key, write.chunks, replace=write.mode == "replace"))
+        except Exception as error:
+            answers.append(error)
+    return answers
 
 
 def join(*parts: str) -> str:

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +20,7 @@ from obstore.store import from_url
 
 from profsync.errors import Code, LogdirError, UsageError
 from profsync.limits import KIB, MIB
-from profsync.store.base import Entry, Listing, OutOfReach, changed_while_read, join
+from profsync.store.base import Answers, Entry, Listing, OutOfReach, Write, changed_while_read, join, put_each
 
 log = logging.getLogger(__name__)
 
@@ -201,6 +201,9 @@ class BucketStore:
             del head
             obstore.put(self._client(_PART), key, parts, chunk_size=_PART, max_concurrency=2)
         return True
+
+    def put_all(self, writes: Sequence[Write]) -> Answers:
+        return put_each(self, writes)
 
     def delete(self, key: str) -> None:
         with self._failing("remove", key), suppress(FileNotFoundError):

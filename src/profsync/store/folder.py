@@ -5,22 +5,35 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from profsync.errors import Code, LogdirError, ProfsyncError, UsageError
 from profsync.limits import MIB
 from profsync.names import random_id
-from profsync.store.base import STAGED, Entry, Listing, NoSpace, OutOfReach, changed_while_read, join
+from profsync.store.base import (
+    STAGED,
+    Answers,
+    Entry,
+    Listing,
+    NoSpace,
+    OutOfReach,
+    Write,
+    changed_while_read,
+    join,
+    put_each,
+)
 from profsync.writeback import with_writeback
 
 if TYPE_CHECKING:
     from profsync.store.changes import Listener
 
 _CHUNK = 2 * MIB
+_WORTH_A_FULL_SYNC = 8  # Writes.
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _FIXES = {
     errno.ENOSPC: "free some space there, for example with: profsync prune LOGDIR --keep 100",
@@ -145,24 +158,58 @@ class FolderStore:
         return False
 
     def claim(self, key: str, data: bytes) -> bool:
-        return self._put(key, [data], replace=False, is_claim=True)
+        return self._put(Write(key, [data], "claim"))
 
     def put(self, key: str, chunks: Iterable[bytes], *, replace: bool) -> bool:
-        return self._put(key, chunks, replace=replace, is_claim=False)
+        return self._put(Write(key, chunks, "replace" if replace else "create"))
 
-    def _put(self, key: str, chunks: Iterable[bytes], *, replace: bool, is_claim: bool) -> bool:
-        target = self._path(key)
+    def _put(self, write: Write) -> bool:
+        target = self._path(write.key)
         folder = os.path.dirname(target)
-        with self._failing("write", key):
+        with self._failing("write", write.key):
             _make_folders(folder)
             with _staged(target) as (descriptor, staged):
-                _write(descriptor, chunks)
-                if replace:
-                    _rename(staged, target)
-                elif not _link(staged, target, is_claim=is_claim):
+                _write(descriptor, write.chunks)
+                os.fsync(descriptor)
+                if not _name(staged, target, write):
                     return False
             _sync_folder(folder)
         return True
+
+    def put_all(self, writes: Sequence[Write]) -> Answers:
+        """Stage them all, sync the file system, name them all, and sync it again."""
+        disk = _local_disk(self.location) if len(writes) >= _WORTH_A_FULL_SYNC else None
+        if disk is None:
+            return put_each(self, writes)
+        answers: Answers = [False] * len(writes)
+        staged = {}
+        try:
+            with self._failing("write", ""), _syncing(self.location) as sync, ExitStack() as stack:
+                for number, write in enumerate(writes):
+                    target = self._path(write.key)
+                    try:
+                        if not os.path.isdir(folder := os.path.dirname(target)):
+                            os.makedirs(folder, exist_ok=True)
+                        descriptor, path = stack.enter_context(_staged(target))
+                        if os.fstat(descriptor).st_dev == disk:
+                            _write(descriptor, write.chunks)
+                            staged[number] = path
+                        else:  # Another file system is mounted within.
+                            answers[number] = self._put(write)
+                    except Exception as error:
+                        answers[number] = _as_answer(error, target)
+                sync()
+                for number, path in staged.items():
+                    target = self._path(writes[number].key)
+                    try:
+                        answers[number] = _name(path, target, writes[number])
+                    except Exception as error:
+                        answers[number] = _as_answer(error, target)
+                stack.close()
+                sync()
+        except LogdirError as error:
+            return [error] * len(writes)
+        return answers
 
     def delete(self, key: str) -> None:
         with self._failing("remove", key), suppress(FileNotFoundError):
@@ -267,7 +314,43 @@ def _write(descriptor: int, chunks: Iterable[bytes]) -> None:
         rest = memoryview(chunk)
         while rest:
             rest = rest[os.write(descriptor, rest) :]
-    os.fsync(descriptor)
+
+
+def _local_disk(folder: str) -> int | None:
+    """The folder's device, if it is one on which syncfs does all that fsync does. On FUSE, for one, it does not."""
+    try:
+        device = os.stat(folder).st_dev
+    except OSError:
+        return None
+    return device if sys.platform == "linux" and os.major(device) else None
+
+
+@contextmanager
+def _syncing(folder: str) -> Iterator[Callable[[], None]]:
+    """Yield a function that syncs the folder's whole file system, and raises if any write has failed since now."""
+    import ctypes
+
+    def sync() -> None:
+        if syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    syncfs = ctypes.CDLL(None, use_errno=True).syncfs
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield sync
+    finally:
+        os.close(descriptor)
+
+
+def _as_answer(error: Exception, target: str) -> Exception:
+    return folder_error("write", target, error) if isinstance(error, OSError) else error
+
+
+def _name(staged: str, target: str, write: Write) -> bool:
+    if write.mode != "replace":
+        return _link(staged, target, is_claim=write.mode == "claim")
+    _rename(staged, target)
+    return True
 
 
 def _link(staged: str, target: str, *, is_claim: bool) -> bool:

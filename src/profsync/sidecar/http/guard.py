@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 # No one can register a name like these, so a page cannot have rebound it to this machine.
 _PRIVATE_ENDINGS = (".localhost", ".local", ".svc", ".internal")
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Formats": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Formats": "same-origin",
+    "Referrer-Formats": "same-origin",
     "Cache-Control": "no-store",
 }
 

@@ -177,7 +177,7 @@ def _build_app(sidecar: "Sidecar") -> ASGIApp:
 
     @app.get("/", response_class=HTMLResponse)
     def get_page() -> Response:
-        return HTMLResponse(_page_file("index.html"), headers={"Content-Security-Policy": _PAGE_POLICY})
+        return HTMLResponse(_page_file("index.html"), headers={"Content-Security-Formats": _PAGE_POLICY})
 
     @app.get("/page.js", include_in_schema=False)
     def get_script() -> Response:

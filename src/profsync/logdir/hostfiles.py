@@ -19,7 +19,7 @@ from profsync.store.folder import FolderStore, entry_of
 _HASH_ASIDE = 16 * MIB
 
 
-class Item:
+class SourceFile:
     """One file to publish. It is read only when needed, and hashed while it is copied."""
 
     def __init__(self, store: Store, entry: Entry, suffix: str, *, derived: bool = False, sha256: str | None = None):
@@ -29,35 +29,35 @@ class Item:
         self.derived = derived
         self.source = join(store.location, entry.key)
         self.sha256 = sha256
+        self.entry = entry
         self._store = store
-        self._entry = entry
 
     @classmethod
-    def of_file(cls, path: Path, suffix: str, *, derived: bool = False) -> Item:
+    def of_file(cls, path: Path, suffix: str, *, derived: bool = False) -> SourceFile:
         path = path.resolve()
         return cls(FolderStore(path.parent), entry_of(path.name, path.stat()), suffix, derived=derived)
 
     def fetch(self, scratch: Callable[[], Path]) -> Path:
         """A file on this machine. If that is a copy, the copy is read from now on."""
         try:
-            path = self._store.fetch(self._entry, scratch)
+            path = self._store.fetch(self.entry, scratch)
         except LogdirError as error:
             raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
         if self._store.remote:
-            self._store, self._entry = FolderStore(path.parent), entry_of(path.name, os.stat(path))
+            self._store, self.entry = FolderStore(path.parent), entry_of(path.name, os.stat(path))
         return path
 
     def chunks(self) -> Iterator[bytes]:
         digest = hashlib.sha256()
         try:
             if self.size < _HASH_ASIDE:
-                for chunk in self._store.chunks(self._entry):
+                for chunk in self._store.chunks(self.entry):
                     digest.update(chunk)
                     yield chunk
             else:
                 with ThreadPoolExecutor(1, "hash") as hasher:
                     pending: Future[None] | None = None
-                    for chunk in self._store.chunks(self._entry):
+                    for chunk in self._store.chunks(self.entry):
                         previous, pending = pending, hasher.submit(digest.update, chunk)
                         yield chunk
                         if previous:
@@ -100,9 +100,9 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class HostFiles:
     """`about` gives the origin, time, labels, capture settings and event count; its list of files is not used."""
 
     host: str
-    items: tuple[Item, ...]
+    files: tuple[SourceFile, ...]
     about: Receipt

@@ -12,12 +12,12 @@ from pathlib import Path
 from profsync import limits, names
 from profsync.errors import LogdirError, ProfsyncError, problem_of
 from profsync.logdir import receipts
+from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import XPLANE, Run, host_name, host_names
 from profsync.logdir.location import Location, check_writable, open_logdir
-from profsync.logdir.parcel import Item, Parcel
 from profsync.results import SyncResult
-from profsync.shipping.deliver import Policy, deliver
-from profsync.shipping.tally import Tally
+from profsync.shipping.deliver import Formats, deliver
+from profsync.shipping.sync import ResultJournal
 from profsync.trace.check import check_xplane
 from profsync.trace.convert import convert
 from profsync.trace.detect import Format, detect_format
@@ -38,7 +38,7 @@ def import_files(
     run = Run("", names.new_run_name() if name is None else names.check_name(name, "the run name"))
     store = open_logdir(logdir)
     check_writable(store)
-    tally, taken = Tally(store.location), set()
+    journal, taken = ResultJournal(), set()
     for number, file in enumerate(files):
         host = next(h for h in host_names(host_name(names.safe_name(_EXTENSIONS.sub("", file.name)))) if h not in taken)
         taken.add(host)
@@ -48,7 +48,7 @@ def import_files(
                     file,
                     Path(scratch),
                     max_json_bytes,
-                    tally,
+                    journal,
                     lambda share, n=number: progress((n + share) / len(files)),
                 )
                 about = receipts.Receipt(
@@ -57,30 +57,30 @@ def import_files(
                     labels=dict(labels or {}),
                     events=events,
                 )
-                delivery = deliver(store, run, Parcel(host, items, about), Policy(count_up_to=limits.XPLANE_BYTES))
+                delivery = deliver(store, run, HostFiles(host, items, about), Formats(max_json_bytes=max_json_bytes))
         except LogdirError:
             raise
         except (ProfsyncError, OSError) as error:
-            tally.fail(str(file), problem_of(error))
+            journal.failed(str(file), problem_of(error))
             continue
-        tally.add(run, delivery)
+        journal.delivered(delivery)
         for problem in delivery.rejected.values():
-            tally.fail(str(file), problem)
-    return tally.result()
+            journal.failed(str(file), problem)
+    return journal.result(store.location)
 
 
 def _prepare(
-    file: Path, scratch: Path, max_json_bytes: int, tally: Tally, progress: Callable[..., None]
-) -> tuple[tuple[Item, ...], int | None]:
+    file: Path, scratch: Path, max_json_bytes: int, journal: ResultJournal, progress: Callable[..., None]
+) -> tuple[tuple[SourceFile, ...], int | None]:
     kind = detect_format(file)
     with file.open("rb") as stream:
         zipped = stream.read(2) == b"\x1f\x8b"
     if kind is Format.xplane and not zipped and check_xplane(file, count=False).fit_for_viewers:
-        return (Item.of_file(file, XPLANE),), None
+        return (SourceFile.of_file(file, XPLANE),), None
     # Under a name that no viewer reads, whatever the file was called.
     extension = {Format.xplane: ".pb", Format.chrome: ".json"}.get(kind, ".sqlite")
-    original = Item.of_file(file, f".source{extension}{'.gz' if zipped else ''}")
+    original = SourceFile.of_file(file, f".source{extension}{'.gz' if zipped else ''}")
     result = convert(file, scratch / f"derived{XPLANE}", max_json_bytes=max_json_bytes, progress=progress)
-    tally.warnings += result.warnings
-    tally.warnings += [f"{file}: not carried over: {count:,} {what}" for what, count in result.dropped.items()]
-    return (original, Item.of_file(Path(result.output), XPLANE, derived=True)), result.events
+    journal.warnings += result.warnings
+    journal.warnings += [f"{file}: not carried over: {count:,} {what}" for what, count in result.dropped.items()]
+    return (original, SourceFile.of_file(Path(result.output), XPLANE, derived=True)), result.events

@@ -1,0 +1,178 @@
+"""The hosts in a source: finding them and the run that each belongs in, reading them, and removing them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from profsync.errors import Code, LogdirError, ProfsyncError, TraceError
+from profsync.logdir import layout, receipts
+from profsync.logdir.hostfiles import HostFiles, SourceFile
+from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, XPLANE, Run, join
+from profsync.logdir.location import INNER_PATH, same_folder
+from profsync.logdir.receipts import Receipt
+from profsync.spool.captures import Intent, intent_of, is_held
+from profsync.store.base import Entry, Store
+
+_JOB_FOLDER = re.compile(rf"(^|/){re.escape(STATE)}/[^/]+")
+
+
+@dataclass(frozen=True, slots=True)
+class FoundHost:
+    """One host's files in one folder of a source, by suffix. `name` is the host as the source spells it."""
+
+    folder: str
+    name: str
+    run: Run
+    files: dict[str, Entry]
+    receipt: Entry | None = None
+
+    @property
+    def host(self) -> str:
+        return layout.host_name(self.name)
+
+
+class Source:
+    """A spool, a logdir, a `plugins/profile` folder or one run. `logdir` is where its hosts go.
+
+    A process that is `adopting` finishes dead processes' captures itself, so its scan leaves those alone.
+    """
+
+    def __init__(self, store: Store, logdir: Store | None = None, *, adopting: bool = False) -> None:
+        self.store = store
+        self._real = store.resolved()
+        tail = INNER_PATH.search(self._real)
+        self.tail = tail[1] if tail else ""
+        self.is_in_place = logdir is not None and join(logdir.location, self.tail) == store.location
+        self._origin = self._real if store.remote else f"{os.uname().nodename}:{self._real}"
+        self._adopting = adopting
+        self._logdir = logdir
+        # A logdir inside the source must not be scanned, or each pass would ship the last one's output.
+        self._logdir_paths = {logdir.location} if logdir else set()
+        self._logdir_identity: Hashable | None = None
+
+    def survey(self) -> None:
+        """Learn how the logdir lies to the source. This touches the logdir, so it can hang."""
+        assert self._logdir
+        self._logdir_paths = self._logdir_paths | {self._logdir.resolved()}  # Known before the folder exists.
+        self._logdir_identity = self._logdir.identity()
+        self.is_in_place = same_folder(self.store, "", self._logdir, self.tail)
+
+    def path_of(self, key: str) -> str:
+        return join(self.store.location, key)
+
+    def scan(
+        self, on_error: Callable[[str, LogdirError], None], folder: str = ""
+    ) -> Iterator[tuple[str, list[FoundHost]]]:
+        """Yield each folder at or below this one that has files, with its hosts."""
+        if not self.is_excluded(folder):
+            for key, files in self.store.walk(folder, skip=self._skips, on_error=on_error):
+                yield key, self.hosts_in(key, files)
+
+    def rescan(self, folder: str) -> list[FoundHost]:
+        """Look at one folder alone."""
+        return [] if self.is_excluded(folder) else self.hosts_in(folder, self.store.list(folder).files)
+
+    def hosts_in(self, folder: str, files: dict[str, Entry]) -> list[FoundHost]:
+        path = _JOB_FOLDER.sub("", join(self.tail, folder)).strip("/")
+        run = layout.run_in(path)
+        hosts = []
+        for name, names in layout.split_hosts(list(filter(layout.is_profile_file, files))).items():
+            entries = {layout.showable(suffix): files[file] for suffix, file in names.items()}
+            receipt = entries.pop(RECEIPT, None)
+            if entries and run and run.name:
+                target = run
+            elif any(layout.known_suffix(entry.name) for entry in entries.values()):
+                target = self._loose_run(path, run, name, is_pytorch=not entries.keys().isdisjoint(PYTORCH))
+            else:
+                continue
+            target = Run(layout.showable(target.prefix), layout.showable(target.name).lstrip(".") or "run")
+            hosts.append(FoundHost(folder, name, target, entries, receipt))
+        return hosts
+
+    def intent_for(self, host: FoundHost) -> Intent | None:
+        """What was asked for, if this is a capture whose command has died."""
+        found = None if self.store.remote else _JOB_FOLDER.search(host.folder)
+        intent = intent_of(Path(self.path_of(host.folder[: found.end()]))) if found else None
+        return intent if intent and intent.host == host.name else None
+
+    def files_of(self, host: FoundHost, entries: dict[str, Entry]) -> HostFiles:
+        """Some of a host's files, ready to publish."""
+        carried, files = self._carried_receipt(host), []
+        for suffix, entry in entries.items():
+            record = carried.files.get(entry.name) if carried else None
+            if record and record.size == entry.size:
+                files.append(SourceFile(self.store, entry, suffix, derived=record.derived, sha256=record.sha256))
+            else:
+                files.append(SourceFile(self.store, entry, suffix))
+        recorded = receipts.timestamp(max(entry.modified for entry in entries.values()))
+        intent = self.intent_for(host)
+        about = carried or (intent.about if intent else Receipt(origin=f"{self._origin}#{host.host}", time=recorded))
+        # Renaming a host that the viewer already shows would make it show two.
+        shown = self.is_in_place and XPLANE in entries and join(self.tail, host.folder) == host.run.folder
+        return HostFiles(host.name if shown else host.host, tuple(files), about)
+
+    def remove(self, host: FoundHost, suffixes: Collection[str], *, dry_run: bool) -> Iterator[str]:
+        """Remove these of a host's files, unless they have changed since they were found. Yield each one's path."""
+        assert self._logdir
+        if self.is_in_place or same_folder(self.store, host.folder, self._logdir, host.run.folder):
+            return
+        entries = [host.files[suffix] for suffix in suffixes]
+        entries += [host.receipt] if host.receipt and len(suffixes) == len(host.files) else []
+        present = self.store.list(host.folder, (host.name,)).files
+        for entry in entries:
+            if present.get(entry.name) == entry:
+                if not dry_run:
+                    self.store.delete(entry.key)
+                yield self.path_of(entry.key)
+        # The run's folder goes once it is empty, and so do those around it that were made for one capture alone.
+        folder = host.folder
+        if not dry_run and not f"/{folder}".endswith(f"/{PROFILE}"):
+            self.store.tidy(folder, remove_if_empty=True)
+        while not dry_run and f"{STATE}/" in (folder := folder.rpartition("/")[0]):
+            self.store.tidy(folder, remove_if_empty=True)
+
+    def is_logdir(self, folder: str) -> bool:
+        if not self._logdir_paths.isdisjoint((f"{self.store.location}/{folder}", f"{self._real}/{folder}")):
+            return True
+        if self._logdir_identity is None or f"{PROFILE}/" in folder:
+            return False
+        return self.store.identity(folder) == self._logdir_identity
+
+    def is_excluded(self, folder: str) -> bool:
+        return any(map(self._skips, itertools.accumulate(filter(None, folder.split("/")), join)))
+
+    def _carried_receipt(self, host: FoundHost) -> Receipt | None:
+        """The receipt of a source that is itself a logdir. Its origin and labels travel with the files."""
+        if host.receipt is None:
+            return None
+        try:
+            data = self.store.read(host.receipt.key)
+            return receipts.decode(data, Receipt, self.path_of(host.receipt.key)) if data else None
+        except LogdirError as error:
+            raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
+        except ProfsyncError as error:
+            if error.code is Code.NEWER_FORMAT or self.is_in_place:
+                raise
+            return None  # The files are worth more than their labels.
+
+    def _loose_run(self, path: str, run: Run | None, host: str, *, is_pytorch: bool) -> Run:
+        """Name the run of a trace that lies outside any: after its folder, or where that says nothing, itself."""
+        if run:
+            return Run(run.prefix, layout.host_name(host))
+        if path:
+            prefix, _, name = path.rpartition("/")
+            return Run(prefix, name)
+        return Run("", layout.host_name(host) if is_pytorch else self._real.rpartition("/")[2])
+
+    def _skips(self, folder: str) -> bool:
+        parent, _, name = folder.rpartition("/")
+        if (name.startswith(".") and name != STATE) or name == "lost+found":
+            return True
+        if not self.store.remote and parent.rpartition("/")[2] == STATE:
+            return is_held(Path(self.path_of(folder)), adopting=self._adopting)
+        return self.is_logdir(folder)
