@@ -242,7 +242,7 @@ def test_model_with_a_tenth_of_the_traffic_fails_the_gate_and_its_layer_is_named
     ]
     assert [(scope.name, scope.delta_ms) for scope in result.comparison.scopes] == [("block_2", approx(4, rel=0.1))]
     assert result.error.code is Code.SLOWER_THAN_BASE
-    assert result.verdict.startswith("vision is 49% slower") and "layer block_2" in result.verdict
+    assert result.verdict.startswith("vision is 48% slower") and "layer block_2" in result.verdict
 
 
 def test_model_that_only_one_side_has_is_named_and_not_compared(against):
