@@ -82,9 +82,13 @@ def test_the_patch_changes_nothing_of_an_existing_server_but_one_mount(cluster):
     namespace.kubectl("patch", "deployment", "serving", "--patch-file", PATCH)
 
     after = namespace.get("deployment/serving")["spec"]
-    assert admit(namespace, after["template"]["spec"])["status"]["qosClass"] == "Guaranteed"
+    sidecar = container_of(admit(namespace, after["template"]["spec"])["spec"], "profsync")
+    assert sidecar["resources"]["requests"]["cpu"] == "10m"
     undone = copy.deepcopy(after)
-    spec = undone["template"]["spec"]
+    spec, metadata = undone["template"]["spec"], undone["template"]["metadata"]
+    evictable = metadata.pop("annotations")["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"]
+    assert evictable.split(",") == [volume["name"] for volume in spec["volumes"] if "emptyDir" in volume]
+    del metadata["labels"]["profsync/sidecar"]
     spec["initContainers"].remove(container_of(spec, "profsync"))
     spec["volumes"] = [volume for volume in spec["volumes"] if not volume["name"].startswith("profsync-")]
     container_of(spec, "serving")["volumeMounts"].remove({"name": "profsync-spool", "mountPath": "/tmp/tensorboard"})

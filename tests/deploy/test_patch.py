@@ -2,11 +2,10 @@
 
 import base64
 import json
-import re
 
 import pytest
 
-from tests.support.cluster import server_deployment
+from tests.support.cluster import documented, server_deployment
 from tests.support.environments import ROOT
 from tests.support.processes import PROFSYNC, answers, run_profsync, wait_until
 
@@ -14,13 +13,6 @@ pytestmark = pytest.mark.usefixtures("cluster_images")
 
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 BUTTON_FOLDER = "/tmp/tensorboard/plugins"
-
-
-def documented(words):
-    """The one block of commands in the page that has these words."""
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/kubernetes.md").read_text(), re.MULTILINE | re.DOTALL)
-    (block,) = [block for block in blocks if words in block]
-    return block
 
 
 @pytest.fixture
@@ -87,7 +79,7 @@ def test_a_running_deployment_gains_the_sidecar_and_a_capture_ends_in_the_trace_
     wait_until(lambda: not pod.traces_in_spool(), "an empty spool", interval=0.5)
     assert [json.loads(line) for line in pod.log().splitlines()]
     assert pod.is_ready_and_never_restarted()
-    assert pod.status()["qosClass"] == "Guaranteed"
+    assert pod.exec("python", "-c", "import httpx; httpx.get('http://[::1]:8510/healthz').raise_for_status()")
 
     namespace.shell(documented("rollout undo"))
     (check,) = namespace.get("deployment/serving")["spec"]["template"]["spec"]["initContainers"]
@@ -101,9 +93,8 @@ def test_a_pod_that_is_deleted_during_a_capture_loses_none_of_it(
     (pod,) = namespace.rolled_out()
     command = [*PROFSYNC, "capture", "--host", pod.address, "--duration", "60s", "--name", "last"]
     capturing = start_process(command, env=token_variable(pod))
-    with pod.http(8510) as sidecar, pod.http(8501) as server:
-        capturing.wait_until(lambda: "profsync_capture_running 1" in sidecar.get("/metrics").text, "the capture")
-        pod.wait_for_requests(50)  # The worker's tracer is on by then.
+    with pod.http(8501) as server:
+        wait_until(lambda: "Profiler session started" in pod.log("serving"), "the worker's tracer", interval=0.3)
         served = pod.wait_for_requests(100)
         # No new pod, so that the trace can only be this one's work.
         namespace.kubectl("scale", "deployment/serving", "--replicas=0")

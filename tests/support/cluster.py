@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shlex
 from dataclasses import dataclass
 
 from tests.support import environments, images
 from tests.support.environments import ROOT, program
-from tests.support.processes import http_client, run, wait_until
+from tests.support.processes import PROFSYNC, http_client, run, wait_until
 
 MANIFESTS = ROOT / "deploy" / "k8s"
 PATCH = MANIFESTS / "sidecar" / "patch.yaml"
@@ -17,10 +18,18 @@ PATCH = MANIFESTS / "sidecar" / "patch.yaml"
 # What the server's image runs. TF Serving's flags mean nothing to the example worker, so they are left out.
 _SERVE = """
 export PYTHONHOME=/models/python LD_LIBRARY_PATH=/models/python/lib PYTHONPATH=/models/packages
+export TF_CPP_MIN_LOG_LEVEL=0 # So that its log says when a capture begins.
 export TMPDIR=/dev/shm # Importing TensorFlow needs one, and the root may be read-only.
 /models/python/bin/{python} -s /models/examples/worker.py --http-host 0.0.0.0
 exit
 """
+
+
+def documented(words, page="kubernetes.md"):
+    """The one block of commands in a page of the manual that has these words."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+    (block,) = [block for block in blocks if words in block]
+    return block
 
 
 def server_deployment():
@@ -118,8 +127,9 @@ class Namespace:
     def shell(self, script, cwd=ROOT):
         """Run lines that a user would type, with kubectl pointed at this namespace."""
         env = {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.cluster.node.folder / "cache")}
+        env["PATH"] = f"{os.path.dirname(PROFSYNC[0])}{os.pathsep}{os.environ['PATH']}"
         kubectl = f'kubectl() {{ {shlex.quote(str(program("kubectl")))} --warnings-as-errors "$@"; }}'
-        return run(["bash", "-euc", f"{kubectl}\n{script}"], env=env, cwd=cwd)
+        return run(["bash", "-o", "pipefail", "-euc", f"{kubectl}\n{script}"], env=env, cwd=cwd)
 
     def create(self, resource):
         self.kubectl("create", "-f", "-", input=json.dumps(resource))

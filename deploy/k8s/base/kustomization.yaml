@@ -8,3 +8,5 @@ resources:
   - prune.yaml
 components:
   - ../sidecar
+patches:
+  - path: guaranteed.yaml

@@ -1,13 +1,21 @@
 # Adds profsync to a Deployment, and changes nothing of the server but one mount. Needs Kubernetes 1.29 or later.
-# Set the four values marked "yours", then:
+# Set the five values marked "yours", then:
 #
 #   kubectl patch deployment serving --patch-file deploy/k8s/sidecar/patch.yaml
+#
+# `profsync inject` is built with this very file, and works those values out for each workload.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: serving # yours
 spec:
   template:
+    metadata:
+      labels:
+        profsync/sidecar: "true" # For the PodMonitor, and kubectl's --selector.
+      annotations:
+        # Or these emptyDirs could stop the Cluster Autoscaler from draining the node. Add any that you list already.
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: profsync-spool,profsync-scratch
     spec:
       containers:
         - name: serving # yours
@@ -22,7 +30,7 @@ spec:
             - serve
             - --spool=/tmp/tensorboard
             - --host=localhost:8500 # yours
-            - --listen=0.0.0.0:8510
+            - --listen=[::]:8510 # IPv4 too.
             - --token-file=/etc/profsync/token
             - --remove-shipped
             - --spool-cap=1GiB
@@ -32,6 +40,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             # Read again after a failure, so that a Secret that comes late, or is mended, needs no restart.
             - {name: PROFSYNC_BUCKET_SECRET, value: /etc/profsync-bucket}
+            - name: PROFSYNC_NOTIFY_URL
+              valueFrom: {secretKeyRef: {name: profsync-notify, key: url, optional: true}}
           # All optional: the server does not start until its sidecar has.
           envFrom:
             - configMapRef: {name: profsync, optional: true}
@@ -42,9 +52,9 @@ spec:
             # SIGTERM comes only once the server is gone, with about 2 s left. This runs while it can still answer.
             preStop:
               exec: {command: [profsync, drain, --grace=20s]}
-          # Equal, so that a Guaranteed pod stays one.
           resources:
-            requests: {cpu: 250m, memory: 384Mi}
+            # Small, since an autoscaler counts them. A Guaranteed pod stays one only if they equal the limits.
+            requests: {cpu: 10m, memory: 128Mi} # yours
             limits: {cpu: 250m, memory: 384Mi}
           securityContext:
             runAsNonRoot: true
