@@ -28,9 +28,13 @@ class _OneLine(logging.Formatter):
         return f"{time} {level} {printable(message)}"
 
 
-def start_logging(log_format: str) -> None:
+def check_log_format(log_format: str) -> None:
     if log_format not in ("text", "json"):
         raise UsageError(f"--log-format is {log_format!r}", "give text or json")
+
+
+def start_logging(log_format: str) -> None:
+    check_log_format(log_format)
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine(log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from profsync import names
 from profsync.child import default_memory_cap
 from profsync.cli import lifetime, options
@@ -60,16 +62,23 @@ def command(
     trigger_budget: Annotated[
         int, setting("--trigger-budget", "Hunts an hour, for all who share the logdir.", "N")
     ] = 4,
+    notify_url: Annotated[
+        str | None, setting("--notify-url", "A webhook that is told what each triggered capture found.", "URL")
+    ] = None,
     worker_tls: options.WorkerTls = False,
     worker_ca: options.WorkerCa = None,
     worker_cert: options.WorkerCert = None,
     worker_key: options.WorkerKey = None,
     worker_server_name: options.WorkerServerName = None,
     log_format: options.LogFormat = "text",
+    check: Annotated[bool, typer.Option("--check", help="Check the settings, and exit.")] = False,
 ) -> None:
     """Run the sidecar: ship what lands in the spool, and take captures over HTTP."""
-    ending = lifetime.until_signalled()
-    lifetime.start_logging(log_format)
+    if check:
+        lifetime.check_log_format(log_format)
+    else:
+        ending = lifetime.until_signalled()
+        lifetime.start_logging(log_format)
     if bool(tls_cert) != bool(tls_key):
         raise UsageError("HTTPS needs both a certificate and its key", "give --tls-cert and --tls-key")
     if no_auth and token_file:
@@ -114,7 +123,11 @@ def command(
         cooldown=parse_time(cooldown, "--cooldown"),
         grace=parse_time(grace, "--grace"),
         trigger=trigger_settings,
+        notify_url=notify_url,
     )
-    from profsync.sidecar.service import serve
+    from profsync.sidecar.service import Sidecar, serve
 
-    serve(config, ending)
+    if check:
+        Sidecar(config)  # It refuses what is left to refuse, and starts nothing.
+    else:
+        serve(config, ending)

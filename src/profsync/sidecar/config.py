@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from profsync.sidecar.trigger import TriggerSettings
@@ -40,6 +40,7 @@ class Config:
     cooldown: float
     grace: float
     trigger: TriggerSettings | None
+    notify_url: str | None = field(default=None, repr=False)
 
     @property
     def needs_token(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import tempfile
 import threading
@@ -10,6 +11,7 @@ import time
 from profsync import __version__
 from profsync.child import ChildRunner
 from profsync.errors import ProfsyncError, UsageError, problem_of
+from profsync.logdir.layout import Run
 from profsync.logdir.location import is_url, open_logdir
 from profsync.shipping.deliver import Formats
 from profsync.shipping.journal import Journal
@@ -18,6 +20,8 @@ from profsync.sidecar.config import Config
 from profsync.sidecar.drain import Home
 from profsync.sidecar.http.server import Api
 from profsync.sidecar.jobs import Jobs
+from profsync.sidecar.notify import Notifier, Report, Webhook
+from profsync.sidecar.runs import Runs
 from profsync.sidecar.status import logdir_check, worker_check
 from profsync.sidecar.trigger import Trigger
 from profsync.store.folder import FolderStore
@@ -53,9 +57,11 @@ class Sidecar:
             spool_cap=config.spool_cap,
         )
         self.jobs = Jobs(config, self.shipper, self.journal, self.child)
+        self.runs = Runs(logdir, self.jobs, self.child, config.max_json_bytes)
+        self.notifier = self._notifier()
         self.trigger = None
         if config.trigger:
-            self.trigger = Trigger(config.trigger, config, self.jobs, logdir, self.journal)
+            self.trigger = Trigger(config.trigger, config, self.jobs, logdir, self.journal, self.notifier)
         self._stopping = threading.Event()
 
     def start(self) -> None:
@@ -64,6 +70,8 @@ class Sidecar:
         self.logdir_check.problem()  # Says now if it is unusable, and not first in the middle of an incident.
         if self.trigger:
             self.trigger.start(self._stopping)
+        elif self.notifier:
+            log.warning("--notify-url will be told nothing, since there is no --trigger")
 
     def drain(self, grace: float) -> bool:
         """End a running capture early, and wait until the logdir has everything. Return False if time ran out."""
@@ -78,6 +86,20 @@ class Sidecar:
         self._stopping.set()
         self.shipper.stop()
         self.child.close()
+
+    def _notifier(self) -> Notifier | None:
+        if not self.config.notify_url:
+            return None
+        try:
+            return Notifier(Webhook.parse(self.config.notify_url), self.jobs.pod, self._report_of, self.journal)
+        except UsageError as error:
+            if not self.config.in_kubernetes:
+                raise
+            self.journal.error(error.problem)  # It comes from a Secret, which nothing has checked.
+            return None
+
+    def _report_of(self, run: str) -> Report:
+        return dict(json.loads(self.runs.report(Run("", run), as_html=False)))
 
     def _keep_house(self) -> None:
         while not self._stopping.is_set():

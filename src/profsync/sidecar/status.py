@@ -227,6 +227,11 @@ class Metrics(Collector):
             yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", sidecar.shipper.cap.limit)
         if sidecar.trigger:
             yield from _trigger_metrics(sidecar.trigger.status())
+        if sidecar.notifier:
+            messages = CounterMetricFamily("profsync_notifications", "Messages to the webhook.", labels=["outcome"])
+            for outcome in ("sent", "failed"):
+                messages.add_metric([outcome], counts[f"notifications_{outcome}"])
+            yield messages
 
 
 def _trigger_metrics(trigger: TriggerStatus) -> Iterator[Metric]:

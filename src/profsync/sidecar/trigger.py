@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from profsync.shipping.journal import Journal
     from profsync.sidecar.config import Config
     from profsync.sidecar.jobs import Jobs
+    from profsync.sidecar.notify import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,16 @@ class TriggerStatus:
 class Trigger:
     """One thread polls the page. Another claims a slot, and is left to itself for as long as the logdir hangs."""
 
-    def __init__(self, settings: TriggerSettings, config: Config, jobs: Jobs, logdir: Store, journal: Journal) -> None:
+    def __init__(
+        self,
+        settings: TriggerSettings,
+        config: Config,
+        jobs: Jobs,
+        logdir: Store,
+        journal: Journal,
+        notifier: Notifier | None = None,
+    ) -> None:
+        self._notifier = notifier
         self._settings = settings
         self._config = config
         self._jobs = jobs
@@ -179,8 +189,10 @@ class Trigger:
             return "out_of_budget"
 
         reason = f"{slow} of {requests} requests took longer than {format_time(settings.rule.bound)}"
-        self._jobs.start(self._hunt({"trigger": settings.rule.text, "reason": reason}), keep_worst=True)
+        job = self._jobs.start(self._hunt({"trigger": settings.rule.text, "reason": reason}), keep_worst=True)
         log.warning("trigger %s fired: %s", settings.rule.text, reason)
+        if self._notifier:
+            self._notifier.follow(job, settings.rule.text, reason)
         self._fired, self._last_fired, self._cool_at = self._fired + 1, timestamp(time.time()), now + settings.cooldown
         self._recent.forget()
         return "cooling_down"

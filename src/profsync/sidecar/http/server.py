@@ -25,7 +25,6 @@ from profsync.sidecar.http.captures import capture_routes
 from profsync.sidecar.http.guard import Guard, Token
 from profsync.sidecar.http.problems import AsciiJson, ProblemDetails, documented, handle_errors
 from profsync.sidecar.http.runs import run_routes
-from profsync.sidecar.runs import Runs
 from profsync.threads import in_background
 
 if TYPE_CHECKING:
@@ -91,9 +90,10 @@ class Api:
     def _bind(self) -> socket.socket:
         listen = self._config.listen
         try:
-            family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
             dual = listen.host == "::" and socket.has_dualstack_ipv6()
-            listener = socket.create_server((listen.host, listen.port), family=family, dualstack_ipv6=dual)
+            host = "0.0.0.0" if listen.host == "::" and not dual else listen.host  # The kernel has no IPv6.
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, listen.port), family=family, dualstack_ipv6=dual)
         except OSError as error:
             message = f"cannot listen on {listen}: {(error.strerror or str(error)).partition(' (')[0]}"
             raise ProfsyncError(Code.IO_ERROR, message, "choose another address with --listen") from error
@@ -154,7 +154,7 @@ def _build_app(sidecar: "Sidecar") -> ASGIApp:
 
     v1 = APIRouter(prefix="/v1", responses=documented(401, 403, 413, 422, 500))
     v1.include_router(capture_routes(sidecar.jobs, config.max_duration))
-    v1.include_router(run_routes(Runs(sidecar.logdir, sidecar.jobs, sidecar.child, config.max_json_bytes)))
+    v1.include_router(run_routes(sidecar.runs))
 
     @v1.get("/status", response_model=status.Status)
     def get_status() -> Response:

@@ -1,0 +1,180 @@
+"""Telling someone what a triggered capture found, in the JSON of Slack's incoming webhooks."""
+
+from __future__ import annotations
+
+import html
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from profsync.errors import Code, Problem, UsageError, problem_of
+from profsync.logdir.layout import PROFILE, join
+from profsync.logdir.location import is_url
+from profsync.names import command_line, printable
+from profsync.results import CaptureResult
+from profsync.shipping.journal import Journal
+from profsync.sidecar.job import Job
+from profsync.threads import in_background
+
+log = logging.getLogger(__name__)
+
+Report = Mapping[str, Any]  # A report's JSON.
+
+WAITS = (1.0, 4.0, 15.0, 40.0)  # Between tries.
+TRY_SECONDS = 10.0
+
+_LONGEST_WAIT = 60.0
+_REPORT_SECONDS = 120.0
+_MOST_PENDING = 4
+_DIAGNOSES = 3
+_BLOCK_LENGTH = 3000  # Slack refuses a message that has a longer block.
+_TEMPORARY = (408, 425, 429)
+
+
+@dataclass(frozen=True)
+class Webhook:
+    """Whoever has the URL can post to the channel, so it goes in no log, error or answer."""
+
+    url: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Webhook:
+        try:
+            url = httpx.URL(text.strip())  # A Secret that was made from a file ends in a newline.
+            if url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 65536:
+                return cls(str(url))
+        except (httpx.InvalidURL, ValueError):
+            pass
+        raise UsageError("--notify-url is not an HTTP URL", "give the webhook's whole URL, beginning with https://")
+
+
+class Notifier:
+    """Each message has a thread, which nothing waits for. `report_of` takes the name of a run."""
+
+    def __init__(self, webhook: Webhook, pod: str, report_of: Callable[[str], Report], journal: Journal) -> None:
+        self._webhook = webhook
+        self._pod = pod
+        self._report_of = report_of
+        self._journal = journal
+        self._room = threading.Semaphore(_MOST_PENDING)
+
+    def follow(self, job: Job, rule: str, reason: str) -> None:
+        """Post one message, once the job has a trace or has failed."""
+        if not self._room.acquire(blocking=False):
+            self._give_up(job.run, Problem(Code.BUSY, "earlier messages still wait", "raise --trigger-cooldown"))
+            return
+        done = in_background("notify", lambda: self._tell(job, f"{self._pod} is slow: {reason} ({rule})"))
+        done.add_done_callback(lambda _: self._room.release())
+
+    def _tell(self, job: Job, headline: str) -> None:
+        while (result := job.result()).state == "running":
+            job.ended.wait(1)  # With the logdir down it never ends, and is called `spooled`.
+        if result.state == "cancelled":
+            return
+        try:
+            problem = post(self._webhook, message(headline, result, self._report(result)))
+        except Exception as error:
+            problem = problem_of(error)
+        if problem:
+            self._give_up(job.run, problem)
+        else:
+            self._journal.count("notifications_sent")
+            log.info("the message about the run %s is sent", job.run)
+
+    def _report(self, result: CaptureResult) -> Report | Problem | None:
+        if result.state == "failed":
+            return None
+        report = in_background("notify-report", lambda: self._report_of(result.run))
+        if not futures.wait([report], _REPORT_SECONDS).done:
+            return Problem(Code.TIMED_OUT, "the report took too long", "run it on another machine")
+        error = report.exception()
+        return problem_of(error) if isinstance(error, Exception) else report.result()
+
+    def _give_up(self, run: str, problem: Problem) -> None:
+        self._journal.count("notifications_failed")
+        self._journal.error(Problem(problem.code, f"no one was told of the run {run}: {problem.message}", problem.fix))
+
+
+def message(headline: str, result: CaptureResult, report: Report | Problem | None) -> dict[str, Any]:
+    """`blocks` is what Slack shows. `text` says the same, for its notifications and for other receivers."""
+    paragraphs = [[headline]]
+    if isinstance(report, Problem):
+        verdicts = [host.hunt.verdict for host in result.hosts if host.hunt and host.hunt.verdict]
+        paragraphs.append([*verdicts, f"There is no full report: {report.message}"])
+    elif report:
+        paragraphs.append([report["verdict"]])
+        diagnoses = [diagnosis for host in report["hosts"] for diagnosis in host["diagnoses"]]
+        for diagnosis in diagnoses[:_DIAGNOSES]:
+            summary = [] if diagnosis["summary"] in report["verdict"] else [diagnosis["summary"]]
+            paragraphs.append([*summary, f"Seen: {diagnosis['evidence']}", f"Try: {diagnosis['advice']}"])
+    if result.error:
+        what = "The capture failed" if result.state == "failed" else "Note"
+        paragraphs.append([f"{what}: {result.error.message}", f"Fix: {result.error.fix}"])
+    published = [host for host in result.hosts if host.logdir and not host.error]
+    paragraphs += [_report_commands(str(host.logdir), result.run) for host in published]
+    links = [f"<{_escaped(host.trace_url).replace('|', '%7C')}|Open the trace>" for host in published if host.trace_url]
+
+    texts = [_shortened("\n".join(map(_escaped, lines))) for lines in paragraphs]
+    # Only the links are markup, so that an op's name cannot become a link, a mention or bold type.
+    parts = [{"type": "plain_text", "text": text, "emoji": False} for text in texts]
+    parts += [{"type": "mrkdwn", "text": link, "verbatim": True} for link in links if len(link) <= _BLOCK_LENGTH]
+    return {
+        "text": "\n".join([*texts, *links]),
+        "mrkdwn": False,
+        "unfurl_links": False,
+        "blocks": [{"type": "section", "text": part} for part in parts],
+    }
+
+
+def _report_commands(logdir: str, run: str) -> list[str]:
+    folder = join(logdir, PROFILE, run)
+    if not is_url(logdir):
+        return [command_line("report", folder)]
+    return [command_line("sync", folder, "logs"), command_line("report", join("logs", PROFILE, run))]
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text), quote=False)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _BLOCK_LENGTH:
+        return text
+    start, _, rest = text[: _BLOCK_LENGTH - 1].rpartition("&")
+    return (start if start and len(rest) < len("amp;") else text[: _BLOCK_LENGTH - 1]) + "…"
+
+
+def post(webhook: Webhook, body: object) -> Problem | None:
+    """Try a few times, and return why it was given up. httpx's own words may hold the URL, so none are passed on."""
+    for wait in (*WAITS, None):
+        attempt = in_background("notify-post", lambda: _post_once(webhook, body))
+        asked = 0.0
+        if not futures.wait([attempt], TRY_SECONDS).done:
+            cause = "did not answer in time"
+        elif error := attempt.exception():
+            cause = f"could not be reached ({type(error).__name__})"
+        elif (answer := attempt.result()).is_success:
+            return None
+        elif answer.is_server_error or answer.status_code in _TEMPORARY:
+            cause = f"answered {answer.status_code}"
+            after = answer.headers.get("retry-after", "")
+            asked = min(float(after), _LONGEST_WAIT) if after.isascii() and after.isdigit() else 0.0
+        else:
+            fix = "check that --notify-url is the webhook's own URL, and that it has not been revoked"
+            return Problem(Code.FORBIDDEN, f"the webhook refused the message, with status {answer.status_code}", fix)
+        if wait is not None:
+            time.sleep(max(wait, asked))
+    fix = "check that the pod may reach the webhook's host, and trusts its certificate"
+    return Problem(Code.UNREACHABLE, f"the webhook {cause}, on the last of {len(WAITS) + 1} tries", fix)
+
+
+def _post_once(webhook: Webhook, body: object) -> httpx.Response:
+    # Its answer's body is never read, since that could be of any length.
+    with httpx.stream("POST", webhook.url, json=body, timeout=TRY_SECONDS) as answer:
+        return answer

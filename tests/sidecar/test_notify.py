@@ -1,0 +1,142 @@
+import html
+import shlex
+import types
+
+import pytest
+
+from profsync.errors import Code, Problem
+from profsync.results import CaptureResult, HostResult, HuntResult
+from profsync.sidecar import notify
+from tests.support.processes import free_port, run_profsync
+from tests.support.services import check_metrics
+from tests.support.webhook import SECRET, Webhook
+
+HOST = HostResult("pod-a", logdir="/logs", hunt=HuntResult(1, 0.2, 300, verdict="The hunt's verdict."))
+DONE = CaptureResult("id", "succeeded", "run", hosts=(HOST,))
+BODY = notify.message("slow", DONE, None)
+TRIGGER = ["--trigger", "p95>200ms", "--trigger-window", "3s", "--trigger-min-requests", "20"]
+
+
+def report_about(op):
+    diagnosis = {"summary": f"{op} was slow.", "evidence": f"{op} took 1 s", "advice": f"look at {op}"}
+    return {"verdict": diagnosis["summary"], "hosts": [{"diagnoses": [diagnosis] * 9}]}
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The waits between tries, which take no time."""
+    asked = []
+    monkeypatch.setattr(notify, "time", types.SimpleNamespace(sleep=asked.append))
+    return asked
+
+
+@pytest.mark.parametrize("op", ["<!channel> <http://x|y> *a* :b: &amp;", "\x1b[2J\udc80\n", "&" * 9000, "a" * 9000])
+def test_an_ops_name_stays_text_and_no_length_gets_the_message_refused(op):
+    with Webhook() as webhook:
+        assert notify.post(notify.Webhook(webhook.url), notify.message("slow", DONE, report_about(op))) is None
+
+    (message,) = webhook.messages
+    shown = [block["text"]["text"] for block in message["blocks"]]
+    assert {(block["text"]["type"], block["text"]["emoji"]) for block in message["blocks"]} == {("plain_text", False)}
+    assert (message["text"], message["mrkdwn"]) == ("\n".join(shown), False)
+    assert message["text"] == html.escape(html.unescape(message["text"]), quote=False)
+    assert html.unescape(shown[1]).startswith(op[:500].encode("unicode_escape").decode())
+
+
+def test_with_no_report_the_message_has_the_hunts_verdict_and_says_why():
+    text = notify.message("slow", DONE, Problem(Code.OUT_OF_MEMORY, "out of memory", "allow more"))["text"]
+
+    assert "The hunt's verdict.\nThere is no full report: out of memory" in text
+
+
+def test_a_passing_trouble_is_sat_out_and_a_wish_to_wait_is_heeded_within_a_bound(waits, monkeypatch):
+    monkeypatch.setattr(notify, "TRY_SECONDS", 1.0)
+    with Webhook(503, 429, None) as webhook:
+        assert notify.post(notify.Webhook(webhook.url), BODY) is None
+
+    assert (webhook.messages, waits) == ([BODY], [1, 60, 15])
+
+
+@pytest.mark.parametrize(("status", "tries"), [(500, 5), (404, 1), (302, 1)])
+def test_it_gives_up_and_does_not_say_the_url(waits, status, tries):
+    with Webhook(*[status] * 9) as webhook:
+        problem = notify.post(notify.Webhook(webhook.url), BODY)
+
+    assert (webhook.tries, len(waits)) == (tries, tries - 1)
+    assert str(status) in problem.message and SECRET not in repr(problem)
+
+
+def test_a_closed_port_is_named_without_the_url(waits):
+    problem = notify.post(notify.Webhook(f"http://127.0.0.1:{free_port()}/{SECRET}"), BODY)
+
+    assert "ConnectError" in problem.message and SECRET not in repr(problem)
+
+
+@pytest.mark.parametrize("url", [f"127.0.0.1/{SECRET}", f"http://127.0.0.1:{SECRET}/", f"http:///{SECRET}"])
+def test_a_bad_url_is_refused_and_not_shown(url):
+    finished = run_profsync("serve", "--check", "--notify-url", url, status=2)
+
+    assert "--notify-url" in finished.stderr and SECRET not in finished.stderr
+
+
+def test_in_a_pod_a_bad_url_does_not_end_the_sidecar(spool, logs, start_sidecar):
+    env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "PROFSYNC_NOTIFY_URL": SECRET}
+
+    sidecar = start_sidecar(spool, logs, env=env)
+
+    assert "--notify-url" in sidecar.http.get("/v1/status").json()["errors"][-1]["message"]
+    assert SECRET not in sidecar.log
+
+
+def test_the_messages_commands_give_the_report_from_a_bucket(worker, spool, s3, start_sidecar, tmp_path):
+    serving = worker(clients=4, rate=100, slow_every=8, slow_ms=300)
+    with Webhook() as webhook:
+        flags = [*TRIGGER, "--metrics-url", serving.metrics_url, "--notify-url", webhook.url + "\n"]
+        sidecar = start_sidecar(spool, s3.url, *flags, host=serving.address)
+        (message,) = sidecar.wait_until(lambda: webhook.messages)
+    _, verdict, *_, fetch, report = html.unescape(message["text"]).splitlines()
+
+    run_profsync(*shlex.split(fetch)[1:], cwd=tmp_path)
+
+    assert run_profsync(*shlex.split(report)[1:], "--json", cwd=tmp_path).json["verdict"] == verdict
+    assert "feature_lookup" in verdict
+
+
+def test_a_webhook_that_hangs_holds_up_no_capture_and_no_exit(worker, spool, logs, start_sidecar):
+    serving = worker(clients=4, rate=100, slow_every=8, slow_ms=300)
+    with Webhook(*[None] * 9) as webhook:
+        flags = [*TRIGGER, "--metrics-url", serving.metrics_url, "--notify-url", webhook.url]
+        sidecar = start_sidecar(spool, logs, *flags, host=serving.address)
+        sidecar.wait_until(lambda: webhook.tries)
+
+        assert sidecar.http.post("/v1/captures?wait=true", json={"duration_ms": 200}).json()["state"] == "succeeded"
+        assert sidecar.stop() == 0
+        assert webhook.tries < 5 and SECRET not in sidecar.log
+
+
+def test_a_trace_that_the_logdir_does_not_take_is_still_reported(worker, spool, logs, start_sidecar):
+    serving = worker(clients=4, rate=100, slow_every=8, slow_ms=300)
+    logs.mkdir()
+    (logs / "plugins").write_text("in the way of every run, but not of the trigger's slots")
+    with Webhook() as webhook:
+        flags = [*TRIGGER, "--metrics-url", serving.metrics_url, "--notify-url", webhook.url]
+        sidecar = start_sidecar(spool, logs, *flags, host=serving.address)
+
+        (message,) = sidecar.wait_until(lambda: webhook.messages)
+
+    assert "feature_lookup" in message["text"] and "safe in the sidecar's spool" in message["text"]
+
+
+def test_a_capture_that_fails_is_told_too_and_a_refusal_is_counted(worker, spool, logs, start_sidecar):
+    serving = worker(clients=4, rate=100, slow_every=8, slow_ms=300)
+    with Webhook(410) as webhook:
+        flags = [*TRIGGER, "--trigger-cooldown=1s", "--metrics-url", serving.metrics_url, "--notify-url", webhook.url]
+        sidecar = start_sidecar(spool, logs, *flags)  # Its --host is a closed port.
+
+        message = sidecar.wait_until(lambda: webhook.messages)[0]
+
+    assert "The capture failed: cannot reach" in message["text"] and "Fix: " in message["text"]
+    page, status = sidecar.http.get("/metrics").text, sidecar.http.get("/v1/status").text
+    assert 'profsync_notifications_total{outcome="failed"} 1' in page
+    check_metrics(page)
+    assert "with status 410" in status and SECRET not in status + page + sidecar.log
