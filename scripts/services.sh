@@ -47,6 +47,7 @@ case "${1:-}" in
 tests)
     install npm azurite azurite &
     install conda servers seaweedfs etcd kubernetes-server kubernetes-client docker-compose
+    install conda helm kubernetes-helm
     install debian runtime containerd runc containernetworking-plugins
     command -v promtool >/dev/null || install debian promtool prometheus
     wait

@@ -24,7 +24,7 @@ def shown_commands():
         for block in blocks(page, "sh|console"):
             for line in block.replace("\\\n", " ").splitlines():
                 if line.removeprefix("$ ").startswith("profsync "):
-                    yield shlex.split(line.removeprefix("$ ").removesuffix("&"), comments=True)[1:]
+                    yield shlex.split(re.sub(r"^\$ | > \S+$|&$", "", line), comments=True)[1:]
 
 
 def flags_of(command):

@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 EXAMPLES = {
     "capture": ("--host localhost:8500 --duration 3s --label release=v2", "--host pod:8500 --until-slower-than 100ms"),
     "serve": ("--spool /tmp/tensorboard --logdir s3://bucket/logs --trigger 'p99>100ms'",),
+    "inject": ("serving.yaml --image example.com/profsync:0.1.0 --logdir s3://bucket/logs",),
     "sync": ("s3://bucket/logs ./logs --watch",),
     "import": ("trace.json --logdir ./logs --name before-the-fix",),
     "convert": ("pod.xplane.pb pod.json.gz --start 1s --end 1.5s",),

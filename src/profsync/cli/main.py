@@ -24,6 +24,7 @@ from profsync.errors import Code, Problem, problem_of, require_supported_platfor
 COMMANDS = {
     "capture": "capture",
     "serve": "serve",
+    "inject": "inject",
     "sync": "sync",
     "import": "import_",
     "convert": "convert",
@@ -40,7 +41,7 @@ _EXIT_SECONDS = 3.0
 _DEAF_SECONDS = 5.0
 
 # Typer exports this base class only in releases that need Python 3.11.
-_ParseError: Any = next(base for base in typer.BadParameter.__mro__ if base.__name__ == "ClickException")
+ParseError: Any = next(base for base in typer.BadParameter.__mro__ if base.__name__ == "ClickException")
 
 
 def _print_version(wanted: bool) -> None:
@@ -83,7 +84,7 @@ def run(args: list[str]) -> int:
         return 0
     except typer.Exit as done:
         return done.exit_code
-    except _ParseError as error:
+    except ParseError as error:
         problem = Problem(Code.USAGE, error.format_message(), f"see: profsync {args[0] + ' ' if named else ''}--help")
     except KeyboardInterrupt:
         problem = Problem(Code.CANCELLED, "cancelled", "run the command again")

@@ -1,0 +1,1 @@
+"""Adding the sidecar to Kubernetes manifests, and taking it out again."""

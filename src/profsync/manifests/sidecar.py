@@ -1,0 +1,253 @@
+"""Fitting the sidecar of patch.yaml to one pod template, and taking it out again."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from importlib import resources
+from typing import Any
+
+from profsync.errors import UsageError
+from profsync.manifests import yaml_text
+from profsync.workers import metrics
+from profsync.workers.address import SIDECAR_PORT, Address, parse_address
+from profsync.workers.podspec import SIDECAR, Server, flag_of
+
+PREFIX = "profsync/"  # Of the annotations that hold a workload's settings.
+
+Part = dict[str, Any]
+
+_SPOOL = "profsync-spool"
+_LOGS = "profsync-logs"
+_EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+_FEW_THREADS = 16
+_SECONDS_TO_SPARE = 2  # For the hook to start, within the pod's grace period.
+_UNITS: dict[str, int | Decimal] = {"": 1, "m": Decimal("0.001")}
+_UNITS |= {unit: 1000**power for power, unit in enumerate("kMGTPE", 1)}
+_UNITS |= {f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)}
+
+
+@dataclass(frozen=True)
+class Added:
+    """`flags` are those of `profsync serve`."""
+
+    worker: str
+    flags: list[str]
+    warnings: list[str]
+
+
+@functools.cache
+def _patch() -> Part:
+    (patch,) = yaml_text.load((resources.files(__package__) / "patch.yaml").read_text("utf-8"))
+    return dict(patch["spec"]["template"])
+
+
+def add(template: Part, server: Server, settings: Mapping[str, str]) -> Added:
+    """Replace any sidecar that is there. Variables and mounts that the user gave it are kept."""
+    spec, patch, options = template["spec"], copy.deepcopy(_patch()), dict(settings)
+    (sidecar,), volumes = patch["spec"]["initContainers"], patch["spec"]["volumes"]
+    earlier = _sidecar_in(spec) or {}
+    if not earlier and _named(_containers(spec), SIDECAR):
+        raise UsageError(f"it has a container named {SIDECAR} that is not the sidecar", "rename that container")
+    _remove_containers_and_mounts(spec)
+    main = _named(spec["containers"], server.container)
+    assert main
+
+    sidecar["image"] = options.pop("image")
+    if not re.fullmatch(r"\w[\w.:/@+\[\]-]*", sidecar["image"]):
+        raise UsageError(
+            f"{sidecar['image']!r} is not the name of an image", "write it like example.com/profsync:0.1.0"
+        )
+    _fit_resources(sidecar["resources"], spec, options.pop("cpu", None), options.pop("memory", None))
+    _fit_user(sidecar["securityContext"], spec, main)
+    if claim := options.pop("logdir-claim", None):
+        volumes.append({"name": _LOGS, "persistentVolumeClaim": {"claimName": claim}})
+        sidecar["volumeMounts"].append({"name": _LOGS, "mountPath": "/logs"})
+        options["logdir"] = logdir if (logdir := options.get("logdir", "")).startswith("/logs/") else "/logs"
+    flags = _flags(sidecar["args"][1:], server, spec, options)
+    written = [f"--{name}={value}" if value != "true" else f"--{name}" for name, value in flags.items()]
+    sidecar["args"][1:] = [flag.replace("$", "$$") for flag in written]  # Or the kubelet expands $(NAME).
+    sidecar["lifecycle"]["preStop"]["exec"]["command"][-1] = f"--grace={flags.get('grace', '20s')}"
+    sidecar["ports"][0]["containerPort"] = _free_port(spec, flags["listen"])
+    spool = _named(sidecar["volumeMounts"], _SPOOL)
+    assert spool
+    spool["mountPath"] = flags["spool"]
+    _mount_spool(main, flags.get("worker-spool", flags["spool"]))
+    for key, ours in (("env", "name"), ("volumeMounts", "mountPath")):
+        taken = [each[ours] for each in sidecar[key]]
+        theirs = [each for each in earlier.get(key) or [] if each["name"] not in _our_volumes()]
+        sidecar[key] += [each for each in theirs if each[ours] not in taken]
+
+    # First, as the patch puts it.
+    spec["initContainers"] = [sidecar, *(spec.get("initContainers") or [])]
+    _put(spec, "volumes", _merged(spec.get("volumes") or [], volumes))
+    metadata = template["metadata"] = template.get("metadata") or {}
+    _put(metadata, "labels", (metadata.get("labels") or {}) | patch["metadata"]["labels"])
+    _set_evictable(metadata, patch["metadata"]["annotations"][_EVICTABLE].split(","))
+    return Added(flags["host"], written, list(_warnings(spec, main, sidecar, flags)))
+
+
+def remove(template: Part) -> bool:
+    """Return whether there was a sidecar."""
+    spec, metadata = template["spec"], template.get("metadata") or {}
+    if not _sidecar_in(spec):
+        return False
+    _remove_containers_and_mounts(spec)
+    _put(spec, "volumes", _merged(spec.get("volumes") or [], []))
+    ours = _patch()["metadata"]["labels"]
+    _put(metadata, "labels", {key: value for key, value in (metadata.get("labels") or {}).items() if key not in ours})
+    _set_evictable(metadata, [])
+    _put(template, "metadata", metadata)
+    return True
+
+
+def server_beside(template: Part) -> str | None:
+    """The container that shares its spool with a sidecar already."""
+    others = [each for each in template["spec"]["containers"] if each["name"] != SIDECAR]
+    return next((each["name"] for each in others if _named(each.get("volumeMounts") or [], _SPOOL)), None)
+
+
+def share_of_the_rest(spec: Part, resource: str) -> float:
+    """How much of a running pod's request is not the sidecar's."""
+    running = [*spec["containers"], *(each for each in spec["initContainers"] if each.get("restartPolicy"))]
+    requests = {each["name"]: _request(each, resource) for each in running}
+    return float(1 - requests[SIDECAR] / sum(requests.values()))
+
+
+def _containers(spec: Part) -> list[Part]:
+    return [*spec["containers"], *(spec.get("initContainers") or [])]
+
+
+def _sidecar_in(spec: Part) -> Part | None:
+    """A container that runs another of profsync's commands may have the same name."""
+    found = _named(_containers(spec), SIDECAR)
+    return found if found and _named(found.get("volumeMounts") or [], _SPOOL) else None
+
+
+def _named(items: list[Part], name: str) -> Part | None:
+    return next((each for each in items if each["name"] == name), None)
+
+
+def _put(parent: Part, key: str, value: Any) -> None:
+    """Leave no empty list or mapping that was not there."""
+    if value:
+        parent[key] = value
+    elif parent.get(key):
+        del parent[key]
+
+
+def _our_volumes() -> list[str]:
+    return [_LOGS, *(volume["name"] for volume in _patch()["spec"]["volumes"])]
+
+
+def _merged(volumes: list[Part], ours: list[Part]) -> list[Part]:
+    """Ours keep the places that they had, since a new order would roll the pods."""
+    kept = [_named(ours, each["name"]) if each["name"] in _our_volumes() else each for each in volumes]
+    return [*filter(None, kept), *(each for each in ours if not _named(volumes, each["name"]))]
+
+
+def _remove_containers_and_mounts(spec: Part) -> None:
+    for key in ("containers", "initContainers"):
+        _put(spec, key, [each for each in spec.get(key) or [] if each["name"] != SIDECAR])
+    for container in _containers(spec):
+        mounts = container.get("volumeMounts") or []
+        _put(container, "volumeMounts", [each for each in mounts if each["name"] not in _our_volumes()])
+
+
+def _set_evictable(metadata: Part, ours: list[str]) -> None:
+    annotations = dict(metadata.get("annotations") or {})
+    theirs = [name for name in annotations.get(_EVICTABLE, "").split(",") if name and name not in _our_volumes()]
+    _put(annotations, _EVICTABLE, ",".join(theirs + ours))
+    _put(metadata, "annotations", annotations)
+
+
+def _flags(of_patch: list[str], server: Server, spec: Part, options: dict[str, str]) -> dict[str, str]:
+    """By name. "true" is a flag that takes no value, and "false" leaves one out."""
+    if "notify-url" in options:
+        raise UsageError(f"{PREFIX}notify-url would show a secret to all", "put it in the Secret profsync-notify")
+    for name in options:
+        if name in ("check", "help") or not re.fullmatch("[a-z][a-z-]*", name):  # With those two it would exit.
+            raise UsageError(f"{PREFIX}{name} is not a setting", "see the options in: profsync serve --help")
+    flags = {name: value or "true" for name, _, value in (flag[2:].partition("=") for flag in of_patch)}
+    port = options.pop("port", None) or server.port
+    if not port:
+        raise UsageError("its gRPC port is in a variable from elsewhere", f"give the number as {PREFIX}port")
+    flags["host"] = str(parse_address(f"localhost:{port}", f"with {PREFIX}port, the server's address"))
+    if server.rest_port not in (None, metrics.DEFAULT_PORT):
+        flags["metrics-url"] = f"http://localhost:{server.rest_port}{metrics.DEFAULT_PATH}"
+    if (period := spec.get("terminationGracePeriodSeconds")) is not None and period - _SECONDS_TO_SPARE < 20:
+        flags["grace"] = f"{max(period - _SECONDS_TO_SPARE, 1)}s"
+    flags = {name: value for name, value in (flags | options).items() if value != "false"}
+    for name in ("spool", "listen", "host"):
+        if flags.get(name, "true") == "true":
+            raise UsageError(f"{PREFIX}{name} needs a value", "give one, or remove the annotation")
+    return flags
+
+
+def _free_port(spec: Part, listen: str) -> int:
+    port = parse_address(listen, f"{PREFIX}listen", SIDECAR_PORT).port
+    for container in _containers(spec):
+        if any(each["containerPort"] == port for each in container.get("ports") or []):
+            fix = f'annotate it {PREFIX}listen: "{Address("::", port + 1)}"'
+            raise UsageError(f"the container {container['name']} has the sidecar's port, {port}", fix)
+    return port
+
+
+def _mount_spool(server: Part, path: str) -> None:
+    if not re.fullmatch("/[^:]*[^:/][^:]*", path):
+        raise UsageError(f"the spool cannot be mounted at {path!r}", "give an absolute path, like /tmp/profsync")
+    mounts = server.get("volumeMounts") or []
+    if any(posixpath.normpath(each["mountPath"]) == posixpath.normpath(path) for each in mounts):
+        fix = f"choose another folder with the annotation {PREFIX}spool"
+        raise UsageError(f"the container {server['name']} has a volume at {path} already", fix)
+    server["volumeMounts"] = [*mounts, {"name": _SPOOL, "mountPath": path}]
+
+
+def _fit_user(context: Part, spec: Part, server: Part) -> None:
+    """With the server's uid, it can remove what that writes for TensorBoard's button. Root is left to the user."""
+    theirs = (spec.get("securityContext") or {}) | (server.get("securityContext") or {})
+    if theirs.get("runAsUser"):
+        context["runAsUser"] = theirs["runAsUser"]
+
+
+def _fit_resources(ours: Part, spec: Part, cpu: str | None, memory: str | None) -> None:
+    guaranteed = not spec.get("resources") and all(map(_is_guaranteed, _containers(spec)))
+    for resource, limit in (("cpu", cpu), ("memory", memory)):
+        if limit is not None and not _quantity(limit):
+            raise UsageError(f"{PREFIX}{resource} is {limit!r}", "write an amount above 0, like 500m or 512Mi")
+        limit = ours["limits"][resource] = limit or ours["limits"][resource]
+        ours["requests"][resource] = limit if guaranteed else min(ours["requests"][resource], limit, key=_quantity)
+
+
+def _is_guaranteed(container: Part) -> bool:
+    limits = (container.get("resources") or {}).get("limits") or {}
+    return all(0 < _request(container, each) == _quantity(limits.get(each)) for each in ("cpu", "memory"))
+
+
+def _request(container: Part, resource: str) -> Decimal:
+    given = container.get("resources") or {}
+    return _quantity(((given.get("limits") or {}) | (given.get("requests") or {})).get(resource))
+
+
+def _quantity(value: object) -> Decimal:
+    """One of Kubernetes' amounts, or 0 if it is none."""
+    match = re.fullmatch(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)([A-Za-z]*)", str(value))
+    return Decimal(match[1]) * _UNITS.get(match[2], 0) if match else Decimal(0)
+
+
+def _warnings(spec: Part, server: Part, sidecar: Part, flags: dict[str, str]) -> Iterator[str]:
+    threads = flag_of(server, "grpc_max_threads") or ""
+    if re.fullmatch("[0-9]{1,9}", threads) and int(threads) <= _FEW_THREADS:
+        yield f"a capture holds one of its {threads} gRPC threads, so calls may be rejected. Raise --grpc_max_threads"
+    if spec.get("hostNetwork"):
+        yield f"it has hostNetwork, so the sidecar takes the node's port {sidecar['ports'][0]['containerPort']}"
+    if "trigger" in flags and "metrics-url" not in flags and not flag_of(server, "monitoring_config_file"):
+        yield "the trigger reads the server's metrics page, which TF Serving has only with --monitoring_config_file"
+    mounted = [each["mountPath"].rstrip("/") + "/" for each in sidecar["volumeMounts"]]
+    if "://" not in (logdir := flags.get("logdir", "://")) and not f"{logdir}/".startswith(tuple(mounted)):
+        yield f"the logdir {logdir} is on no volume, so traces will wait in the spool. Set {PREFIX}logdir-claim"
