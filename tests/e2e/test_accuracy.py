@@ -6,7 +6,6 @@ from benchmarks.accuracy import cases, recording, scoring
 
 # A busy machine adds causes of its own, such as a real pause, so a case gets more than one recording.
 RECORDINGS = 3
-CAUSES = [cause for cause in cases.CAUSES if cases.RUNTIMES[cause] != ("torch",)]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +24,7 @@ def answers(recorder, cause, judge):
                 return
 
 
-@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize("cause", cases.CAUSES)
 def test_first_diagnosis_is_the_planted_cause(recorder, cause):
     found = list(answers(recorder, cause, scoring.cause))
     assert found and found[-1].right, found

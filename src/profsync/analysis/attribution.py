@@ -16,12 +16,14 @@ from profsync.analysis import frameworks
 from profsync.analysis.columns import at, latest_match, mask_of, nearest, places
 from profsync.analysis.events import ROW, Events, Source
 from profsync.analysis.frameworks import Role
+from profsync.analysis.frameworks.kernels import Purpose
 from profsync.analysis.rounds import Plan, Rounds, find_requests, find_rounds
 from profsync.trace.model import Column
 
 # Which round waited for which batch, from when until when, and with how many rows.
 TASK = np.dtype([(name, np.int64) for name in ("round", "batch", "queued", "taken", "size")])
 
+_ROUNDING_NS = 1000  # Older files give whole microseconds, so that one step can seem to overlap the next.
 _GRACE = 0.02  # Of a slice. What ended this near to its end may have work still to come, such as a callback.
 
 
@@ -76,20 +78,26 @@ def _attribute(events: Events, plan: Plan | None, marks: bool, until: int | None
     rounds = find_rounds(events, up, requests, plan, marks=marks)
     count = len(rounds.rows)
     heads = np.concatenate((rounds.rows, _batches(events, rounds)))
-    start, end = events.start[heads], events.end[heads]
+    end = events.end[heads]
     owner = np.full(len(events), -1, np.int32)
     owner[heads] = np.arange(len(heads))
     owner = at(owner, nearest(up, owner >= 0))
     _own_by_group_id(events, heads, owner)
-    if count and rounds.plan and rounds.plan.unit == "step" and np.all(start[1:count] >= end[:count][:-1]):
-        _own_by_time(events, start[:count], end[:count], owner, up, cut)
+    if count and rounds.plan and (rounds.plan.unit == "step" or events.source.unlinked):
+        _own_by_time(events, rounds, owner, up, cut)
 
     work = events.rows(*frameworks.WORK)
-    open_ended = work[owner[work] >= (0 if rounds.plan and rounds.plan.inferred else count)]
+    open_ended = work[owner[work] >= (0 if rounds.plan and rounds.plan.open_ended else count)]
     np.maximum.at(end, owner[open_ended], events.end[open_ended])
     tasks = _tasks(events, heads, count, owner)
-    timed = events.having(*frameworks.WORK, Role.COMPILE)
-    holder = at(nearest(events.parent, timed), events.parent)
+    timed = holds = events.having(*frameworks.WORK, Role.COMPILE)
+    if events.source.has_kernels:
+        timed = timed | events.for_purpose(Purpose.SYNC)  # Waiting for a device is not an op's own time.
+        # Kernels can overlap on a stream, but only XLA's loops and calls hold others.
+        holds = timed & (
+            (events.role != Role.KERNEL) | (events.source.device_purpose[events.label] == Purpose.CONTAINER)
+        )
+    holder = at(nearest(events.parent, holds), events.parent)
     settled_owners, settled = np.ones(len(heads), bool), np.ones(len(events), bool)
     if until is not None:
         kernels = np.flatnonzero(events.having(Role.KERNEL) & (up >= 0))
@@ -122,10 +130,20 @@ def _ways_up(events: Events) -> tuple[Column, Column]:
         match[early] = latest_match(keys[early], -events.start[consumers[early]], produced_keys, -produced)
     up = events.parent.copy()
     up[consumers] = at(producers, match)
+    if events.source.has_kernels and events.source.unlinked:
+        _link_by_external_id(events, up)
     orphans = (match < 0) & ~on_device
     if orphans.any():
         up[consumers[orphans]] = _adopting_batches(events, consumers[orphans], keys[orphans])
     return up, mask_of(consumers[orphans], len(events)) & (up < 0)
+
+
+def _link_by_external_id(events: Events, up: Column) -> None:
+    """PyTorch can put a launch on a thread that is not its op's, or leave it out. They still share an id."""
+    group = events.table["group"]
+    loose = np.flatnonzero(events.having(Role.KERNEL, Role.RUNTIME) & (up < 0) & (group >= 0))
+    ops = np.flatnonzero(events.having(Role.OP, Role.SPAN, Role.STEP) & (group >= 0))
+    up[loose] = at(ops, latest_match(group[loose], events.start[loose], group[ops], events.start[ops]))
 
 
 def _adopting_batches(events: Events, rows: Column, keys: Column) -> Column:
@@ -164,16 +182,26 @@ def _own_by_group_id(events: Events, heads: Column, owner: Column) -> None:
         owner[rows[loose]] = at(owner[rows[is_head]], match)
 
 
-def _own_by_time(events: Events, start: Column, end: Column, owner: Column, up: Column, cut: Column) -> None:
-    """Give work with no link, such as PyTorch's backward pass, to the one step during which it began."""
-    work = events.rows(*frameworks.WORK)
-    loose = work[owner[work] < 0]
+def _own_by_time(events: Events, rounds: Rounds, owner: Column, up: Column, cut: Column) -> None:
+    """Give work with no link, such as PyTorch's backward pass, to the one step in which it began or was launched."""
+    loose = np.flatnonzero((events.having(*frameworks.WORK) | events.for_purpose(Purpose.COLLECTIVE)) & (owner < 0))
     if not len(loose):
         return
-    background = nearest(up, cut | events.having(Role.DATASET))[loose] >= 0
-    loose = loose[~background]
-    step = np.searchsorted(start, events.start[loose], "right") - 1
-    owner[loose] = np.where(events.start[loose] < end[step], step, -1)
+    loose = loose[nearest(up, cut | events.having(Role.DATASET))[loose] < 0]
+    began = events.start[loose]
+    launch = nearest(up, events.role != Role.KERNEL)[loose]
+    launched = (events.role[loose] == Role.KERNEL) & (launch >= 0)
+    launch = launch[launched]
+    # A TPU's cores begin a run at nearly the same time, in any order.
+    began[launched] = events.start[launch] + events.duration(launch) // 2 * (events.role[launch] == Role.RUN)
+    process = events.source.process
+    for each in np.unique(process[events.track[rounds.rows]]):
+        steps = np.flatnonzero(process[events.track[rounds.rows]] == each)
+        start, end = events.start[rounds.rows[steps]], events.end[rounds.rows[steps]]
+        if np.all(start[1:] >= end[:-1] - _ROUNDING_NS):
+            own = process[events.track[loose]] == each
+            step = np.searchsorted(start, began[own], "right") - 1
+            owner[loose[own]] = np.where(began[own] < end[step], at(steps, step), -1)
 
 
 def _tasks(events: Events, heads: Column, count: int, owner: Column) -> Column:
@@ -205,6 +233,7 @@ def _tasks(events: Events, heads: Column, count: int, owner: Column) -> Column:
 def _self_time(events: Events, timed: Column, holder: Column) -> Column:
     """Return each op's time less that of the ops, and the compiling, inside it."""
     inner = timed[holder[timed] >= 0]
-    inside = np.bincount(holder[inner], events.duration(inner), len(events)).astype(np.int64)
-    self_time: Column = np.maximum(events.end - events.start - inside, 0)
+    lengths = events.lengths()
+    inside = np.bincount(holder[inner], lengths[inner], len(events)).astype(np.int64)
+    self_time: Column = np.maximum(lengths - inside, 0)
     return self_time

@@ -69,7 +69,8 @@ def break_down(facts: Facts, round_: int) -> Breakdown:
     parts: dict[Key, float] = defaultdict(float)
     calls, labels = Counter[Key](), {}
     distinct, inverse, counts = np.unique(ops["label"], return_inverse=True, return_counts=True)
-    for label, time, count in zip(distinct.tolist(), np.bincount(inverse, ops["self"]), counts.tolist(), strict=True):
+    times = np.bincount(inverse, _exposed(ops, begin, finish))
+    for label, time, count in zip(distinct.tolist(), times, counts.tolist(), strict=True):
         key: Key = ("op", frameworks.plain_name(frameworks.split_op(names[label])[0]))
         parts[key] += time
         calls[key] += count
@@ -103,6 +104,16 @@ def break_down(facts: Facts, round_: int) -> Breakdown:
     idle = waits.get(IDLE)
     crowded = facts.busy.within(idle.start, idle.end).sum() / idle.total if idle else 0
     return Breakdown(dict(parts), calls, labels, ops, int((end - start)[wait < 0].sum()), crowded, waits)
+
+
+def _exposed(ops: Column, begin: int, finish: int) -> Column:
+    """Return the self times. What the host does while the round's kernels run, or ahead of the round, adds nothing."""
+    is_kernel = ops["role"] == Role.KERNEL
+    if not is_kernel.any():
+        return ops["self"]
+    start, end = np.clip(ops["start"], begin, finish), np.clip(ops["end"], begin, finish)
+    alone = end - start - Cover.of(ops["start"][is_kernel], ops["end"][is_kernel]).within(start, end)
+    return np.where(is_kernel, ops["self"], ops["self"] * (alone / np.maximum(ops["end"] - ops["start"], 1)))
 
 
 @dataclass(frozen=True)

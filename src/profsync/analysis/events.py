@@ -15,16 +15,19 @@ import numpy as np
 from profsync.analysis import frameworks
 from profsync.analysis.columns import NS_PER_MS, at, enclosing, latest_match, nearest, table_of
 from profsync.analysis.frameworks import Role
+from profsync.analysis.frameworks.kernels import Purpose, device_purpose, host_purpose
 from profsync.trace.builder import Scratch
-from profsync.trace.model import PS_PER_NS, ArgType, Batch, Column, Kind, Trace, is_any
+from profsync.trace.model import PS_PER_NS, Activity, ArgType, Batch, Column, Kind, Trace, is_any
 
 SLICE_ROWS = 250_000
 TICK_NS = int(NS_PER_MS)
 _INDEX_EVERY = 256
 _MOST_TEXTS = 20_000
+_SHORTEST_FRAME_NS = 100_000  # Python's frames are read only to find requests, and nearly all are far too short.
 
 # Work that a producer hands to another thread is enclosed there by a consumer with the same key. 0 is no key.
-# `size` is the rows of a task or a batch, `text` a request's model or an op's shapes, `group` TensorFlow's group_id.
+# `size` is the rows of a task or a batch, `text` a request's model or an op's shapes. `group` is TensorFlow's group_id,
+# or PyTorch's External id, which an op shares with its kernels.
 ROW = np.dtype(
     [(name, np.int64) for name in ("start", "end", "produces", "consumes")]
     + [(name, np.int32) for name in ("track", "label", "size", "padding", "text", "group")]
@@ -33,10 +36,12 @@ ROW = np.dtype(
 
 # Links of every sort share one space of keys: the sort, spread over 64 bits, plus the id.
 _SPREAD = np.int64(0x1E3779B97F4A7C15)
-_BY_CORRELATION, _BY_STEP_ID = -2, -3
+_BY_STEP_ID, _BY_CORRELATION = -2, -3  # And downwards, since each process counts its own launches.
 _FOLDING_STEP_ID = -1
 _SIZES = ("batch_size_before_padding", "batching_input_task_size", "size", "batch_size_after_padding")
 _TEXTS = ("model_id", "shape", "input_type_shape", "Input Dims")
+# A TPU counts an op's time itself, and the event is only that fitted to the host's clock. `size` holds it, as a float.
+_COUNTED = "device_duration_ps"
 _GPU_ALLOCATOR = re.compile(rb"GPU_\d+_bfc")
 
 
@@ -68,6 +73,10 @@ class Source:
         self.pooled = np.array([frameworks.is_runtime_thread(track.name) for track in trace.tracks], bool)
         self._labels, self._texts = Names(), Names()
         self.labels, self.texts = self._labels.texts, self._texts.texts
+        # PyTorch and ONNX Runtime do not say for which request a thread works.
+        self.unlinked = any(name.activity is Activity.OP or name.category == frameworks.ONNX_OP for name in trace.names)
+        self.counts_time = trace.key(_COUNTED) >= 0
+        self.process = np.array([track.process for track in trace.tracks], np.int32)
         self.ticks = np.zeros(0, np.int64)  # Those in which any thread began or ended anything.
 
         self._scratch = scratch
@@ -75,14 +84,35 @@ class Source:
         self._label_of = np.array([self._labels.number(frameworks.label_of(name)) for name in trace.names], np.int32)
         self._host_role = np.array([frameworks.host_role(name) for name in trace.names], np.uint8)
         self._device_role = np.array([frameworks.device_role(name) for name in trace.names], np.uint8)
+        self._untyped = np.array([name.category == frameworks.ONNX_OP for name in trace.names], bool)
+        self._seen_on_device = np.zeros(len(trace.names), bool)
+        self._echoes = np.array(
+            [name.category == "sync" for name in trace.names], bool
+        )  # Of a call, by NVIDIA's tools.
         self._typed_only = np.array([name.category == frameworks.TIMELINE_OP for name in trace.names], bool)
         self._on_device = np.array([device is not None for device in self.devices], bool)
         self._repeats = np.array([device == "" for device in self.devices], bool)
         self._modules = self._on_device & self._tracks_named(frameworks.XLA_MODULES)
         self._computes = np.array([frameworks.is_compute_thread(track.name) for track in trace.tracks], bool)
         self._has_executor = "ExecutorState::Process" in self._labels
+        self.has_modules = bool(np.any(self._host_role == Role.MODULE))
+        if np.any(self._host_role == Role.STEP):
+            self._host_role[self._host_role == Role.FRAME] = Role.IGNORED
         for batch in trace.batches():
             self._add(batch)
+        # By label: what it is for on the host, and on a device.
+        self.host_purpose = np.array([host_purpose(label) for label in self.labels], np.uint8)
+        self.device_purpose = np.zeros(len(self.labels), np.uint8)
+        self.paths: dict[int, str] = {}  # Where in the model an XLA op comes from.
+        for index in np.flatnonzero(self._seen_on_device).tolist():
+            name, label = trace.names[index], int(self._label_of[index])
+            self.device_purpose[label] = device_purpose(name)
+            if path := name.stats.get("tf_op"):
+                self.paths[label] = str(path).rpartition(":")[0] or str(path)
+
+    @property
+    def has_kernels(self) -> bool:
+        return bool(self._seen_on_device.any())
 
     def slices(self) -> Iterator[tuple[Column, int | None]]:
         """Yield the rows that start in each slice of time, and when it ends. The last has no end."""
@@ -124,10 +154,16 @@ class Source:
         if not len(keep):
             return
         keep = keep[np.argsort(start[keep], kind="stable")]
+        self._seen_on_device[batch.name[role == Role.KERNEL]] = True
         produces, consumes = self._links(batch, role)
         size = np.full(len(batch), -1)
         for key in _SIZES if self.trace.key("_p") >= 0 or self.trace.key("padding_amount") >= 0 else ():
             size = self._number(batch, key, size)
+        if self.counts_time:
+            counted, present = self._arg(batch, _COUNTED)
+            size = np.where(
+                present & (role == Role.KERNEL), (counted / PS_PER_NS).astype(np.float32).view(np.int32), size
+            )
         columns = {
             "start": start,
             "end": end,
@@ -138,7 +174,7 @@ class Source:
             "size": size,
             "padding": self._number(batch, "padding_amount", -1),
             "text": self._texts_of(batch),
-            "group": self._number(batch, "group_id", -1),
+            "group": self._groups(batch),
             "role": role,
             "root": self._arg(batch, "_r")[1],
         }
@@ -154,6 +190,14 @@ class Source:
         values, present = self._arg(batch, key)
         return np.where(present & (values >= 0) & (values < 2**31), values, missing)
 
+    def _groups(self, batch: Batch) -> Column:
+        group = self._number(batch, "group_id", -1)
+        for key in ("External id", "external id"):
+            if self.trace.key(key) >= 0:
+                ids = self._number(batch, key, 0) * len(self.trace.processes) + self.process[batch.track]
+                group = np.where((ids >= len(self.trace.processes)) & (ids < 2**31), ids, group)
+        return group
+
     def _events_with(self, batch: Batch, key: str) -> Column:
         if self.trace.key(key) < 0:
             return np.zeros(0, np.int32)
@@ -164,7 +208,8 @@ class Source:
         role: Column = np.where(
             self._on_device[batch.track], self._device_role[batch.name], self._host_role[batch.name]
         )
-        role[self._modules[batch.track]] = Role.RUNTIME
+        role[self._modules[batch.track]] = Role.RUN
+        role[(role == Role.FRAME) & (batch.duration < _SHORTEST_FRAME_NS * PS_PER_NS)] = Role.IGNORED
         role[self._repeats[batch.track] | (batch.kind != Kind.SPAN)] = Role.IGNORED
         if self._has_executor:  # It carries the links, so a pool's many events tell only when a server's task ran.
             role[is_any(role, *frameworks.POOL) & (self._computes[batch.track] | (role == Role.POOL_TASK))] = 0
@@ -193,12 +238,21 @@ class Source:
             link(consumes, _BY_STEP_ID, ids, present & (role == Role.EXECUTOR))
         on_device = self._on_device[batch.track]
         for key in ("correlation_id", "correlation"):
-            ids, present = self._arg(batch, key)
-            link(produces, _BY_CORRELATION, ids, present & ~on_device)
-            link(consumes, _BY_CORRELATION, ids, present & on_device)
+            if self.trace.key(key) >= 0:
+                ids, present = self._arg(batch, key)
+                sort = _BY_CORRELATION - self.process[batch.track]
+                link(produces, sort, ids, present & ~on_device & ~self._echoes[batch.name])
+                link(consumes, sort, ids, present & on_device)
         return produces, consumes
 
     def _labels_of(self, batch: Batch) -> Column:
+        untyped = np.flatnonzero(self._untyped[batch.name])
+        for row in untyped[np.unique(batch.name[untyped], return_index=True)[1]].tolist():
+            name, type_ = batch.name[row], batch.args.of(row, self.trace.keys).get("op_name")
+            typed = f"{self.labels[self._label_of[name]]}:{type_!s}"
+            if frameworks.split_op(typed)[1] == type_:
+                self._label_of[name] = self._labels.number(typed)
+            self._untyped[name] = False
         label: Column = self._label_of[batch.name]
         for row in np.flatnonzero(self._typed_only[batch.name]).tolist():
             args = batch.args.of(row, self.trace.keys)
@@ -255,6 +309,11 @@ class Events:
     def rows(self, *wanted: Role) -> Column:
         return np.flatnonzero(self.having(*wanted)).astype(np.int32)
 
+    def for_purpose(self, purpose: Purpose) -> Column:
+        """Return a mask of the host's rows that are for something."""
+        mask: Column = (self.source.host_purpose == purpose)[self.label] & (self.role != Role.KERNEL)
+        return mask
+
     def keyed(self, column: str) -> tuple[Column, Column]:
         """Return the rows that produce, or consume, and their keys."""
         rows = np.flatnonzero(self.table[column])
@@ -269,12 +328,22 @@ class Events:
         duration: Column = self.end[rows] - self.start[rows]
         return duration
 
+    def lengths(self) -> Column:
+        """Return every row's duration, by the device's own count where there is one."""
+        lengths: Column = self.end - self.start
+        if self.source.counts_time:
+            counted = self.having(Role.KERNEL) & (self.table["size"] >= 0)
+            lengths[counted] = self.table["size"][counted].view(np.float32)
+        return lengths
+
     def _settle_spans(self) -> None:
         """Tell the user's spans from the runtime's: Python can open one only outside the runtime, or in a py_func."""
         unknown = self.rows(Role.UNKNOWN)
         if not len(unknown):
             return
-        holder = nearest(self.parent, ~self.having(Role.UNKNOWN, Role.SPAN, Role.STEP))[unknown]
+        holder = nearest(self.parent, ~self.having(Role.UNKNOWN, Role.SPAN, Role.STEP, Role.FRAME, Role.MODULE))[
+            unknown
+        ]
         python_ops = [label for label in np.unique(self.label[holder]) if frameworks.runs_python(self.labels[label])]
         users = np.where(holder < 0, ~self.in_pool(unknown), np.isin(self.label[holder], python_ops))
         self.role[unknown] = np.where(users, Role.SPAN, Role.RUNTIME)

@@ -7,7 +7,7 @@ looked at closely.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,11 +16,13 @@ from pathlib import Path
 import numpy as np
 
 from profsync import limits
-from profsync.analysis import frameworks
+from profsync.analysis import frameworks, steps
 from profsync.analysis.attribution import TASK, Attribution, attribute
 from profsync.analysis.columns import Cover, at, covered_by_group, places, table_of
+from profsync.analysis.devices import STALL, longest_stalls
 from profsync.analysis.events import Source
 from profsync.analysis.frameworks import Role
+from profsync.analysis.frameworks.kernels import Purpose
 from profsync.analysis.groups import Group, Grouping
 from profsync.analysis.results import Unit
 from profsync.analysis.rounds import Plan
@@ -38,7 +40,7 @@ _WHERE: _Fields = [("track", np.int32), ("label", np.int32)]
 OWNER = np.dtype(
     _INTERVAL
     + [(name, np.int64) for name in ("entered", "left", "running", "place")]
-    + [(name, np.int32) for name in ("pieces", "track", "kind", "size", "padded")]
+    + [(name, np.int32) for name in ("pieces", "track", "label", "kind", "size", "padded")]
 )
 # An op, or a frame that an owner's waits can be in. `self` is an op's self time.
 PIECE = np.dtype([*_INTERVAL, ("self", np.int64), ("label", np.int32), ("text", np.int32), ("role", np.uint8)])
@@ -68,6 +70,9 @@ class Facts:
     compiles: Column
     foldings: Column
     loads: Column  # The ops and the runs of a model's loader.
+    on_device: Column  # By round, if the trace has kernels.
+    by_device: bool  # Whether steps are timed by their kernels.
+    stalls: Mapping[Purpose, Column]  # When the host fetched input, or was in a collective.
     _scratch: Scratch
 
     @property
@@ -147,6 +152,7 @@ class _Ledger:
         self.busy = Cover.of(*np.zeros((2, 0), np.int64))
         self.tables: defaultdict[str, list[Column]] = defaultdict(list)
         self.signs = {name: np.zeros(0, SIGN) for name in ("long_ops", "compiles", "foldings", "loads")}
+        self.stalls = {purpose: np.zeros(0, STALL) for purpose in (Purpose.INPUT, Purpose.COLLECTIVE)}
         self.loading = np.array([frameworks.loads_model(label) for label in source.labels], bool)
 
     def add(self, attribution: Attribution) -> None:
@@ -157,7 +163,13 @@ class _Ledger:
         self.busy = self.busy.joined(Cover.of(events.start[work], events.end[work]), _MOST_BUSY_PIECES)
 
         number = np.full(len(settled), -1)
-        owners = self._owners(attribution, work[attribution.owner[work] >= 0])
+        owned = work[attribution.owner[work] >= 0]
+        if self.source.has_kernels:  # Devices work side by side, so a round's parts are those of one.
+            on_device, elsewhere = steps.on_device(attribution, self.totals.devices.number)
+            self.tables["on_device"].append(on_device[:count][settled[:count]])
+            owned = owned[~elsewhere[owned]]
+        owners = self._owners(attribution, owned)
+        self._add_stalls(attribution)
         for name, chosen in (("rounds", slice(count)), ("batches", slice(count, None))):
             number[chosen] = sum(map(len, self.tables[name])) + np.cumsum(settled[chosen]) - 1
             self.tables[name].append(owners[chosen][settled[chosen]])
@@ -177,12 +189,23 @@ class _Ledger:
             signs = np.append(self.signs[name], table_of(SIGN, **columns, round=at(number, attribution.owner[rows])))
             self.signs[name] = signs[np.argsort(signs["start"] - signs["end"], kind="stable")[:_MOST_SIGNS]]
 
+    def _add_stalls(self, attribution: Attribution) -> None:
+        events, plan = attribution.events, attribution.rounds.plan
+        for purpose in self.stalls if plan and plan.unit == "step" else ():
+            rows = np.flatnonzero(events.for_purpose(purpose) & attribution.settled)
+            if purpose is Purpose.INPUT:  # Another thread only fetches ahead.
+                on_the_loop = np.isin(events.track[rows], events.track[attribution.rounds.rows])
+                rows = rows[on_the_loop | (attribution.owner[rows] >= 0)]
+            found = table_of(STALL, start=events.start[rows], end=events.end[rows], label=events.label[rows])
+            self.stalls[purpose] = longest_stalls(self.stalls[purpose], found)
+
     def _owners(self, attribution: Attribution, work: Column) -> Column:
         """Store the pieces of the settled owners, and return the table of all."""
         events, owner, heads = attribution.events, attribution.owner, attribution.heads
         owners = np.full(len(heads), -1, OWNER)
         start, end = events.start[heads], attribution.end
         owners["start"], owners["end"], owners["track"] = start, end, events.track[heads]
+        owners["label"] = events.label[heads]
         owners["running"] = covered_by_group(owner[work], events.start[work], events.end[work], start, end)
         owners["kind"][: attribution.count] = self.grouping.kinds(attribution, work)
         owners["entered"], owners["left"] = _time_in_runtime(attribution, work)
@@ -210,11 +233,14 @@ class _Ledger:
         loaders = _loaders_rounds(rounds, self.signs["loads"]) if serves else np.zeros(0, int)
         runs = {name: rounds[name][loaders] for name in ("start", "end", "track")}
         self.signs["loads"] = np.append(self.signs["loads"], table_of(SIGN, **runs, label=-1, round=-1))
-        order = np.setdiff1d(np.arange(len(rounds)), loaders)
+        order = np.setdiff1d(np.arange(len(rounds)), [*loaders, *steps.stubs(rounds, self.plan, self.source.labels)])
         order = order[np.argsort(rounds["start"][order], kind="stable")]
         number = np.full(len(rounds), -1)
         number[order] = np.arange(len(order))
-        rounds = rounds.take(order)
+        rounds, on_device, by_device = rounds.take(order), np.zeros(0, steps.ON_DEVICE), False
+        if self.source.has_kernels and self.plan:
+            on_device = np.concatenate(self.tables.pop("on_device")).take(order)
+            by_device = steps.time_by_device(rounds, on_device, self.plan, self.source.process)
         tasks["round"] = number[tasks["round"]]
         tasks = tasks[np.argsort(tasks["round"], kind="stable")[np.count_nonzero(tasks["round"] < 0) :]]
         for name, signs in self.signs.items():
@@ -231,6 +257,9 @@ class _Ledger:
             batches=batches,
             tasks=tasks.astype(TASK),
             busy=self.busy,
+            on_device=on_device,
+            by_device=by_device,
+            stalls=self.stalls,
             _scratch=self.scratch,
             **self.signs,
         )

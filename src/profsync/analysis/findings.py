@@ -18,6 +18,7 @@ from profsync.units import format_count
 _JSON_EVENT_CAP = 1_000_000
 _HEAVY_PADDING = 0.25
 _UNCOVERED = 1.25  # The server always counts a little more than the runtime does.
+_UNSEEN = 0.2
 _MESSAGE_LENGTH = 400
 _GPU_SIGN = re.compile(r"tf_GPU_|(cuda|cu|hip)LaunchKernel")
 _MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/annotate.md)"
@@ -98,6 +99,22 @@ def _missing(facts: Facts) -> Iterator[Finding]:
         )
     names = (*(track.name for track in trace.tracks), *source.labels)
     gpu = any((plane.device or "").startswith("GPU") for plane in trace.planes) or source.allocates_on_gpu
+    devices = facts.totals.devices
+    if devices.incomplete:
+        yield Finding(
+            "missing_kernels",
+            f"{devices.unanswered:,} of {devices.launches:,} launches have no kernel in the trace, so the device was "
+            "busier than it seems",
+            "capture fewer steps, since the profiler drops kernels when its buffers are full. Launches that are only "
+            "recorded into a graph have none either",
+        )
+    if (usage := devices.main) and usage.idle.unseen > _UNSEEN * usage.extent:
+        yield Finding(
+            "untraced_device_work",
+            f"the host waited {wording.time(ms(usage.idle.unseen))} for a device while {usage.name} shows nothing, so "
+            "that much of its idle time is probably work that is not in the trace",
+            "capture several steps: kernels that were launched before the recording began are not in it",
+        )
     if not facts.totals.kernels.count.any() and (gpu or any(map(_GPU_SIGN.match, names))):
         yield Finding(
             "no_gpu_events",
@@ -154,7 +171,7 @@ def _rounds(facts: Facts) -> Iterator[Finding]:
         fix = f"capture whole requests (in TensorFlow, at host tracer level 2), or in a loop {_MARK_STEPS}"
         yield Finding("no_step_marks", "the trace has no whole request and no step marks", fix)
         return
-    if plan.inferred and plan.unit == "step":
+    if plan.open_ended and plan.unit == "step":
         message = f"no steps are marked, so they were inferred from '{wording.shorten(plan.name or '')}'"
         yield Finding("no_step_marks", message, _MARK_STEPS)
     if count < 100:

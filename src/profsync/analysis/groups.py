@@ -80,12 +80,12 @@ class Grouping:
             calls = calls[np.bincount(attribution.owner[calls])[attribution.owner[calls]] == 1]
             label[attribution.owner[calls]] = events.label[calls]
         label = np.where(model[:count] >= 0, -2 - model[:count], label)
-        distinct, inverse = np.unique(
-            label.astype(np.int64) * 2 * _MOST_GRAPHS + graph[:count] + 1, return_inverse=True
-        )
-        pairs = (divmod(each, 2 * _MOST_GRAPHS) for each in distinct.tolist())
+        processes = len(self.source.trace.processes)
+        cells = label.astype(np.int64) * 2 * _MOST_GRAPHS + graph[:count] + 1
+        distinct, inverse = np.unique(cells * processes + self.source.process[events.track[named]], return_inverse=True)
+        triples = ((*divmod(each // processes, 2 * _MOST_GRAPHS), each % processes) for each in distinct.tolist())
         kind = np.full(owners, -1)
-        kind[:count] = np.array([self._kind(label, graph - 1) for label, graph in pairs])[inverse]
+        kind[:count] = np.array([self._kind(label, graph - 1, process) for label, graph, process in triples])[inverse]
         kind[tasks["batch"]] = kind[tasks["round"]]
 
         cells, inverse = np.unique(kind[owner] * len(events.labels) + events.label[work], return_inverse=True)
@@ -116,11 +116,13 @@ class Grouping:
         names = _names(groups, self.source.labels, models)
         return [replace(group, name=name) for group, name in zip(groups, names, strict=True)]
 
-    def _kind(self, label: int, graph: int) -> int:
+    def _kind(self, label: int, graph: int, process: int) -> int:
         if label < -1:
             title = self.source.texts[-2 - label]
         else:
             title = "" if label < 0 else pattern(frameworks.plain_name(self.source.labels[label]))
+        if len(processes := self.source.trace.processes) > 1 and processes[process].rank is not None:
+            title = f"{title or 'all'} of rank{processes[process].rank}"
         if len(self._titles) < _MOST_TITLES:
             self._titles.add(title)
         return self._keys.setdefault(

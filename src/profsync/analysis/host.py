@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from profsync.analysis.columns import ms
 from profsync.analysis.comparing.sample import Sample, sample_of
 from profsync.analysis.diagnoses import examine
 from profsync.analysis.diagnoses.case import Case
+from profsync.analysis.diagnoses.engine import batch_sizes
+from profsync.analysis.diagnoses.straggler import Rank, ranks_of
 from profsync.analysis.facts import Facts, open_facts
 from profsync.analysis.render.charts import Charts, draw_charts
 from profsync.analysis.results import GroupReport, HostReport, ScopeTime, SlowRequest, Steps
@@ -41,24 +44,29 @@ class Host:
     report: HostReport
     sample: Sample | None
     charts: Charts | None
+    ranks: tuple[Rank, ...] = ()
 
 
 def analyse_host(host: str, path: Path, wanted: Wanted) -> Host:
     with open_facts(path, wanted.max_json_bytes, metrics=metrics_beside(path), marks=wanted.marks) as facts:
-        report, case = _totals(host, path, facts, wanted.top), None
-        if facts.unit:
-            case = examine(facts, Explainer(facts))
+        examined = examine(facts, Explainer(facts))
+        report, case = _totals(host, path, facts, wanted.top), examined if facts.unit else None
+        report = dataclasses.replace(report, diagnoses=tuple(examined.ranked.values()))
+        if case:
             report = _with_rounds(report, case, max(wanted.top, _FEW))
         report = dataclasses.replace(report, verdict=wording.host_verdict(report))
         charts = draw_charts(facts, case.explainer) if case and wanted.charts else None
-        return Host(report, sample_of(facts, case, wanted.sample) if wanted.sample else None, charts)
+        sample = sample_of(facts, case, wanted.sample) if wanted.sample else None
+        return Host(report, sample, charts, tuple(ranks_of(host, facts)))
 
 
 def _totals(host: str, path: Path, facts: Facts, top: int) -> HostReport:
     totals, window = facts.totals, facts.totals.window
     requests, steps = latency_of(facts.latency, window, facts.running), Steps()
     if facts.plan and facts.unit == "step":
+        busy = ms(np.median(facts.on_device["busy"])) if len(facts.on_device) else None
         steps = Steps(**dataclasses.asdict(requests), marked=not facts.plan.inferred, name=facts.plan.name)
+        steps = dataclasses.replace(steps, by_device=facts.by_device, device_ms=busy)
         requests = latency_of(totals.requests, window)
     return HostReport(
         host=host,
@@ -76,9 +84,9 @@ def _totals(host: str, path: Path, facts: Facts, top: int) -> HostReport:
         op_ms=ms(totals.ops.total.sum()),
         unattributed_ms=ms(totals.unattributed),
         ops=totals.largest_ops(max(top, _OPS)),
-        devices=totals.devices(),
-        kernels=totals.largest(totals.kernels, max(top, _SPANS)),
-        spans=totals.largest(totals.spans, max(top, _SPANS)),
+        devices=totals.devices.report(window),
+        kernels=totals.largest_kernels(max(top, _SPANS)),
+        spans=totals.largest_spans(max(top, _SPANS)),
         findings=tuple(dataclasses.replace(finding, hosts=(host,)) for finding in findings.findings_of(facts)),
         scopes=_scopes(facts)[: max(top, _SCOPES)],
         unseen=tuple(findings.unseen(facts)),
@@ -91,14 +99,14 @@ def _with_rounds(report: HostReport, case: Case, most: int) -> HostReport:
         latency = latency_of(facts.latency[group.members], facts.totals.window, facts.running[group.members])
         tasks = facts.tasks[facts.group[facts.tasks["round"]] == number]
         batching = batching_of(facts.batches[np.unique(tasks["batch"])], tasks)
-        groups.append(GroupReport(group.name, latency, explainer.typical(number, most), batching))
+        sizes = batch_sizes(facts, group.members)
+        groups.append(GroupReport(group.name, latency, explainer.typical(number, most), batching, sizes))
     standing_out = explainer.standing_out()[:_MOST_EXPLAINED].tolist()
     return dataclasses.replace(
         report,
         typical=groups[facts.group[explainer.slowest_first[facts.count // 2]]].typical,
         tail=tuple(group_by_cause([(ms(facts.latency[each]), explainer.cause(each)) for each in standing_out])[:most]),
         slowest=tuple(slow_request(case, each) for each in explainer.slowest_first[:most].tolist()),
-        diagnoses=tuple(case.ranked.values()),
         groups=tuple(groups),
     )
 
@@ -119,18 +127,26 @@ def slow_request(case: Case, round_: int) -> SlowRequest:
 
 
 def _scopes(facts: Facts) -> tuple[ScopeTime, ...]:
-    whole = facts.totals.ops.total + facts.totals.kernels.total
-    everything = {int(label): int(whole[label]) for label in np.flatnonzero(whole)}
-    models = (
-        [(group.name, dict(group.ops)) for group in facts.groups] if len(facts.groups) > 1 else [(None, everything)]
-    )
-    found = []
-    for name, ops in models:
+    def by_name(ops: Mapping[int, int]) -> Counter[str]:
         times: Counter[str] = Counter()
         for label, time in ops.items():
             times[frameworks.plain_name(frameworks.split_op(facts.source.labels[label])[0])] += time
+        return times
+
+    totals = facts.totals
+    whole = totals.paths or by_name(
+        {int(each): int(totals.ops.total[each]) for each in np.flatnonzero(totals.ops.total)}
+    )
+    models: list[tuple[str | None, Counter[str]]] = [(None, whole)]
+    if len(facts.groups) > 1 and not totals.paths:
+        models = [(group.name, by_name(group.ops)) for group in facts.groups]
+    in_modules = Counter({path: time for path, time in whole.items() if "/" in path})
+    if facts.source.has_modules and 2 * in_modules.total() > whole.total():  # The rest is then no layer.
+        models = [(None, in_modules)]
+    found = []
+    for name, times in models:
         for path, self_time in scopes.rolled_up(times, scopes.layers(times)).items():
-            share = round(self_time / max(int(whole.sum()), 1), 4)
+            share = round(self_time / max(whole.total(), 1), 4)
             if len(path) == 1 or share >= _LEAST_INNER_SCOPE:
                 found.append(ScopeTime(scopes.name_of(path), ms(self_time), share, len(path), name))
     return tuple(sorted(found, key=lambda scope: (-scope.self_ms, scope.depth)))

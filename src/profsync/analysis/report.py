@@ -13,7 +13,9 @@ from profsync.analysis.comparing.gate import Gate
 from profsync.analysis.comparing.sample import Sample, pool
 from profsync.analysis.comparing.sentences import outlier_verdict
 from profsync.analysis.findings import merge_findings
+from profsync.analysis.frameworks.engines import stage_of
 from profsync.analysis.host import Host, Wanted, analyse_host
+from profsync.analysis.ranks import with_stragglers
 from profsync.analysis.results import HostReport, Outlier, Report
 from profsync.analysis.rounds import Basis
 from profsync.analysis.sources import find_traces
@@ -58,7 +60,8 @@ def report(
     sampled = max(_ROUNDS_SAMPLED // len(traces), _FEWEST_SAMPLED) if compared else 0
     wanted = Wanted(max_json_bytes, top, sampled, charts=drawn)
     hosts, failed = _analyse(traces, wanted)
-    outliers = find_outliers(_samples(hosts))
+    hosts, outliers = _with_outliers(hosts)
+    ranks = [rank.times for host in hosts for rank in host.ranks]
     hosts = _worst_first(hosts, outliers)
     reports = tuple(host.report for host in hosts)
     findings = merge_findings((each.host, each.findings) for each in reports)
@@ -80,6 +83,7 @@ def report(
         comparison=comparison,
         findings=findings,
         failed=tuple(failed),
+        ranks=tuple(sorted(ranks, key=lambda rank: (len(rank.name), rank.name))) if ranks[1:] else (),
         error=(gate.problem(comparison) if gate and comparison else None) or _trouble(reports, failed),
     )
     if html is None:
@@ -89,7 +93,11 @@ def report(
 
     if len(traces) > _HOSTS_DRAWN:  # Which hosts deserve charts is known only now.
         worst = {each.host: traces[each.host] for each in reports[:_HOSTS_DRAWN]}
-        hosts, _ = _analyse(worst, Wanted(max_json_bytes, top, charts=True))
+        amended = {each.host: each for each in reports}
+        hosts = [
+            dataclasses.replace(host, report=amended[host.report.host])
+            for host in _analyse(worst, Wanted(max_json_bytes, top, charts=True))[0]
+        ]
     write_page(Path(html), result, hosts)
     return dataclasses.replace(result, html=str(html))
 
@@ -125,6 +133,20 @@ def _inside_marks(sample: Sample, traces: Mapping[str, Path], wanted: Wanted) ->
     return inside if inside.plan else sample
 
 
+def _with_outliers(hosts: Sequence[Host]) -> tuple[list[Host], tuple[Outlier, ...]]:
+    """Hosts are compared within their stage. One that is both a straggler and slower is listed once."""
+    amended: list[Host] = []
+    found: list[Outlier] = []
+    for stage in dict.fromkeys(stage_of(host.report.host) for host in hosts):
+        peers, stragglers = with_stragglers([host for host in hosts if stage_of(host.report.host) == stage])
+        amended += peers
+        found += [*stragglers, *find_outliers(_samples(peers))]
+    by_host: dict[str, Outlier] = {}
+    for outlier in sorted(found, key=lambda each: each.comparison.confidence == "low"):
+        by_host.setdefault(outlier.host, outlier)
+    return amended, tuple(by_host.values())
+
+
 def _worst_first(hosts: Sequence[Host], outliers: Sequence[Outlier]) -> list[Host]:
     ranks = {outlier.host: rank for rank, outlier in enumerate(outliers)}
 
@@ -136,6 +158,8 @@ def _worst_first(hosts: Sequence[Host], outliers: Sequence[Outlier]) -> list[Hos
 
 
 def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier]) -> str:
+    if outliers and outliers[0].diagnosis and outliers[0].diagnosis is not hosts[0].diagnoses[0]:
+        return f"On {hosts[0].host}: {hosts[0].diagnoses[0].summary} {outlier_verdict(outliers)}"  # It costs more.
     if outliers:
         return outlier_verdict(outliers)
     if len(hosts) == 1:

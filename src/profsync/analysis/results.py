@@ -11,6 +11,7 @@ from profsync.results import FailedFile
 Unit = Literal["request", "step"]
 PartKind = Literal["op", "wait"]
 Confidence = Literal["high", "low"]
+KernelKind = Literal["compute", "communication", "copy"]
 Change = Literal["slower", "faster", "same", "unclear"]
 
 # The names of waits. Time with no op running inside one of the user's spans is named SPAN_WAIT and the span's name.
@@ -50,8 +51,12 @@ class Latency:
 
 @dataclass(frozen=True)
 class Steps(Latency):
+    """Steps are timed `by_device` where the host only queues them. `device_ms` is the median one's time in kernels."""
+
     marked: bool = False
     name: str | None = None
+    by_device: bool = False
+    device_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -122,29 +127,69 @@ class Batching:
 
 @dataclass(frozen=True)
 class OpTime:
+    """`self_ms` and `max_ms` are the host's time, and `device_ms` that of the kernels that it launched."""
+
     name: str
     type: str
     count: int
     self_ms: float
     max_ms: float
+    device_ms: float = 0
 
 
 @dataclass(frozen=True)
 class SpanTime:
-    """A user's span, an NVTX range or a kernel."""
+    """A user's span or an NVTX range. `device_ms` is the time of the kernels launched in it and in no inner span."""
 
     name: str
     count: int
     total_ms: float
     max_ms: float
+    device_ms: float = 0
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    count: int
+    total_ms: float
+    max_ms: float
+    short_name: str
+    kind: KernelKind
 
 
 @dataclass(frozen=True)
 class Device:
+    """`busy_share` is of the host's window. The next four add up to the time from the device's first event to its last.
+
+    `host_idle_ms` is the part of `idle_ms` in which it waited for the host, much of it while that was in `host_in`.
+    """
+
     name: str
     kernels: int
     busy_ms: float
     busy_share: float
+    compute_ms: float
+    communication_ms: float
+    copy_ms: float
+    idle_ms: float
+    host_idle_ms: float
+    host_in: str | None
+
+    @property
+    def extent_ms(self) -> float:
+        return self.busy_ms + self.idle_ms
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """An LLM engine's steps with from `least` to `most` requests. `token_ms` is their time over their tokens."""
+
+    least: int
+    most: int
+    steps: int
+    p50_ms: float
+    token_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -155,11 +200,12 @@ class GroupReport:
     requests: Latency
     typical: tuple[Part, ...]
     batching: Batching | None
+    batch_sizes: tuple[BatchSize, ...] = ()
 
 
 @dataclass(frozen=True)
 class ScopeTime:
-    """A layer, or at `depth` 2 a scope inside one. `share` is of all the host's op time."""
+    """A layer, or at `depth` 2 a scope inside one. `share` is of all the time in kernels, or with none in ops."""
 
     name: str
     self_ms: float
@@ -215,7 +261,7 @@ class HostReport:
     unattributed_ms: float
     ops: tuple[OpTime, ...]
     devices: tuple[Device, ...]
-    kernels: tuple[SpanTime, ...]
+    kernels: tuple[KernelTime, ...]
     spans: tuple[SpanTime, ...]
     findings: tuple[Finding, ...]
     diagnoses: tuple[Diagnosis, ...] = ()
@@ -296,10 +342,26 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Outlier:
-    """A host that is slower than the run's median host, which is the comparison's base."""
+    """A host that is slower than the run's median host, which is the comparison's base.
+
+    A straggler has a `diagnosis`, and its comparison is of the time that each step spends outside collectives.
+    """
 
     host: str
     comparison: Comparison
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class RankTime:
+    """A rank's mean step: its own work, and the time in collectives during which it computed nothing."""
+
+    host: str
+    name: str
+    steps: int
+    step_ms: float
+    own_ms: float
+    communication_ms: float
 
 
 @dataclass(frozen=True)
@@ -315,3 +377,4 @@ class Report:
     failed: tuple[FailedFile, ...] = ()
     html: str | None = None
     error: Problem | None = None
+    ranks: tuple[RankTime, ...] = ()

@@ -9,14 +9,18 @@ from enum import Enum, auto
 import numpy as np
 
 from profsync.analysis import frameworks
-from profsync.analysis.columns import at, firsts, nearest, quantiles
+from profsync.analysis.columns import at, firsts, mask_of, nearest, quantiles
 from profsync.analysis.events import Events
 from profsync.analysis.frameworks import Role
+from profsync.analysis.frameworks.engines import engine_of, engine_step
+from profsync.analysis.frameworks.kernels import Purpose
 from profsync.analysis.results import Unit
 from profsync.trace.model import Column, is_any
 
 _FEWEST_REPEATS = 3
 _STEP_NAME = re.compile(r"(?i)((train|training|eval|predict)[ _-]?)?(step|iter|iteration)[ _#:-]*N?")
+_REQUEST_NAME = re.compile(r"(?i)(.*[ _.:-])?(request|generate)([ _#:-]*N)?")
+_NEARLY_ALL = 0.8  # Of the time in ops. A Python function that holds less is only a part of a step.
 _LEAST_FUNCTION_SHARE = 0.03  # Of the time in calls. Less is a helper, such as a cast of the input.
 
 
@@ -25,8 +29,10 @@ class Basis(Enum):
 
     MARKS = auto()
     REQUESTS = auto()
+    RUNS = auto()
     CALLS = auto()
     SPANS = auto()
+    FRAMES = auto()
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,12 @@ class Plan:
 
     @property
     def inferred(self) -> bool:
-        """An inferred round lasts until the work that it launched has ended."""
-        return self.basis in (Basis.CALLS, Basis.SPANS)
+        return self.basis not in (Basis.MARKS, Basis.REQUESTS)
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether a round lasts until the work that it launched has ended."""
+        return self.inferred and self.basis is not Basis.RUNS
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,11 @@ def find_rounds(events: Events, up: Column, requests: Column, plan: Plan | None,
         elif basis is Basis.REQUESTS:
             rounds = Rounds(Plan(basis, "request"), _with_server_task(events, requests), requests)
         elif basis is Basis.CALLS:
-            rounds = _calls(events)
+            rounds = _calls(events, up)
+        elif basis is Basis.RUNS:
+            rounds = _device_runs(events)
+        elif basis is Basis.FRAMES:
+            rounds = _repeated_frames(events, plan.name if plan else None)
         else:
             rounds = _repeated_spans(events, plan.name if plan else None)
         if len(rounds.rows):
@@ -81,8 +95,11 @@ def find_rounds(events: Events, up: Column, requests: Column, plan: Plan | None,
 
 
 def pattern(label: str) -> str:
-    """Make `step 7` and `step 8` one name."""
-    return re.sub(r"(?<!\d)\d+$", "N", label)  # The lookbehind keeps this linear in a long run of digits.
+    """Make `step 7` and `step 8` one name, and `forward[bs=4]` and `forward[bs=8]`."""
+    if step := engine_step(label):
+        return step.kind
+    # The lookbehind keeps this linear in a long run of digits. A frame's line number stays.
+    return re.sub(r"(?<!\d)\d+$|(?<=[=(\[])\d+(?!\d|\): )(?:(?:, ?|x)\d+)*", "N", label)
 
 
 def _in_order(events: Events, rows: Column) -> Column:
@@ -91,11 +108,19 @@ def _in_order(events: Events, rows: Column) -> Column:
 
 def _marked_steps(events: Events, up: Column, requests: Column) -> Rounds:
     marks = events.rows(Role.STEP)
+    runs = events.rows(Role.RUN)
+    if len(runs) and np.all(nearest(up, events.having(Role.STEP))[runs] < 0):  # They time only the queueing of calls.
+        marks = marks[:0]
+    engines = {label: engine_step(events.labels[label]) for label in np.unique(events.label[marks]).tolist()}
+    if any(engines.values()):  # The profiler's own marks can be around an engine's, or out of step with them.
+        marks = marks[np.isin(events.label[marks], [label for label, step in engines.items() if step])]
     # Marks beside a server's requests, and not around them, are some side job's.
     if len(marks) and 2 * np.isin(events.track[requests], events.track[marks]).sum() >= len(requests):
-        marks = _in_order(events, marks[at(nearest(up, events.having(Role.STEP)), up[marks]) < 0])
+        marks = _in_order(events, marks[at(nearest(up, mask_of(marks, len(events))), up[marks]) < 0])
         if len(marks):
-            return Rounds(Plan(Basis.MARKS, "step", pattern(events.labels[events.label[marks[0]]])), marks, marks)
+            label = events.labels[events.label[marks[0]]]
+            name = f"{engine_of(events.labels)} step" if engine_step(label) else pattern(label)
+            return Rounds(Plan(Basis.MARKS, "step", name), marks, marks)
     return Rounds(None, marks[:0], marks[:0])
 
 
@@ -112,7 +137,17 @@ def _with_server_task(events: Events, requests: Column) -> Column:
     return _holding_only(events, requests, Role.REGION_START)
 
 
-def _calls(events: Events) -> Rounds:
+def _device_runs(events: Events) -> Rounds:
+    """Return a TPU's runs of whole programs, which the host queues far ahead. One core speaks for all."""
+    runs = events.rows(Role.RUN)
+    if not len(runs):
+        return Rounds(None, runs, runs)
+    runs = runs[events.track[runs] == events.track[runs].min()]
+    wanted, title = _main_functions(events, runs, runs, serving=False)
+    return Rounds(Plan(Basis.RUNS, "step", title), runs[wanted], runs[wanted])
+
+
+def _calls(events: Events, up: Column) -> Rounds:
     """Return the user's calls of compiled functions.
 
     The event of a call can cover only its launch, and there is one for each device, so take all that the runtime did
@@ -127,18 +162,45 @@ def _calls(events: Events) -> Rounds:
     calls = _in_order(events, calls[~events.having(*frameworks.WORK, Role.EXECUTOR)[calls]])
     if not len(calls):
         return Rounds(None, calls, calls)
+    calls = _without_replicas(events, up, calls)
     rows = _holding_only(events, calls, Role.SPAN)
     named = np.where(events.role[calls] == Role.CALL, calls, rows)
+    _, name = _by_pattern(events, named)
+    # A loop keeps to one thread.
+    serving = len(np.unique(events.track[rows[name == _main_name(events, rows, name)]])) > 1
+    wanted, title = _main_functions(events, rows, named, serving=serving)
+    return Rounds(Plan(Basis.CALLS, "request" if serving else "step", title), rows[wanted], named[wanted])
+
+
+def _without_replicas(events: Events, up: Column, calls: Column) -> Column:
+    """Calls that share a step id, each computing on another device, are one step: the first is the others' way up."""
+    if not events.source.has_kernels:
+        return calls
+    kernels = events.rows(Role.KERNEL)
+    kernels = kernels[events.source.device_purpose[events.label[kernels]] == Purpose.OTHER]
+    pairs = np.unique([nearest(up, mask_of(calls, len(events)))[kernels], events.track[kernels]], axis=1)
+    used = {(call, events.source.devices[track]) for call, track in pairs.T.tolist()}
+    ids = events.table["produces"][calls]
+    distinct, counts = np.unique(ids[ids != 0], return_counts=True)
+    for shared in distinct[counts > 1]:
+        first, *others = calls[events.table["produces"][calls] == shared].tolist()
+        devices = [device for call, device in used if call == first or call in others]
+        if len(set(devices)) == len(devices) > 1:
+            up[others] = first
+            calls = calls[~np.isin(calls, others)]
+    return calls
+
+
+def _main_functions(events: Events, rows: Column, named: Column, *, serving: bool) -> tuple[Column, str]:
+    """Return a mask of the calls that are rounds, and the name of most."""
     _, name = _by_pattern(events, named)
     count, main = np.bincount(name), _main_name(events, rows, name)
     time = np.bincount(name, events.duration(rows))
     wanted = time >= _LEAST_FUNCTION_SHARE * time.sum()
-    serving = len(np.unique(events.track[rows[name == main]])) > 1  # A loop keeps to one thread.
     if not serving:  # What a loop calls once a step, or hardly ever, is not another kind of step.
         wanted &= (abs(count - count[main]) > 1) & (count >= _FEWEST_REPEATS)
     wanted[main] = True
-    title = pattern(events.labels[events.label[rows[name == main][0]]])
-    return Rounds(Plan(Basis.CALLS, "request" if serving else "step", title), rows[wanted[name]], named[wanted[name]])
+    return wanted[name], pattern(events.labels[events.label[rows[name == main][0]]])
 
 
 def _repeated_spans(events: Events, title: str | None) -> Rounds:
@@ -147,12 +209,36 @@ def _repeated_spans(events: Events, title: str | None) -> Rounds:
         names, name = _by_pattern(events, rows)
         title = names[_main_name(events, rows, name)] if title is None else title
         rows = _in_order(events, rows[np.array([each == title for each in names])[name]])
-    return Rounds(Plan(Basis.SPANS, "step", title), rows, rows)
+    return Rounds(Plan(Basis.SPANS, "request" if _REQUEST_NAME.fullmatch(title or "") else "step", title), rows, rows)
+
+
+def _repeated_frames(events: Events, title: str | None) -> Rounds:
+    """Return the calls of the outermost Python function that repeats and holds nearly all the ops."""
+    frames, ops = events.rows(Role.FRAME, Role.MODULE), events.rows(Role.OP)
+    if not len(frames) or not len(ops):
+        return Rounds(None, frames[:0], frames[:0])
+    ops = ops[at(nearest(events.parent, events.having(Role.OP)), events.parent[ops]) < 0]
+    time = np.bincount(events.label[frames], events.duration(frames))
+    work, found = events.duration(ops), {}
+    for label in np.flatnonzero(time >= _NEARLY_ALL * work.sum() if title is None else time > 0).tolist():
+        if title in (None, events.labels[label]):
+            holder = nearest(events.parent, mask_of(frames[events.label[frames] == label], len(events)))
+            calls = frames[(events.label[frames] == label) & (at(holder, events.parent[frames]) < 0)]
+            if title or (len(calls) > 1 and work[holder[ops] >= 0].sum() >= _NEARLY_ALL * work.sum()):
+                found[events.labels[label]] = _in_order(events, calls)
+    if not found:
+        return Rounds(None, frames[:0], frames[:0])
+    title = max(found, key=lambda name: events.duration(found[name]).sum())
+    # A wrapper says little, so a name that tells of a request is better, if it is called as often.
+    telling = [name for name in found if _REQUEST_NAME.fullmatch(name) and len(found[name]) == len(found[title])]
+    title = telling[0] if telling else title
+    return Rounds(Plan(Basis.FRAMES, "request" if telling else "step", title), found[title], found[title])
 
 
 def _loop_spans(events: Events) -> Column:
     """Return the spans that could be a loop's steps: they repeat, and are named so or fill most of their thread."""
     rows = events.rows(Role.SPAN)
+    rows = np.compress(events.source.host_purpose[events.label[rows]] == Purpose.OTHER, rows)
     names, name = _by_pattern(events, rows)
     first = np.flatnonzero(firsts(events.track[rows]))
     if not len(first):
@@ -164,7 +250,7 @@ def _loop_spans(events: Events) -> Column:
     regular = quantiles(name, duration)[1] * count >= np.bincount(name, duration) / 4
     threads = np.bincount(np.unique(name * len(extent) + events.track[rows]) // len(extent))
     fills = np.bincount(name, duration / np.maximum(extent[events.track[rows]], 1)) >= threads / 2
-    named = np.array([bool(_STEP_NAME.fullmatch(text)) for text in names])
+    named = np.array([bool(_STEP_NAME.fullmatch(text) or _REQUEST_NAME.fullmatch(text)) for text in names])
     an_op = np.array(["::" in text for text in names])  # PyTorch's emit_nvtx makes a range of each.
     repeats = count >= _FEWEST_REPEATS
     wanted = repeats & named if np.any(repeats & named) else repeats & fills & regular & ~an_op

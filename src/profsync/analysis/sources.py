@@ -11,10 +11,12 @@ from pathlib import Path
 from profsync import limits
 from profsync.errors import Code, ProfsyncError, UsageError
 from profsync.logdir import layout, receipts
+from profsync.trace.check import check_json
 from profsync.workers.metrics import ServerMetrics, stored_metrics
 
 _ENDINGS = (layout.XPLANE, *layout.JSON_TRACES)  # The best first.
 _ORIGINAL = re.compile(r"(.+)\.source\..+", re.DOTALL)
+_ANY_JSON = re.compile(r"(.+)\.json(\.gz)?", re.DOTALL)  # PyTorch's users name their files as they like.
 _RUNS_NAMED = 5
 _FOLDERS_SEARCHED = 5000
 
@@ -68,16 +70,27 @@ def _host_and_rank(name: str) -> tuple[str, int] | None:
 
 
 def _traces_in(folder: Path) -> dict[str, Path]:
-    files = (path for path in folder.iterdir() if layout.is_profile_file(path.name) and path.is_file())
+    files = [path for path in folder.iterdir() if layout.is_profile_file(path.name) and path.is_file()]
     traces: dict[str, Path] = {}
     ranks: dict[str, int] = {}
     # Of names that differ only in what the logdir would change, the plain one comes first.
-    found = ((*each, path) for path in files if (each := _host_and_rank(path.name)))
+    found = [(*each, path) for path in files if (each := _host_and_rank(path.name))]
+    found = found or [
+        (match[1], 0, path) for path in files if (match := _ANY_JSON.fullmatch(path.name)) and _is_trace(path)
+    ]
     for host, rank, path in sorted(found, key=lambda each: (each[1], layout.host_name(each[0]) != each[0], each[0])):
         name = layout.host_name(host)
         if ranks.setdefault(name, rank) == rank:
             traces.setdefault(layout.showable(host) if name in traces else name, path)
     return dict(sorted(traces.items()))
+
+
+def _is_trace(path: Path) -> bool:
+    try:
+        check_json(path, max_bytes=limits.JSON_BYTES)
+    except ProfsyncError as error:
+        return error.code != Code.NOT_A_TRACE  # The report names a damaged one.
+    return True
 
 
 def _runs_below(top: Path) -> Iterator[Path]:

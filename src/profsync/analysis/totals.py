@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from profsync.analysis import frameworks
 from profsync.analysis.attribution import Attribution
-from profsync.analysis.columns import Cover, at, mask_of, ms, nearest
+from profsync.analysis.columns import at, mask_of, ms, nearest
+from profsync.analysis.devices import Devices
 from profsync.analysis.events import Source
 from profsync.analysis.frameworks import Role
-from profsync.analysis.results import Batching, Device, Latency, OpTime, SpanTime
+from profsync.analysis.frameworks.kernels import Purpose, short_name
+from profsync.analysis.modules import time_by_path
+from profsync.analysis.results import Batching, KernelKind, KernelTime, Latency, OpTime, SpanTime
 from profsync.trace.model import Column
 
-_MOST_DEVICES = 64
+_KINDS: dict[int, KernelKind] = {Purpose.COLLECTIVE: "communication", Purpose.COPY: "copy"}
 
 
 class ByLabel:
-    """How often the events of each label ran, for how long in all, and for how long at most."""
+    """How often the events of each label ran, for how long in all and at most, and how long their kernels did."""
 
     def __init__(self, size: int) -> None:
-        self.count, self.total, self.longest = np.zeros((3, size), np.int64)
+        self.count, self.total, self.longest, self.launched = np.zeros((4, size), np.int64)
 
     def add(self, label: Column, time: Column) -> None:
         self.count += np.bincount(label, minlength=len(self.count))
         self.total += np.bincount(label, time, len(self.count)).astype(np.int64)
         np.maximum.at(self.longest, label, time)
 
-    def largest(self, most: int) -> Iterator[tuple[int, int, float, float]]:
+    def largest(self, most: int) -> Iterator[tuple[int, int, float, float, float]]:
         seen = np.flatnonzero(self.count)
-        for label in seen[np.argsort(-self.total[seen], kind="stable")][:most].tolist():
-            yield label, int(self.count[label]), ms(self.total[label]), ms(self.longest[label])
+        seen = seen[np.argsort(-(self.total + self.launched)[seen], kind="stable")][:most]
+        for label in seen[np.argsort(-self.total[seen], kind="stable")].tolist():
+            yield (
+                label,
+                int(self.count[label]),
+                ms(self.total[label]),
+                ms(self.longest[label]),
+                ms(self.launched[label]),
+            )
 
 
 class Totals:
@@ -42,7 +53,10 @@ class Totals:
         self.thread_busy = np.zeros(len(source.trace.tracks), np.int64)  # In ops, or in the executor between them.
         self.requests = np.zeros(0, np.int64)  # The latency of those inside steps.
         self._first, self._last = np.iinfo(np.int64).max, np.iinfo(np.int64).min
-        self._devices: dict[str, tuple[int, Cover]] = {}
+        self.devices = Devices(source)
+        self.paths: Counter[str] = (
+            Counter()
+        )  # Where ops' names do not give the layers: the time of kernels, or else of ops.
 
     def add(self, attribution: Attribution) -> None:
         events, self_time = attribution.events, attribution.self_time
@@ -54,6 +68,11 @@ class Totals:
         self.ops.add(events.label[ops], self_time[ops])
         self.kernels.add(events.label[kernels], self_time[kernels])
         self.spans.add(events.label[spans], events.duration(spans))
+        if self._source.has_kernels:
+            self.devices.add(attribution)
+            self._add_launched(attribution, kernels)
+        elif self._source.has_modules:
+            self.paths += time_by_path(attribution, ops, ops)
 
         serves = mask_of(attribution.tasks["batch"], len(attribution.heads))
         serves[: attribution.count] = True
@@ -67,12 +86,12 @@ class Totals:
             requests = attribution.requests[attribution.settled[attribution.requests]]
             self.requests = np.append(self.requests, events.duration(requests))
 
-        devices = self._source.devices
-        for name in {devices[track] or "" for track in np.unique(events.track[kernels])}:
-            rows = kernels[np.array([device == name for device in devices])[events.track[kernels]]]
-            busy = Cover.of(events.start[rows], events.end[rows])
-            count, before = self._devices.get(name, (0, busy))
-            self._devices[name] = (count + len(rows), before.joined(busy, 10**6))
+    def _add_launched(self, attribution: Attribution, kernels: Column) -> None:
+        events, time = attribution.events, attribution.self_time[kernels]
+        op, span = (nearest(attribution.up, events.having(role))[kernels] for role in (Role.OP, Role.SPAN))
+        for sums, rows in ((self.ops, op), (self.spans, span)):
+            sums.launched += np.bincount(events.label[rows[rows >= 0]], time[rows >= 0], len(sums.count)).astype(int)
+        self.paths += time_by_path(attribution, kernels, np.where(op >= 0, op, kernels))
 
     @property
     def window(self) -> int:
@@ -88,20 +107,20 @@ class Totals:
     def largest_ops(self, most: int) -> tuple[OpTime, ...]:
         labels = self._source.labels
         return tuple(
-            OpTime(*frameworks.split_op(labels[label]), count, total, longest)
-            for label, count, total, longest in self.ops.largest(most)
+            OpTime(*frameworks.split_op(labels[label]), count, total, longest, launched)
+            for label, count, total, longest, launched in self.ops.largest(most)
         )
 
-    def largest(self, sums: ByLabel, most: int) -> tuple[SpanTime, ...]:
-        labels = self._source.labels
-        return tuple(SpanTime(labels[each], count, total, top) for each, count, total, top in sums.largest(most))
+    def largest_spans(self, most: int) -> tuple[SpanTime, ...]:
+        return tuple(SpanTime(self._source.labels[each[0]], *each[1:]) for each in self.spans.largest(most))
 
-    def devices(self) -> tuple[Device, ...]:
-        names = sorted(self._devices, key=lambda name: (len(name), name))[:_MOST_DEVICES]
+    def largest_kernels(self, most: int) -> tuple[KernelTime, ...]:
+        labels, purpose = self._source.labels, self._source.device_purpose
         return tuple(
-            Device(name, count, ms(busy.total), round(busy.total / max(self.window, 1), 4))
-            for name in names
-            for count, busy in [self._devices[name]]
+            KernelTime(
+                labels[label], count, total, longest, short_name(labels[label]), _KINDS.get(purpose[label], "compute")
+            )
+            for label, count, total, longest, _ in self.kernels.largest(most)
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from profsync.analysis.frameworks import plain_name
+from profsync.analysis.frameworks.kernels import short_name
 from profsync.analysis.results import (
     BATCH_WAIT,
     COMPILING,
@@ -14,6 +15,7 @@ from profsync.analysis.results import (
     OUTSIDE,
     SPAN_WAIT,
     Batching,
+    BatchSize,
     Cause,
     Device,
     Finding,
@@ -28,6 +30,7 @@ from profsync.analysis.results import (
 from profsync.units import format_count, format_time
 
 _NAME_LENGTH = 80
+_LEAST_SHOWN, _WASTED = 0.005, 0.3  # Of a device's time.
 MODEL_ID = "set enable_session_metadata in --platform_config_file, which records model_id"
 _MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
 
@@ -67,7 +70,7 @@ def cut(text: str, length: int) -> str:
 
 def shorten(name: str, length: int = _NAME_LENGTH) -> str:
     """Drop an op's wrappers, and then its outer scopes, but last those with a number: they say which layer it is."""
-    parts = plain_name(name).split("/", 30)
+    parts = plain_name(short_name(name)).split("/", 30)
     for index in sorted(range(len(parts) - 1), key=lambda index: any(map(str.isdigit, parts[index]))):
         if len(_joined(parts)) > length:
             parts[index] = "..."
@@ -91,7 +94,7 @@ def scope_name(scope: ScopeTime) -> str:
 
 def has_layers(host: HostReport) -> bool:
     """Whether its scopes say more than its ops do."""
-    ops = {op.name for op in host.ops}
+    ops = {op.name for op in host.ops} | {kernel.short_name for kernel in host.kernels}
     return any(scope.name not in ops for scope in host.scopes[:5])
 
 
@@ -137,7 +140,8 @@ def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary:
 def host_verdict(host: HostReport) -> str:
     """Lead with the costliest diagnosis. With none, say where the time goes."""
     if not host.unit:
-        return _verdict_without_rounds(host)
+        first = [diagnosis.summary for diagnosis in host.diagnoses[:1]]
+        return " ".join([*first, _verdict_without_rounds(host), *([] if first else _device_sentence(host))])
     groups = ""
     if len(host.groups) > 1:
         each = [f"{g.name} ({g.requests.count:,}, median {time(g.requests.p50_ms)})" for g in host.groups]
@@ -148,10 +152,14 @@ def host_verdict(host: HostReport) -> str:
     if host.diagnoses:
         sentences = [host.diagnoses[0].summary, *failures, *([f"There are {groups}."] if groups else [])]
     else:
-        lead = "no cause of slowness stands out" if host.tail or failures else "nothing is wrong in the trace"
+        wasteful = bool(host.devices) and main_device(host).compute_ms < (1 - _WASTED) * main_device(host).extent_ms
+        lead = (
+            "no cause of slowness stands out" if host.tail or failures or wasteful else "nothing is wrong in the trace"
+        )
         sentences = [sentence(f"{lead} among {groups}" if groups else f"{lead}: {_usual(host)}"), *failures]
         if groups and (layer := _largest_layer(host)):
             sentences.append(f"Layer {layer}.")
+        sentences += _device_sentence(host)
     slowest = host.slowest[0]
     median = next(group.requests.p50_ms or 0 for group in host.groups if group.name == slowest.group)
     told = max((diagnosis.extra_ms or 0 for diagnosis in host.diagnoses[:1]), default=0)
@@ -174,14 +182,15 @@ def _usual(host: HostReport) -> str:
 
 def _largest_layer(host: HostReport) -> str | None:
     scope = next(iter(host.scopes), None)
-    return f"{scope_name(scope)} takes {share(scope.share)} of the time in ops" if scope else None
+    whole = "the device's time" if host.kernels else "the time in ops"
+    return f"{scope_name(scope)} takes {share(scope.share)} of {whole}" if scope else None
 
 
 def _verdict_without_rounds(host: HostReport) -> str:
     if not host.events:
         return "The trace holds no events."
     lead, ops, kernels, spans = "The trace shows no requests or steps", host.ops, host.kernels, host.spans
-    if kernels and (not ops or kernels[0].total_ms > ops[0].self_ms):
+    if kernels:
         return f"{lead}. Its largest kernel is {shorten(kernels[0].name)} ({time(kernels[0].total_ms)})."
     if ops:
         return f"{lead}. Its largest op is {shorten(ops[0].name)} ({time(ops[0].self_ms)})."
@@ -196,6 +205,7 @@ def host_line(host: HostReport) -> str:
         text += f"; {format_count(host.latency.count, host.unit)}"
     if host.unit == "step":
         text += f" ({'marked as' if host.steps.marked else 'inferred from'} '{shorten(host.steps.name or '', 40)}')"
+        text += ", timed on the device" if host.steps.by_device else ""
     if rate := host.latency.per_second:
         text += f", {rate:,.0f} a second" if rate >= 10 else f", {rate:.2g} a second"
     return text
@@ -212,8 +222,36 @@ def batching_line(batching: Batching) -> str:
     return text
 
 
+def main_device(host: HostReport) -> Device:
+    return max(host.devices, key=lambda device: device.busy_ms)
+
+
 def device_line(device: Device) -> str:
-    return f"{device.name} busy {share(device.busy_share)} ({time(device.busy_ms)})"
+    """Return `compute 64%, communication 27%, idle 9%, of 1.2 s`."""
+    parts = {"compute": device.compute_ms, "communication": device.communication_ms, "copies": device.copy_ms}
+    shares = {name: part / (device.extent_ms or 1) for name, part in (parts | {"idle": device.idle_ms}).items()}
+    shown = (f"{name} {share(part)}" for name, part in shares.items() if part >= _LEAST_SHOWN or name == "compute")
+    return f"{', '.join(shown)}, of {time(device.extent_ms)}"
+
+
+def _device_sentence(host: HostReport) -> list[str]:
+    if not host.devices:
+        return []
+    device, why = main_device(host), ""
+    if any(finding.code in ("missing_kernels", "untraced_device_work") for finding in host.findings):
+        why = ", but some of its work is missing from the trace"
+    elif device.host_idle_ms > max(device.idle_ms / 2, _WASTED / 2 * device.extent_ms):
+        why = "; it idles waiting for the host"
+        why += f", which is often in {shorten(device.host_in)}" if device.host_in else ""
+    return [f"{device.name}: {device_line(device)}{why}."]
+
+
+def launching_ops(host: HostReport) -> list[OpTime]:
+    return sorted((op for op in host.ops if op.device_ms), key=lambda op: -op.device_ms)
+
+
+def batch_size(size: BatchSize) -> str:
+    return f"{size.least:,}" if size.least == size.most else f"{size.least:,} to {size.most:,}"
 
 
 def finding_line(finding: Finding, hosts_in_run: int) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from profsync.analysis import wording
 from profsync.analysis.comparing.sentences import outlier_verdict
 from profsync.analysis.results import Comparison, Diagnosis, HostReport, Latency, Report
-from profsync.analysis.wording import time
+from profsync.analysis.wording import main_device, time
 from profsync.cli import output
 from profsync.names import printable
 
@@ -20,6 +20,7 @@ _NARROWEST, _WIDEST = 60, 120
 _FEWEST_LINES = 24
 _MOST_ROWS = 5
 _MOST_DIAGNOSES = 3
+_MOST_DEVICES = 2
 _LABELLED = re.compile(r"  \w+  +")
 
 
@@ -85,12 +86,14 @@ def _blocks(report: Report, top: int | None) -> Iterator[_Block]:
     if not report.comparison and len(report.hosts) > 1:
         more = f" ({len(report.hosts):,} in all, the worst first)"
         yield _Table([*_LATENCY_HEADER, f"host{more}"], [[*_latency(each.latency), each.host] for each in report.hosts])
+        yield from (_ranks(report), _devices(report.hosts))
         yield from _changes(report.outliers[0].comparison) if report.outliers else []
         yield _slowest(host, f"part that grew, on {host.host}")
     elif not report.comparison:
         yield list(_summary(host))
         groups = [[*_latency(group.requests), group.name] for group in host.groups]
         yield _Table([*_LATENCY_HEADER, "group"], groups if groups[1:] else [])
+        yield from (_ranks(report), *_batch_sizes(host))
         yield _slowest(host)
         yield from _totals(host)
     notes = [f"note: {wording.finding_line(each, len(report.hosts))}. Fix: {each.fix}." for each in report.findings]
@@ -123,9 +126,37 @@ def _summary(host: HostReport) -> Iterator[str]:
         yield f"  mean      {time(latency.mean_ms)}: {split}"
     if host.batching:
         yield f"  batching  {wording.batching_line(host.batching)}"
-    if host.devices:
-        more = f", and {len(host.devices) - 4} more" if len(host.devices) > 4 else ""
-        yield f"  devices   {', '.join(map(wording.device_line, host.devices[:4]))}{more}"
+    if host.steps.device_ms:
+        yield f"  kernels   {time(host.steps.device_ms)} in the median step"
+    devices = sorted(host.devices, key=lambda each: -each.busy_ms)
+    for device in devices[:_MOST_DEVICES]:
+        yield f"  device    {device.name} busy {time(device.busy_ms)}: {wording.device_line(device)}"
+    if more := devices[_MOST_DEVICES:]:
+        yield f"  device    {len(more):,} more, busy {time(more[0].busy_ms)} or less"
+
+
+def _devices(hosts: Sequence[HostReport]) -> _Table:
+    rows = []
+    for host, device in ((host.host, main_device(host)) for host in hosts if host.devices):
+        parts = (device.compute_ms, device.communication_ms, device.copy_ms, device.idle_ms)
+        shares = (wording.share(round(part / (device.extent_ms or 1), 3)) for part in parts)
+        rows.append([time(device.busy_ms), *shares, f"{device.name} of {host}"])
+    return _Table(["busy", "compute", "communication", "copies", "idle", "busiest device"], rows, detail=True)
+
+
+def _ranks(report: Report) -> _Table:
+    ranks = sorted(report.ranks, key=lambda rank: rank.communication_ms)
+    rows = [[*map(time, (each.step_ms, each.own_ms, each.communication_ms)), each.name] for each in ranks]
+    return _Table(["mean step", "its own", "in collectives", "rank (the last to arrive first)"], rows)
+
+
+def _batch_sizes(host: HostReport) -> Iterator[_Table]:
+    for group in host.groups:
+        sizes = sorted(
+            sorted(group.batch_sizes, key=lambda each: -each.steps)[:_MOST_ROWS], key=lambda each: each.least
+        )
+        rows = [[f"{each.steps:,}", time(each.p50_ms), time(each.token_ms), wording.batch_size(each)] for each in sizes]
+        yield _Table(["steps", "p50", "a token", f"requests in a step of {group.name}"], rows, detail=True)
 
 
 def _slowest(host: HostReport, title: str = "part that grew") -> _Table:
@@ -139,12 +170,19 @@ def _slowest(host: HostReport, title: str = "part that grew") -> _Table:
 
 def _totals(host: HostReport) -> Iterator[_Table]:
     layers = [[time(each.self_ms), wording.share(each.share), wording.scope_name(each)] for each in host.scopes]
-    yield _Table(["self time", "share", "layer"], layers if wording.has_layers(host) else [])
+    yield _Table(
+        ["device time" if host.kernels else "self time", "share", "layer"], layers if wording.has_layers(host) else []
+    )
+    launching = wording.launching_ops(host)
+    ops = [[time(op.device_ms), time(op.self_ms), f"{op.count:,}", wording.op_name(op)] for op in launching]
+    yield _Table(["device time", "host time", "calls", "op"], ops, detail=True)
     ops = [[time(op.self_ms), f"{op.count:,}", time(op.max_ms), wording.op_name(op)] for op in host.ops]
-    yield _Table(["self time", "calls", "longest", "op"], ops, detail=True)
-    for noun, spans in (("kernel", host.kernels), ("span", host.spans)):
-        rows = [[time(span.total_ms), f"{span.count:,}", time(span.max_ms), span.name] for span in spans]
-        yield _Table(["     time", "calls", "longest", noun], rows, detail=True)
+    on_the_host = "  host time" if host.kernels else ""
+    yield _Table([on_the_host or "self time", "calls", "longest", "op"], [] if launching else ops, detail=True)
+    rows = [[time(each.total_ms), f"{each.count:,}", time(each.max_ms), each.short_name] for each in host.kernels]
+    yield _Table(["device time", "calls", "longest", "kernel"], rows, detail=True)
+    rows = [[time(span.total_ms), f"{span.count:,}", time(span.max_ms), span.name] for span in host.spans]
+    yield _Table([on_the_host or "     time", "calls", "longest", "span"], rows, detail=True)
 
 
 def _comparison(comparison: Comparison) -> Iterator[_Table]:

@@ -44,6 +44,9 @@ def cannot_compare(comparison: Comparison, units: Sequence[Unit | None], *, alik
 
 
 def outlier_verdict(outliers: Sequence[Outlier]) -> str:
+    if diagnosis := outliers[0].diagnosis:
+        others = [each.diagnosis.subject or each.host if each.diagnosis else each.host for each in outliers[1:]]
+        return f"{diagnosis.summary} Also slow: {', '.join(others)}." if others else diagnosis.summary
     comparison = outliers[0].comparison
     how = f"{_of(comparison, 'with {} ')}{_against(comparison.groups[0], comparison.base)}"
     text = f"Host {outliers[0].host} is the outlier, {how}: {_reason(comparison)}."

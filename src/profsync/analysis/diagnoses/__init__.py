@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from profsync.analysis.breakdown import Explainer
-from profsync.analysis.diagnoses import batching, first_runs, input_size, paused, saturated, stalls
+from profsync.analysis.diagnoses import (
+    batching,
+    engine,
+    first_runs,
+    idle_device,
+    input_size,
+    paused,
+    saturated,
+    stalls,
+    waiting,
+)
 from profsync.analysis.diagnoses.case import Case, Trouble
 from profsync.analysis.facts import Facts
 
@@ -14,18 +24,26 @@ _RULES: tuple[Callable[[Case], Iterable[Trouble]], ...] = (
     first_runs.compiling,
     first_runs.cold_start,
     first_runs.model_load,
+    engine.prefill_stall,
+    engine.more_tokens,
+    waiting.input_pipeline,
+    waiting.communication,
     input_size.input_size,
     paused.paused,
     stalls.slow_part,
     stalls.always_outside_model,
     batching.batching,
     saturated.saturated,
+    idle_device.host_sync,
+    idle_device.launch_bound,
 )
+# A device's time says something even in a trace with no requests or steps.
+_WITHOUT_ROUNDS = (waiting.input_pipeline, waiting.communication, idle_device.host_sync, idle_device.launch_bound)
 
 
 def examine(facts: Facts, explainer: Explainer) -> Case:
     case = Case(facts, explainer)
-    for rule in _RULES:
+    for rule in _RULES if facts.unit else _WITHOUT_ROUNDS:
         for trouble in rule(case):
             case.charge(trouble)
     return case

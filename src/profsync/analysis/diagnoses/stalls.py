@@ -22,6 +22,7 @@ from profsync.analysis.diagnoses.case import (
     took,
 )
 from profsync.analysis.events import TICK_NS
+from profsync.analysis.frameworks.kernels import host_purpose
 from profsync.analysis.results import OUTSIDE, SPAN_WAIT, Part
 
 _MOST_OF_IT = 0.5  # Of a round's extra time.
@@ -45,6 +46,8 @@ def slow_part(case: Case) -> Iterator[Trouble]:
             parts = {
                 key: t for key, t in excess.grown.items() if key[0] == "op" and paths.get(key[1], [""])[0] == layer
             }
+        elif case.unit == "step" and host_purpose(excess.top[1].removeprefix(SPAN_WAIT)):
+            continue  # Waits for input and for other ranks have their own rules.
         elif excess.top[1] == OUTSIDE or excess.top[1].startswith(SPAN_WAIT):
             place, parts = excess.top, {excess.top: excess.added[excess.top]}
         else:

@@ -1,12 +1,15 @@
-"""What the names that TensorFlow, JAX, PyTorch and NVIDIA's tools give to events and threads mean."""
+"""What the names that TensorFlow, JAX, PyTorch, ONNX Runtime and NVIDIA's tools give to events and threads mean."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from enum import IntEnum, auto
 from functools import lru_cache
 
-from profsync.trace.model import NVTX, Name, Trace
+from profsync.analysis.frameworks.engines import engine_step
+from profsync.analysis.frameworks.kernels import Purpose, host_purpose
+from profsync.trace.model import Activity, Name, Trace
 
 
 class Role(IntEnum):
@@ -14,8 +17,10 @@ class Role(IntEnum):
 
     IGNORED = 0
     REGION_START = auto()  # A pool's thread takes a task.
+    FRAME = auto()  # Of a Python stack.
     STEP = auto()  # A mark around one step of a loop.
     SPAN = auto()  # The user's own.
+    MODULE = auto()  # A call of one of PyTorch's modules.
     UNKNOWN = auto()  # A SPAN or RUNTIME, depending on what encloses it.
     BATCHED_REQUEST = auto()  # TF Serving's, whose SessionRun is then the whole batch's.
     BATCH = auto()
@@ -23,6 +28,7 @@ class Role(IntEnum):
     REGION_STOP = auto()
     POOL_TASK = auto()  # A task is given to a pool.
     CALL = auto()  # Of a compiled function.
+    RUN = auto()  # Of a compiled program, on a TPU.
     EXECUTOR = auto()  # TensorFlow runs some of one graph's ops.
     FOLDING = auto()  # It works out a graph's constants, which it does once, before the graph's first run.
     RUNTIME = auto()
@@ -35,6 +41,8 @@ class Role(IntEnum):
 WORK = (Role.OP, Role.DATASET, Role.KERNEL)
 POOL = (Role.REGION_START, Role.REGION_STOP, Role.POOL_TASK)
 TIMELINE_OP = "Op"  # The category in timeline.Timeline's files, which name an op by its type alone.
+ONNX_OP = "Node"  # The category in ONNX Runtime's files, which have an op's type in an arg.
+PROFILER_STEP = "ProfilerStep#"
 
 _BY_NAME = {
     "SessionRun": Role.REQUEST,
@@ -53,20 +61,16 @@ _BY_NAME = {
     "MemoryDeallocation": Role.IGNORED,
     "": Role.IGNORED,
 }
-_BY_CATEGORY = {
-    NVTX: Role.SPAN,
-    "user_annotation": Role.SPAN,
-    "cpu_op": Role.OP,
-    "operator": Role.OP,
-    TIMELINE_OP: Role.OP,
-    "runtime": Role.RUNTIME,
-    "cuda_runtime": Role.RUNTIME,
-    "cuda_driver": Role.RUNTIME,
-    "overhead": Role.RUNTIME,
-    "python_function": Role.IGNORED,
-    "Trace": Role.IGNORED,
+_BY_ACTIVITY = {
+    Activity.OP: Role.OP,
+    Activity.ANNOTATION: Role.SPAN,
+    Activity.API_CALL: Role.RUNTIME,
+    Activity.PROFILER: Role.IGNORED,
+    Activity.DEVICE_NOTE: Role.IGNORED,
 }
-_NOT_KERNELS = (NVTX, "gpu_user_annotation", "cuda_sync", "overhead")
+_NOT_KERNELS = (Activity.ANNOTATION, Activity.DEVICE_NOTE, Activity.PROFILER, Activity.PYTHON)
+_MODULE = "nn.Module: "
+_ONNX_SUFFIX = "_kernel_time"
 
 _OP = re.compile(r"(.*[^:\s]):([A-Z_]\w*)", re.DOTALL)
 _RUNTIME = re.compile(
@@ -80,14 +84,17 @@ _COMPILE = re.compile(
     r"|\w+Compiler::(RunBackend|RunHloPasses)|\w+Client::Compile|.*\(dynamo_timed\)$"
 )
 _LOADING_OP = re.compile(r"Restore(V2|Slice)?|LookupTableImport(V2)?|InitializeTable\w*")
-_WRAPPER = re.compile(r"(?:^|(?<=/))(?:(?:Stateful)?PartitionedCall(?:_\d+)?|Func|jit\(\w*\)|pjit)/")
+_WRAPPER = re.compile(r"(?:^|(?<=/))(?:(?:Stateful)?PartitionedCall(?:_\d+)?|Func|replica_\d+|jit\(\w*\)|pjit)/")
 _TRACED_FUNCTION = re.compile(r"__inference_(.+)_\d+", re.DOTALL)
 _BRANCH = re.compile(r"(^|/)(cond|while|switch_case|case|then|else)(_\d+)?/")
 _COMPUTE_THREAD = re.compile(r"tf_(Compute|numa_|data_|XLA|xla)")
 _RUNTIME_THREAD = re.compile(
     r"tf_|batch_threads|collective_ops|pjrt|tpu|tfrt|futex|switchto|EventFD|xla", re.IGNORECASE
 )
-_DERIVED_LINE = re.compile(r"(TensorFlow|Framework|XLA|Async XLA|Sparse Core) |Steps$|Source|Launch Stats|Overlay")
+_DERIVED_LINE = re.compile(
+    r"(TensorFlow|Framework|XLA|Async XLA|Sparse Core) |Steps$|Source|Launch Stats|Overlay|.*CUPTI overhead"
+)
+_PROGRAM_ID = re.compile(r"(?<=\w)\(\d{6,}\)$")  # XLA's fingerprint, after the name of a module.
 _NVTX_COUNTER = re.compile(r", (seq|op_id) = .*", re.DOTALL)  # PyTorch's emit_nvtx makes every name unique.
 # timeline.Timeline has a process for the host's side of a GPU's ops, and one that repeats all its streams.
 _TIMELINE_LAUNCHES = re.compile(r"gpu:\d+ Compute", re.IGNORECASE)
@@ -98,25 +105,39 @@ XLA_OPS, XLA_MODULES = "XLA Ops", "XLA Modules"
 
 def host_role(name: Name) -> Role:
     text = name.name
-    if text.startswith("ProfilerStep#"):
+    if text.startswith(PROFILER_STEP) or engine_step(text):
         return Role.STEP
+    if name.activity is Activity.PYTHON:
+        return Role.MODULE if text.startswith(_MODULE) else Role.IGNORED if text.startswith("<") else Role.FRAME
     if _COMPILE.match(text):
         return Role.COMPILE
-    if name.category in _BY_CATEGORY:
-        return _BY_CATEGORY[name.category]
+    if name.category and (role := _role_by_category(name)) is not None:
+        return role
     if text in _BY_NAME:
         return _BY_NAME[text]
     if batch_size(text) is not None:
         return Role.BATCH
-    if text.startswith("$"):  # Python's own frames.
+    if text.startswith(("$", "PyTorch Profiler (")):  # JAX's Python frames, and the span of a whole recording.
         return Role.IGNORED
     if text.startswith("Iterator::"):
         return Role.DATASET
     if text.startswith("PjitFunction("):
         return Role.CALL
-    if _OP.fullmatch(text):
+    if _OP.fullmatch(text) or text.startswith("aten::"):
         return Role.OP
     return Role.RUNTIME if _RUNTIME.match(text) else Role.UNKNOWN
+
+
+def _role_by_category(name: Name) -> Role | None:
+    if name.activity is Activity.OP and host_purpose(name.name) in (Purpose.INPUT, Purpose.COLLECTIVE):
+        return Role.SPAN  # Until 2022, PyTorch filed its spans with its ops.
+    if name.category == TIMELINE_OP:
+        return Role.OP
+    if name.category == ONNX_OP:
+        return Role.OP if name.name.endswith(_ONNX_SUFFIX) else Role.IGNORED
+    if name.category == "Session":
+        return Role.REQUEST if name.name == "model_run" else Role.RUNTIME
+    return _BY_ACTIVITY.get(name.activity)
 
 
 def batch_size(label: str) -> int | None:
@@ -126,14 +147,18 @@ def batch_size(label: str) -> int | None:
 
 
 def device_role(name: Name) -> Role:
-    return Role.IGNORED if name.category in _NOT_KERNELS else Role.KERNEL
+    return Role.IGNORED if name.activity in _NOT_KERNELS else Role.KERNEL
 
 
 def label_of(name: Name) -> str:
     """Return the text by which events are added up."""
     if name.name.startswith("%") and name.display:  # An XLA op's name is its whole instruction.
         return name.display
-    return _NVTX_COUNTER.sub("", name.name) if name.nvtx else name.name
+    if name.category == ONNX_OP:
+        return name.name.removesuffix(_ONNX_SUFFIX)
+    if name.activity is Activity.PYTHON:
+        return name.name.removeprefix(_MODULE)
+    return _NVTX_COUNTER.sub("", name.name) if name.nvtx else _PROGRAM_ID.sub("", name.name)
 
 
 @lru_cache(4096)
@@ -198,4 +223,10 @@ def track_devices(trace: Trace) -> list[str | None]:
             devices.append("" if track.plane in streamed else plane.device)
         else:
             devices.append("" if _DERIVED_LINE.match(track.name) else plane.device)
-    return devices
+    # Each rank of a merged file can call its own device the first.
+    ranks = [trace.processes[track.process].rank for track in trace.tracks]
+    users = Counter(device for device, _ in set(zip(devices, ranks, strict=True)))
+    return [
+        f"{device} of rank {rank}" if device and users[device] > 1 and rank is not None else device
+        for device, rank in zip(devices, ranks, strict=True)
+    ]
