@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from profsync.analysis import frameworks
-from profsync.analysis.columns import Cover, ms
+from profsync.analysis.columns import Cover, distinct, ms
 from profsync.analysis.facts import Facts
 from profsync.analysis.frameworks import Role
 from profsync.analysis.results import (
@@ -39,7 +39,7 @@ Key = tuple[PartKind, str]  # An op goes by its plain name.
 
 @dataclass(frozen=True)
 class Breakdown:
-    """One round's time. `waits` holds the stretches in which none of its ops ran, by what it was in meanwhile.
+    """One round's time.
 
     `crowded` is the share of the IDLE wait in which other rounds' ops ran. It decides only what that wait is called,
     so that one stall is not split into two small causes.
@@ -51,7 +51,16 @@ class Breakdown:
     ops: Column  # Pieces.
     running: float
     crowded: float
-    waits: dict[str, Cover]
+    cuts: Column  # Wherever anything begins or ends.
+    doing: Column  # Between each two cuts: an index into `wait_names`, or -1 while an op ran.
+    wait_names: Sequence[str]
+
+    @cached_property
+    def waits(self) -> dict[str, Cover]:
+        """The stretches in which none of its ops ran, by what it was in meanwhile."""
+        start, end = self.cuts[:-1], self.cuts[1:]
+        codes = distinct(self.doing[self.doing >= 0]).tolist()
+        return {self.wait_names[code]: Cover.of(start[self.doing == code], end[self.doing == code]) for code in codes}
 
     def stretches(self, key: Key) -> Cover:
         """Return when the round was in a part."""
@@ -64,46 +73,42 @@ class Breakdown:
 def break_down(facts: Facts, round_: int) -> Breakdown:
     names, pieces, tasks = facts.source.labels, facts.pieces_of(round_), facts.tasks_of(round_)
     begin, finish, entered, left = (facts.rounds[name][round_] for name in ("start", "end", "entered", "left"))
-    is_op = is_any(pieces["role"], *frameworks.WORK)
-    ops, frames = pieces[is_op], pieces[~is_op]
+    ops = pieces[is_any(pieces["role"], *frameworks.WORK)]
     parts: dict[Key, float] = defaultdict(float)
     calls, labels = Counter[Key](), {}
-    distinct, inverse, counts = np.unique(ops["label"], return_inverse=True, return_counts=True)
+    ran, inverse, counts = np.unique(ops["label"], return_inverse=True, return_counts=True)
     times = np.bincount(inverse, _exposed(ops, begin, finish))
-    for label, time, count in zip(distinct.tolist(), times, counts.tolist(), strict=True):
+    for label, time, count in zip(ran.tolist(), times.tolist(), counts.tolist(), strict=True):
         key: Key = ("op", frameworks.plain_name(frameworks.split_op(names[label])[0]))
         parts[key] += time
         calls[key] += count
         labels[key] = label
 
-    # Cut the round wherever anything begins or ends, and then say what each piece was.
-    running, queue = Cover.of(ops["start"], ops["end"]), Cover.of(tasks["queued"], tasks["taken"])
-    edges = ([begin, finish, entered, left], running.start, running.end, queue.start, queue.end)
-    cuts = np.unique(np.clip(np.concatenate((*edges, frames["start"], frames["end"])), begin, finish))
+    edges = ([begin, finish, entered, left], pieces["start"], pieces["end"], tasks["queued"], tasks["taken"])
+    cuts = distinct(np.concatenate(edges))
+    cuts = cuts[(cuts >= begin) & (cuts <= finish)]
     start, end = cuts[:-1], cuts[1:]
     codes = {name: code for code, name in enumerate((IDLE, OUTSIDE, BATCH_WAIT, EXECUTOR, COMPILING))}
-    wait = np.where((start < entered) | (start >= left), codes[OUTSIDE], codes[IDLE])
-    spans = frames[frames["role"] == Role.SPAN]
-    for span in spans[np.argsort(spans["start"] - spans["end"], kind="stable")]:  # The innermost last.
+    doing = np.where((start < entered) | (start >= left), codes[OUTSIDE], codes[IDLE])
+    spans, executing, compiling = (pieces[pieces["role"] == role] for role in (Role.SPAN, Role.EXECUTOR, Role.COMPILE))
+    for span in spans[np.argsort(spans["start"] - spans["end"], kind="stable")] if len(spans) else ():  # Inner last.
         first, last = np.searchsorted(cuts, (span["start"], span["end"]))
-        wait[first:last] = codes.setdefault(SPAN_WAIT + names[span["label"]], len(codes))
-    executing, compiling = (frames[frames["role"] == role] for role in (Role.EXECUTOR, Role.COMPILE))
-    for cover, code in (
-        (Cover.of(executing["start"], executing["end"]), codes[EXECUTOR]),
-        (queue, codes[BATCH_WAIT]),
-        (running, -1),
-        (Cover.of(compiling["start"], compiling["end"]), codes[COMPILING]),
+        doing[first:last] = codes.setdefault(SPAN_WAIT + names[span["label"]], len(codes))
+    for opens, closes, code in (
+        (executing["start"], executing["end"], codes[EXECUTOR]),
+        (tasks["queued"], tasks["taken"], codes[BATCH_WAIT]),
+        (ops["start"], ops["end"], -1),
+        (compiling["start"], compiling["end"], codes[COMPILING]),
     ):
-        if cover.total:
-            wait[cover.within(start, end) > 0] = code
-    seen = set(wait.tolist())
-    waits = {name: Cover.of(start[wait == code], end[wait == code]) for name, code in codes.items() if code in seen}
-    parts["wait", IDLE] = 0
-    for name, cover in waits.items():
-        parts["wait", name] = cover.total
-    idle = waits.get(IDLE)
-    crowded = facts.busy.within(idle.start, idle.end).sum() / idle.total if idle else 0
-    return Breakdown(dict(parts), calls, labels, ops, int((end - start)[wait < 0].sum()), crowded, waits)
+        if len(opens):
+            doing[np.sort(opens).searchsorted(start, "right") > np.sort(closes).searchsorted(start, "right")] = code
+    running, *waits = np.bincount(doing + 1, end - start, len(codes) + 1).tolist()
+    for name, time in zip(codes, waits, strict=True):
+        if time or name == IDLE:
+            parts["wait", name] = time
+    idle = doing == codes[IDLE]
+    crowded = facts.busy.within(start[idle], end[idle]).sum() / max(parts["wait", IDLE], 1)
+    return Breakdown(dict(parts), calls, labels, ops, running, crowded, cuts, doing, list(codes))
 
 
 def _exposed(ops: Column, begin: int, finish: int) -> Column:

@@ -54,6 +54,13 @@ def firsts(column: Column) -> Column:
     return mask
 
 
+def distinct(values: Column) -> Column:
+    """As np.unique, whose hash table takes many times as long as a sort."""
+    ordered = np.sort(values)
+    found: Column = ordered[firsts(ordered)]
+    return found
+
+
 def enclosing(lane: Column, end: Column) -> Column:
     """Return each row's innermost enclosing row in its lane. Rows are sorted by lane, start, and then longest first."""
     parent = np.arange(-1, len(lane) - 1, dtype=np.int32)
@@ -84,12 +91,12 @@ def latest_match(keys: Column, times: Column, among_keys: Column, among_times: C
     """Return, for each key, the position of the latest equal one in `among_keys` that is no later than it."""
     if not len(among_keys):
         return np.full(len(keys), -1)
-    distinct, rank = np.unique(among_keys, return_inverse=True)
+    known, rank = np.unique(among_keys, return_inverse=True)
     clock = np.sort(among_times)
     stride = len(clock) + 1
     places = rank * stride + np.searchsorted(clock, among_times, "right")
     order = np.argsort(places, kind="stable")
-    wanted = np.searchsorted(distinct, keys) * stride + np.searchsorted(clock, times, "right")
+    wanted = np.searchsorted(known, keys) * stride + np.searchsorted(clock, times, "right")
     before = np.searchsorted(places[order], wanted, "right") - 1
     match = order[before]
     return np.where((before >= 0) & (among_keys[match] == keys), match, -1)

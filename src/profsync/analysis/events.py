@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from profsync.analysis import frameworks
-from profsync.analysis.columns import NS_PER_MS, at, enclosing, latest_match, nearest, table_of
+from profsync.analysis.columns import NS_PER_MS, at, distinct, enclosing, firsts, latest_match, nearest, table_of
 from profsync.analysis.frameworks import Role
 from profsync.analysis.frameworks.kernels import Purpose, device_purpose, host_purpose
 from profsync.trace.builder import Scratch
@@ -22,6 +22,7 @@ from profsync.trace.model import PS_PER_NS, Activity, ArgType, Batch, Column, Ki
 SLICE_ROWS = 250_000
 TICK_NS = int(NS_PER_MS)
 _INDEX_EVERY = 256
+_TICK_LISTS = 64
 _MOST_TEXTS = 20_000
 _SHORTEST_FRAME_NS = 100_000  # Python's frames are read only to find requests, and nearly all are far too short.
 
@@ -77,7 +78,7 @@ class Source:
         self.unlinked = any(name.activity is Activity.OP or name.category == frameworks.ONNX_OP for name in trace.names)
         self.counts_time = trace.key(_COUNTED) >= 0
         self.process = np.array([track.process for track in trace.tracks], np.int32)
-        self.ticks = np.zeros(0, np.int64)  # Those in which any thread began or ended anything.
+        self._ticks = [np.zeros(0, np.int64)]
 
         self._scratch = scratch
         self._runs: list[tuple[int, int, Column]] = []  # Each one's place and length, and every so many of its starts.
@@ -100,6 +101,8 @@ class Source:
             self._host_role[self._host_role == Role.FRAME] = Role.IGNORED
         for batch in trace.batches():
             self._add(batch)
+        self.ticks = distinct(np.concatenate(self._ticks))  # Those in which any thread began or ended anything.
+        del self._ticks
         # By label: what it is for on the host, and on a device.
         self.host_purpose = np.array([host_purpose(label) for label in self.labels], np.uint8)
         self.device_purpose = np.zeros(len(self.labels), np.uint8)
@@ -145,7 +148,9 @@ class Source:
         self.count += int(timed.sum())
         start, end = batch.start // PS_PER_NS, (batch.start + batch.duration) // PS_PER_NS
         edges = np.concatenate((start[timed], end[timed])) // TICK_NS
-        self.ticks = np.union1d(self.ticks, edges[np.diff(edges, prepend=edges[:1] - 1) != 0])
+        self._ticks.append(distinct(edges[firsts(edges)]))
+        if len(self._ticks) > _TICK_LISTS:
+            self._ticks = [distinct(np.concatenate(self._ticks))]
         if self.trace.key("allocator_name") >= 0 and not self.allocates_on_gpu:
             self.allocates_on_gpu = bool(_GPU_ALLOCATOR.search(batch.args.data))
 
@@ -268,8 +273,8 @@ class Source:
         args = batch.args
         rows = np.flatnonzero(np.isin(args.key, keys))
         shared = rows[args.type[rows] == ArgType.REF]
-        distinct, inverse = np.unique(args.value[shared], return_inverse=True)
-        known = [self._text_number(self.trace.keys[key]) for key in distinct.tolist()]
+        keys_used, inverse = np.unique(args.value[shared], return_inverse=True)
+        known = [self._text_number(self.trace.keys[key]) for key in keys_used.tolist()]
         numbers[args.event[shared]] = np.array(known, int)[inverse]
         spelt = rows[is_any(args.type[rows], ArgType.TEXT, ArgType.JSON)]
         texts = args.slices(spelt)

@@ -49,7 +49,7 @@ SIGN = np.dtype([*_INTERVAL, *_WHERE, ("round", np.int64)])
 
 _FRAMES = (Role.SPAN, Role.EXECUTOR, Role.COMPILE)
 _MOST_SIGNS = 20_000
-_MOST_BUSY_PIECES = 100_000
+_MOST_BUSY_PIECES = 50_000
 _LONG_OP_NS = 1_000_000
 
 
@@ -118,7 +118,8 @@ class Facts:
 
     def pieces_of(self, round_: int) -> Column:
         """Return what a round and its batches ran."""
-        owners = (self.rounds[round_], *self.batches[np.unique(self.tasks_of(round_)["batch"])])
+        batches = sorted(set(self.tasks_of(round_)["batch"].tolist()))
+        owners = (self.rounds[round_], *(self.batches[each] for each in batches))
         parts = (self._scratch.get(int(each["place"]), int(each["pieces"]) * PIECE.itemsize) for each in owners)
         return np.frombuffer(b"".join(parts), PIECE)
 
@@ -233,7 +234,7 @@ class _Ledger:
         loaders = _loaders_rounds(rounds, self.signs["loads"]) if serves else np.zeros(0, int)
         runs = {name: rounds[name][loaders] for name in ("start", "end", "track")}
         self.signs["loads"] = np.append(self.signs["loads"], table_of(SIGN, **runs, label=-1, round=-1))
-        order = np.setdiff1d(np.arange(len(rounds)), [*loaders, *steps.stubs(rounds, self.plan, self.source.labels)])
+        order = np.delete(np.arange(len(rounds)), [*loaders, *steps.stubs(rounds, self.plan, self.source.labels)])
         order = order[np.argsort(rounds["start"][order], kind="stable")]
         number = np.full(len(rounds), -1)
         number[order] = np.arange(len(order))

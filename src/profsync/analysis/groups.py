@@ -11,7 +11,7 @@ import numpy as np
 
 from profsync.analysis import frameworks, scopes
 from profsync.analysis.attribution import Attribution
-from profsync.analysis.columns import at, mask_of
+from profsync.analysis.columns import at, distinct, mask_of
 from profsync.analysis.events import Source
 from profsync.analysis.frameworks import Role
 from profsync.analysis.rounds import Basis, pattern
@@ -82,8 +82,8 @@ class Grouping:
         label = np.where(model[:count] >= 0, -2 - model[:count], label)
         processes = len(self.source.trace.processes)
         cells = label.astype(np.int64) * 2 * _MOST_GRAPHS + graph[:count] + 1
-        distinct, inverse = np.unique(cells * processes + self.source.process[events.track[named]], return_inverse=True)
-        triples = ((*divmod(each // processes, 2 * _MOST_GRAPHS), each % processes) for each in distinct.tolist())
+        keys, inverse = np.unique(cells * processes + self.source.process[events.track[named]], return_inverse=True)
+        triples = ((*divmod(each // processes, 2 * _MOST_GRAPHS), each % processes) for each in keys.tolist())
         kind = np.full(owners, -1)
         kind[:count] = np.array([self._kind(label, graph - 1, process) for label, graph, process in triples])[inverse]
         kind[tasks["batch"]] = kind[tasks["round"]]
@@ -137,7 +137,7 @@ class Grouping:
         capped = np.bincount(label, np.minimum(time, 2 * ALWAYS_TRACED_NS), len(labels))
         dear = capped >= ALWAYS_TRACED_NS * calls  # Ops of other slices' graphs count too.
         telling = mask_of(marking, len(labels))[label]
-        owner, label = np.divmod(np.unique(owner[telling].astype(np.int64) * len(labels) + label[telling]), len(labels))
+        owner, label = np.divmod(distinct(owner[telling].astype(np.int64) * len(labels) + label[telling]), len(labels))
         ran, ran_dear = np.bincount(owner, minlength=owners), np.bincount(owner[dear[label]], minlength=owners)
 
         graph = np.full(owners, _NO_GRAPH)

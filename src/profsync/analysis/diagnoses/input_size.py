@@ -112,7 +112,10 @@ def _by_ops(case: Case, excess: Excess) -> _Growth | None:
             # A stall in one op must not pass for growth, so the rest has to grow about as much.
             rest = sum(breakdown.parts.get(key, 0) for key in ops if key != top) / (sum(ops.values()) - ops.get(top, 0))
             slowdown = case.slowdown(excess.round)
-            factor = math.sqrt(whole * min(rest, whole)) / slowdown
+            factor = math.sqrt(whole * min(rest, whole))
+            if len(ops) >= 2 * _MANY_OPS:  # Enough that several stalls cannot move the middle one.
+                factor = min(factor, statistics.median(breakdown.parts[key] / ops[key] for key in grown))
+            factor /= slowdown
             bigger = [key for key in grown if breakdown.parts[key] >= _BIGGER * slowdown * ops[key]]
             broad = len(bigger) >= _MANY_OPS and share(bigger) >= _NEARLY_ALL
             evidence = f"{len(grown):,} of {len(ops):,} ops grew together, to {wording.times(whole)} their usual time"

@@ -64,7 +64,9 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
     """Tell a slow part from the stalls that a busy machine scatters over all parts, each in proportion to its time."""
     usual = found[0][0].usual
     largest = statistics.median(each.extra for each, _ in found[:3])
-    bar = max(CLEAR_OF_NOISE * case.noise([each for each, _ in found]), largest / 10, _LEAST_STALL, usual.latency / 2)
+    noise = case.noise([each for each, _ in found])
+    clear = largest >= CLEAR_OF_NOISE * noise  # If not, only its recurring in one place can tell.
+    bar = max(noise * (CLEAR_OF_NOISE if clear else 1), largest / 10, _LEAST_STALL, usual.latency / 2)
     if largest > 2 * bar:  # Its smaller stalls are the machine's.
         bar = max(bar, min(largest / 4, PREEMPTION))
     hits = [each for each, _ in found if each.extra >= bar]
@@ -82,7 +84,8 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
     chance = usual_time / max(usual.running if key[0] == "op" else usual.latency, 1)
     smallest = min(each.own for each in hits)
     stalls = sum(each.own >= smallest for each in case.suspects())
-    beyond_chance = at_least(len(hits), stalls, min(max(chance, _LEAST_CHANCE), 0.99)) < _BEYOND_CHANCE
+    by_chance = at_least(len(hits), stalls, min(max(chance, _LEAST_CHANCE), 0.99))
+    beyond_chance = by_chance < _BEYOND_CHANCE and (clear or extra >= PREEMPTION)
     heard = sum(_others_ran(case, each, key) for each in hits)
     during = Cover.of(*np.array(intervals_of(hits)).T)  # One stall catches all the rounds that are open.
     episodes = max(len(during.start), during.total // max(each.end - each.start for each in hits))
@@ -91,10 +94,11 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
         slowdown = statistics.median(case.slowdown(each.round) for each in hits[:5])
         least = max(PREEMPTION * (1 if episodes > 2 else 3), CLEAR_OF_NOISE * usual_time * (slowdown - 1))
     long = extra >= max(least, CLEAR_OF_NOISE * case.noise(hits))
-    if not beyond_chance and not (long and extra >= (usual.latency if len(hits) > 1 else 2 * usual.latency)):
+    likely = by_chance < 10 * _BEYOND_CHANCE and extra >= 2 * PREEMPTION
+    if not (beyond_chance or likely or (long and extra >= (usual.latency if len(hits) > 1 else 2 * usual.latency))):
         return None
     recurs = episodes > 1 or (key == ("wait", OUTSIDE) and _is_rest(case, hits[0].round))  # Any op can stall once.
-    firm = beyond_chance or (recurs and heard > 0 and extra * episodes >= 4 * PREEMPTION) or episodes >= 5
+    firm = beyond_chance or (long and (episodes >= 5 or (recurs and heard > 0 and extra * episodes >= 4 * PREEMPTION)))
 
     name = key[1] if is_one else place[1]
     what = wording.phrase(Part(*key, 0)) if is_one else f"layer {wording.shorten(name)}"
