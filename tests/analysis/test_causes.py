@@ -102,7 +102,7 @@ def test_one_long_stall_does_not_hide_the_cause_that_cost_more(tmp_path):
 
 def test_verdict_says_when_it_counted_only_the_slowest(tmp_path):
     host = host_of(tmp_path, traffic(1000, {"embed": 1}, slow={index: {"embed": 50} for index in range(450)}))
-    assert "to at least 400 of 1,000 requests" in host.verdict
+    assert "to at least 200 of 1,000 requests" in host.verdict
 
 
 def test_hunt_gets_a_verdict_only_over_its_threshold(tmp_path):

@@ -132,7 +132,8 @@ class Cover:
 
     @classmethod
     def of(cls, start: Column, end: Column) -> Cover:
-        start, end = np.sort(start), np.sort(end)  # Which end goes with which start makes no difference to the union.
+        # Which end goes with which start makes no difference to the union. They come in sorted runs, which this uses.
+        start, end = np.sort(start, kind="stable"), np.sort(end, kind="stable")
         gaps = np.ones(len(start) + 1, bool)
         gaps[1:-1] = start[1:] > end[:-1]
         start, end = start[gaps[:-1]], end[gaps[1:]]

@@ -22,7 +22,7 @@ PREEMPTION = 25 * NS_PER_MS
 # Trouble is this many times the trace's other stalls. Less is their tail.
 CLEAR_OF_NOISE = 3
 
-_MOST_EXAMINED = 400
+_MOST_EXAMINED = 200
 _NEIGHBOURS, _WORST_MACHINE = 7, 5  # On each side in time. If they all grew more than this, it was not the machine.
 _OVERSHADOWED = 2.5  # A round that ran beside one with this many times its extra work was probably slowed by that one.
 _LEAST_VICTIM = 0.1  # Of the trouble's length. A smaller delay during it is ordinary noise.
