@@ -18,9 +18,7 @@ from profsync.cli.drain import DrainResult
 from profsync.cli.ls import RunList
 from profsync.cli.main import COMMANDS, build
 from profsync.logdir.prune import PruneResult
-from profsync.logdir.receipts import Receipt
-from profsync.logdir.slots import Slot
-from profsync.logdir.tombstones import Tombstone
+from profsync.logdir.receipts import Receipt, Slot, Tombstone
 from profsync.results import DoctorResult
 from tests.support.folders import RUN, put, snapshot
 from tests.support.processes import Sidecar, run, run_profsync

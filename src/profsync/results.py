@@ -95,6 +95,7 @@ class ConvertResult:
     dropped: dict[str, int] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     error: Problem | None = None
+    origin_ns: int = 0  # Zero on the output's axis, on the source's clock.
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ def test_json_result_of_a_window(tmp_path):
     written = (tmp_path / "b.json").read_bytes()
     assert [span.args["id"] for span in spans_in_json(written)] == [1, 2]
     assert result == {
+        "origin_ns": 0,
         "input": "a",
         "output": "b.json",
         "input_format": "xplane",

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from profsync.errors import Code, TraceError
-from profsync.logdir.slots import claim_slot, remove_old_slots
+from profsync.logdir.receipts import claim_slot, remove_old_slots
 
 BIG = random.Random(0).randbytes(11 * 2**20)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from profsync.errors import Code, TraceError
-from profsync.shipping.check import check
+from profsync.shipping.deliver import check
 from profsync.trace import framing
 from tests.support.folders import put
 from tests.support.traces import trace_json_bytes

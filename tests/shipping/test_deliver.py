@@ -13,7 +13,8 @@ from profsync.limits import GIB
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import Run
 from profsync.logdir.receipts import Receipt
-from profsync.shipping.deliver import Formats, deliver
+from profsync.shipping.deliver import deliver
+from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
 from profsync.shipping.shipper import Shipper
 from profsync.store.folder import FolderStore

@@ -1,4 +1,4 @@
-from profsync.shipping.deliver import Formats
+from profsync.shipping.derive import Formats
 from profsync.shipping.imports import import_files
 from tests.support.folders import RUN, files, put, receipt, snapshot
 from tests.support.processes import run_profsync

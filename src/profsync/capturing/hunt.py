@@ -15,7 +15,7 @@ from profsync.capturing.request import Hunt
 from profsync.errors import CaptureError, Code, Problem, problem_of
 from profsync.limits import MIB
 from profsync.results import HuntResult, Kept
-from profsync.shipping.check import CONTENT_CODES
+from profsync.shipping.deliver import CONTENT_CODES
 from profsync.threads import in_background
 from profsync.units import format_count, format_time
 

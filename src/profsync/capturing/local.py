@@ -17,7 +17,8 @@ from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import XPLANE, Run
 from profsync.names import command_line
 from profsync.results import HostResult
-from profsync.shipping.deliver import Delivery, Formats, deliver
+from profsync.shipping.deliver import Delivery, deliver
+from profsync.shipping.derive import Formats
 from profsync.store.base import Store
 from profsync.threads import in_background
 

@@ -20,7 +20,7 @@ from profsync.errors import CaptureError, Code, TraceError
 from profsync.logdir.layout import CHROME, XPLANE
 from profsync.logdir.receipts import Receipt, timestamp
 from profsync.results import HuntResult
-from profsync.shipping.check import check
+from profsync.shipping.deliver import check
 from profsync.spool.captures import CaptureFolder, Intent, Spool, State
 from profsync.threads import in_background
 from profsync.units import format_count, format_time

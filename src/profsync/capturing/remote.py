@@ -26,7 +26,8 @@ from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import RECEIPT, XPLANE, Run
 from profsync.logdir.receipts import Receipt
 from profsync.results import CaptureResult, HostResult
-from profsync.shipping.deliver import Formats, deliver
+from profsync.shipping.deliver import deliver
+from profsync.shipping.derive import Formats
 from profsync.store.base import Store
 
 _LEASE_MS = 15_000  # A hunt that no one has asked about for this long is cancelled: its command was killed.

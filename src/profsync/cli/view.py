@@ -16,7 +16,7 @@ from profsync.logdir.location import is_url, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.results import SyncResult
 from profsync.shipping.sync import sync, watching
-from profsync.spool.scan import Source
+from profsync.spool.ranks import hosts_in_logdir
 from profsync.store.base import Store
 from profsync.store.folder import FolderStore
 from profsync.units import parse_size
@@ -83,12 +83,11 @@ def _viewable(source: str, max_json_bytes: int, stack: ExitStack) -> Path:
 def _needs_mending(store: Store) -> bool:
     """Is there a trace that TensorBoard would not show as it lies, and that was not mended in place?"""
     wanted, shown = set(), set()
-    for _, hosts in Source(store).scan(lambda folder, error: None):
-        for found in hosts:
-            if not found.files.keys().isdisjoint(TRACES):
-                wanted.add((found.run, found.host))
-            if found.folder == found.run.folder and XPLANE in found.files:
-                shown.add((found.run, found.host))
+    for found in hosts_in_logdir(store, lambda folder, error: None):
+        if not found.files.keys().isdisjoint(TRACES):
+            wanted.add((found.run, found.host))
+        if found.folder == found.run.folder and XPLANE in found.files:
+            shown.add((found.run, found.host))
     return not wanted <= shown
 
 

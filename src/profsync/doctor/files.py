@@ -13,8 +13,9 @@ from profsync.logdir import layout
 from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, TRACES, XPLANE, Run, join
 from profsync.names import command_line
 from profsync.results import Diagnosis
-from profsync.shipping.check import check
-from profsync.spool.scan import FoundHost, Source
+from profsync.shipping.deliver import check
+from profsync.spool.ranks import hosts_in_logdir
+from profsync.spool.scan import FoundHost
 from profsync.store.base import Entry, Store
 from profsync.units import format_count
 
@@ -31,7 +32,7 @@ class Files:
 
     def examine(self) -> Iterator[str | Diagnosis]:
         unreadable: list[LogdirError] = []
-        everywhere = [b for _, hosts in Source(self._store).scan(lambda _, e: unreadable.append(e)) for b in hosts]
+        everywhere = list(hosts_in_logdir(self._store, lambda _, error: unreadable.append(error)))
         yield from (Diagnosis.of(error.problem) for error in unreadable)
         placed = {(found.run, found.host): found for found in everywhere if found.folder == found.run.folder}
         # A host's files can lie in two places, or under two spellings.

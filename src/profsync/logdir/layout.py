@@ -28,6 +28,7 @@ _KNOWN = (
     ".tensorflow_stats.pb",
     ".kernel_stats.pb",
 )
+RANK = re.compile(r"(?i)(?<![a-z])rank[-_]?\d+")
 
 # Before 2.4, TensorBoard looks for a nested run only in folders that hold an events file.
 EVENTS_MARKER = "events.out.tfevents.0.profsync.profile-empty"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from profsync.errors import Code, LogdirError, Problem
-from profsync.logdir import catalog, layout, slots, tombstones
+from profsync.logdir import catalog, layout, receipts
 from profsync.logdir.catalog import RunInfo, Unfinished
 from profsync.logdir.layout import RECEIPT, Run
 from profsync.logdir.publish import RunFolder
@@ -80,7 +80,7 @@ def prune(
         except LogdirError as error:
             failed.append(FailedFile(info.run, error.problem))
     if not dry_run:
-        slots.remove_old_slots(store, now)
+        receipts.remove_old_slots(store, now)
     problem = failed[0].error if failed else None
     if problem and removed:
         problem = Problem(Code.PARTIAL, f"{format_count(len(failed), 'run')} could not be removed", problem.fix)
@@ -107,12 +107,12 @@ def _remove(folder: RunFolder, info: RunInfo, dry_run: bool) -> PrunedRun:
     doomed = [folder.files[name] for name in (*caches, *listed, *(n for n in folder.files if n.endswith(RECEIPT)))]
     if not dry_run:
         try:
-            tombstones.bury(folder.store, folder.run, listed.values())
+            receipts.bury(folder.store, folder.run, listed.values())
         except NoSpace:
             # Make room first. At worst, a spool that still holds the run then ships it again.
             _delete(folder, doomed)
             with suppress(NoSpace):
-                tombstones.bury(folder.store, folder.run, listed.values())
+                receipts.bury(folder.store, folder.run, listed.values())
         else:
             _delete(folder, doomed)
     left = tuple(file.name for file in files if not file.sha256)

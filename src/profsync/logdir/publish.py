@@ -256,7 +256,8 @@ class RunFolder:
         self.refresh()
         self._clear_caches(host)
         events = base.events if incoming.about.events is None else incoming.about.events
-        done = replace(claim, complete=True, files=files, labels=labels, events=events)
+        zero_ns = (incoming.about.zero_ns if announced else None) or base.zero_ns
+        done = replace(claim, complete=True, files=files, labels=labels, events=events, zero_ns=zero_ns)
         return Placement(host, (yield from self._amend(host, done)), tuple(plan.writes))
 
     def _clear_caches(self, host: str) -> None:

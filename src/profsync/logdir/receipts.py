@@ -1,8 +1,11 @@
-"""`HOST.profsync.json`: the claim on a host's name, and the record of its files. docs/storage.md has the format."""
+"""What profsync records in a logdir: receipts, tombstones and slots. docs/storage.md has the formats."""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, TypeVar
@@ -10,8 +13,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from profsync.errors import Code, ProfsyncError
+from profsync.logdir.layout import STATE, Run, join
+from profsync.store.base import Store
 
 VERSION = 1
+_SLOTS = f"{STATE}/triggers"
 
 T = TypeVar("T")
 
@@ -26,6 +32,8 @@ class FileRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
+    """`HOST.profsync.json`: the claim on a host's name, and the record of its files."""
+
     version: int = VERSION
     origin: str
     time: str
@@ -35,6 +43,7 @@ class Receipt:
     capture: dict[str, Any] = field(default_factory=dict)
     events: int | None = None
     derive_attempts: int = 0
+    zero_ns: int | None = None  # Of a rank: the time since the epoch that is zero on its derived XPlane's axis.
 
 
 def timestamp(seconds: float) -> str:
@@ -59,3 +68,56 @@ def decode(data: bytes, kind: type[T], path: str) -> T:
         return msgspec.convert(fields, kind)
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise ProfsyncError(Code.DAMAGED, f"{path} is damaged: {error}", "restore it, or remove it") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tombstone:
+    """What was pruned, so that no spool ships it again. New data under the run's name has other digests."""
+
+    version: int = VERSION
+    run: str
+    sha256: list[str]
+
+
+def _tombstone_key(run: Run) -> str:
+    return f"{STATE}/pruned/{hashlib.sha256(run.label.encode(errors='replace')).hexdigest()[:32]}.json"
+
+
+def pruned_digests(store: Store, run: Run) -> set[str]:
+    data = store.read(_tombstone_key(run))
+    try:
+        return set(decode(data, Tombstone, join(store.location, _tombstone_key(run))).sha256) if data else set()
+    except ProfsyncError:
+        return set()  # Shipping a run again is the lesser harm.
+
+
+def bury(store: Store, run: Run, digests: Iterable[str]) -> None:
+    tombstone = Tombstone(run=run.label, sha256=sorted(pruned_digests(store, run).union(digests)))
+    store.put(_tombstone_key(run), [encode(tombstone)], replace=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """One use of an hourly budget that a fleet shares. Only one claimant can create its file."""
+
+    version: int = VERSION
+    pod: str
+    time: str
+
+
+def _hour(now: float) -> str:
+    return time.strftime("%Y-%m-%dT%H", time.gmtime(now))
+
+
+def claim_slot(store: Store, budget: int, pod: str, now: float) -> bool:
+    """Take one of this UTC hour's slots. Return False if all are taken."""
+    taken = store.list(_SLOTS).files
+    slot = encode(Slot(pod=pod, time=timestamp(now)))
+    names = (f"{_hour(now)}.{number}.json" for number in range(budget))
+    return any(name not in taken and store.claim(f"{_SLOTS}/{name}", slot) for name in names)
+
+
+def remove_old_slots(store: Store, now: float) -> None:
+    for name, entry in store.list(_SLOTS).files.items():
+        if name[0].isdigit() and name < _hour(now - 86400):
+            store.delete(entry.key)

@@ -5,33 +5,55 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from profsync import limits
-from profsync.child import ChildRunner, time_for
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, TraceError, problem_of
-from profsync.logdir import tombstones
+from profsync.logdir import receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import CHROME, JSON_TRACES, TRACES, XPLANE, Run
 from profsync.logdir.publish import Placement, Plan, RunFolder, Writing, write_now
+from profsync.names import command_line
 from profsync.results import ConvertResult
-from profsync.shipping.check import CONTENT_CODES, check
+from profsync.shipping.derive import Formats, line_up, turn_at, was_cancelled
 from profsync.store.base import Store
+from profsync.trace.check import XPlaneSummary, check_gzip, check_json, check_xplane, no_events
 
+# What is wrong with the file itself. Trying again is pointless until it changes.
+CONTENT_CODES = (
+    Code.TRUNCATED,
+    Code.DAMAGED,
+    Code.NOT_A_TRACE,
+    Code.LIMIT_EXCEEDED,
+    Code.NO_EVENTS,
+    Code.HIDDEN_PLANES,
+)
+# Parsing every event takes several times as long as copying, so a scan checks only a larger XPlane's framing.
+PARSED_BYTES = 64 * limits.MIB
 _MOST_ATTEMPTS = 2
 # A smaller file cannot exhaust a container, so an unrelated kill must not count against it.
 _RISKY_BYTES = 256 * limits.KIB
 _CONVERTER_DIED = (Code.OUT_OF_MEMORY, Code.TIMED_OUT, Code.INTERNAL)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Formats:
-    """What is derived besides an XPlane, and how. Without a `child`, converting runs in this process."""
-
-    chrome_trace: bool = False
-    max_json_bytes: int = limits.JSON_BYTES
-    child: ChildRunner | None = None
+def check(
+    path: Path, suffix: str, *, count_up_to: int, max_json_bytes: int = limits.JSON_BYTES
+) -> XPlaneSummary | None:
+    """Raise TraceError if a file is not fit for a logdir. An XPlane of up to `count_up_to` bytes is parsed whole."""
+    if suffix == XPLANE:
+        summary = check_xplane(path, count=path.stat().st_size <= count_up_to)
+        if summary.hidden and not summary.shows_events:
+            message = f"{path} has events only on planes that viewers hide, such as {summary.hidden[0]!r}"
+            raise TraceError(Code.HIDDEN_PLANES, message, f"{command_line('import')} makes a copy that they show")
+        if not summary.shows_events:
+            raise no_events(path)
+        return summary
+    if suffix in JSON_TRACES:
+        check_json(path, max_bytes=max_json_bytes)
+    elif suffix.endswith(".gz"):
+        check_gzip(path, max_bytes=max_json_bytes)
+    return None
 
 
 def deliver(
@@ -122,7 +144,7 @@ class Delivery:
     def leave_out_pruned(self) -> None:
         """A spool may still hold what was pruned from the logdir."""
         originals = [file for file in self._good.files if not file.derived]
-        digests = tombstones.pruned_digests(self._logdir, self.run) if originals and not self._known else None
+        digests = receipts.pruned_digests(self._logdir, self.run) if originals and not self._known else None
         if digests and all(file.digest() in digests for file in originals):
             self._warn([f"{self.run.label} was pruned, so it is not shipped again; `profsync import` restores it"])
             self._good = replace(self._good, files=())
@@ -147,8 +169,20 @@ class Delivery:
         wanted = (XPLANE, CHROME) if self._formats.chrome_trace else (XPLANE,)
         return [(original, suffix) for suffix in wanted if self.placement.host + suffix not in self._folder.files]
 
+    def must_derive(self) -> bool:
+        """A rank is always looked at again, since a process can die before it has lined up the others."""
+        return bool(self.missing() or (self._formats.common_clock and self.placement))
+
     def derive(self) -> None:
         """Convert and publish what is missing. A trace that proves unreadable is rejected, and taken back."""
+        if self._formats.common_clock and self.placement:
+            with turn_at(self.run):
+                self._derive()
+                self._warn(line_up(self._logdir, self.run, self._formats))
+        else:
+            self._derive()
+
+    def _derive(self) -> None:
         for original, suffix in self.missing():
             assert self._folder and self.placement
             # Reading the logdir's copy spares a bucket's mirror a second download.
@@ -164,7 +198,10 @@ class Delivery:
             if self._logdir.remote:
                 original.verify()
             derived = SourceFile.of_file(Path(result.output), suffix, derived=True)
-            about = replace(self._good.about, events=result.events) if suffix == XPLANE else self._good.about
+            about = self._good.about
+            if suffix == XPLANE:
+                zero_ns = result.origin_ns if self._formats.common_clock else None
+                about = replace(about, events=result.events, zero_ns=zero_ns)
             self._warn(result.warnings)
             self._folder.refresh()
             files = HostFiles(self._good.host, (*self._good.files, derived), about)
@@ -228,15 +265,8 @@ class Delivery:
             raise error
 
     def _convert(self, source: Path, target: Path) -> ConvertResult:
-        child, max_json_bytes = self._formats.child, self._formats.max_json_bytes
-        if child is None:
-            from profsync.trace.convert import convert
-
-            def progress(share: float) -> None:
-                if self.is_cancelled():
-                    raise was_cancelled()
-
-            return convert(source, target, max_json_bytes=max_json_bytes, progress=progress)
+        if self._formats.child is None:
+            return self._formats.convert(source, target, self.is_cancelled)
 
         assert self._folder and self.placement
         host, size = self.placement.host, source.stat().st_size
@@ -244,14 +274,7 @@ class Delivery:
             if size > _RISKY_BYTES:  # Counted beforehand, since running out of memory can kill the whole container.
                 self._folder.note_attempts(host, attempt + 1)
             try:
-                result: ConvertResult = child.call(
-                    "profsync.trace.convert:convert",
-                    source,
-                    target,
-                    timeout=time_for(size),
-                    cancelled=self.is_cancelled,
-                    max_json_bytes=max_json_bytes,
-                )
+                result = self._formats.convert(source, target, self.is_cancelled)
             except (ProfsyncError, OSError) as error:
                 out_of_memory = problem_of(error).code is Code.OUT_OF_MEMORY
                 self._folder.note_attempts(host, attempt + out_of_memory)
@@ -260,10 +283,6 @@ class Delivery:
             else:
                 return result
         raise ProfsyncError(Code.OUT_OF_MEMORY, "converting it ran out of memory twice", "")
-
-
-def was_cancelled() -> ProfsyncError:
-    return ProfsyncError(Code.CANCELLED, "the capture was cancelled, and nothing was kept", "capture again")
 
 
 def _about(file: SourceFile, copy: Path | None, problem: Problem) -> Problem:

@@ -15,9 +15,11 @@ from profsync.logdir import receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import XPLANE, Run, host_name, host_names
 from profsync.logdir.location import Location, check_writable, open_logdir
-from profsync.results import SyncResult
-from profsync.shipping.deliver import Formats, deliver
+from profsync.results import ConvertResult, SyncResult
+from profsync.shipping.deliver import deliver
+from profsync.shipping.derive import Formats, line_up
 from profsync.shipping.sync import ResultJournal
+from profsync.spool.ranks import part_of
 from profsync.trace.check import check_xplane
 from profsync.trace.convert import convert
 from profsync.trace.detect import Format, detect_format
@@ -44,7 +46,7 @@ def import_files(
         taken.add(host)
         try:
             with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
-                items, events = _prepare(
+                items, converted = _prepare(
                     file,
                     Path(scratch),
                     max_json_bytes,
@@ -55,7 +57,8 @@ def import_files(
                     origin=f"{os.uname().nodename}:{file.resolve()}",
                     time=receipts.timestamp(time.time()),
                     labels=dict(labels or {}),
-                    events=events,
+                    events=converted.events if converted else None,
+                    zero_ns=converted.origin_ns if converted and part_of(host) else None,
                 )
                 delivery = deliver(store, run, HostFiles(host, items, about), Formats(max_json_bytes=max_json_bytes))
         except LogdirError:
@@ -66,12 +69,13 @@ def import_files(
         journal.delivered(delivery)
         for problem in delivery.rejected.values():
             journal.failed(str(file), problem)
+    journal.warnings += line_up(store, run, Formats())
     return journal.result(store.location)
 
 
 def _prepare(
     file: Path, scratch: Path, max_json_bytes: int, journal: ResultJournal, progress: Callable[..., None]
-) -> tuple[tuple[SourceFile, ...], int | None]:
+) -> tuple[tuple[SourceFile, ...], ConvertResult | None]:
     kind = detect_format(file)
     with file.open("rb") as stream:
         zipped = stream.read(2) == b"\x1f\x8b"
@@ -83,4 +87,4 @@ def _prepare(
     result = convert(file, scratch / f"derived{XPLANE}", max_json_bytes=max_json_bytes, progress=progress)
     journal.warnings += result.warnings
     journal.warnings += [f"{file}: not carried over: {count:,} {what}" for what, count in result.dropped.items()]
-    return (original, SourceFile.of_file(Path(result.output), XPLANE, derived=True)), result.events
+    return (original, SourceFile.of_file(Path(result.output), XPLANE, derived=True)), result

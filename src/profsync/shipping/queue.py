@@ -21,7 +21,7 @@ from profsync.store.base import Activity, Entry, changed_while_read
 
 if TYPE_CHECKING:
     from profsync.shipping.deliver import Delivery
-    from profsync.shipping.shipper import Handover
+    from profsync.shipping.steps import Handover
 
 # `compare` spares files that the logdir already has the wait for stillness. `report` names the bad files.
 Step = Literal["compare", "ship", "derive", "remove", "report"]
@@ -149,12 +149,11 @@ class Queue:
             self.see(folder, (), now)
 
     def hear(self, key: str, activity: Activity) -> None:
-        folder, _, name = key.rpartition("/")
-        for shipment in self._folders.get(folder, {}).values():
-            suffix = name.removeprefix(shipment.host.name)
-            if suffix in shipment.host.files:
-                shipment.activity[suffix] = activity
-                self._place(shipment)
+        for shipment in self._folders.get(key.rpartition("/")[0], {}).values():
+            for suffix, entry in shipment.host.files.items():
+                if entry.key == key:
+                    shipment.activity[suffix] = activity
+                    self._place(shipment)
 
     def add(self, host: FoundHost, handover: Handover, now: float) -> Shipment:
         """Queue files that are known to be whole, and that no scan looks at."""

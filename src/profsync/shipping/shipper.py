@@ -7,18 +7,17 @@ import math
 import threading
 import time
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from profsync import limits
-from profsync.errors import Code, LogdirError, Problem, ProfsyncError, UsageError, problem_of
+from profsync.errors import Code, LogdirError, Problem, UsageError, problem_of
 from profsync.logdir.hostfiles import HostFiles
-from profsync.logdir.layout import Run, join
+from profsync.logdir.layout import Run
 from profsync.logdir.publish import Writing, write_together
-from profsync.shipping.check import CONTENT_CODES, PARSED_BYTES
-from profsync.shipping.deliver import Delivery, Formats, was_cancelled
+from profsync.shipping.deliver import Delivery
+from profsync.shipping.derive import Formats, was_cancelled
 from profsync.shipping.journal import Journal
-from profsync.shipping.queue import Queue, Shipment, Step, Task
+from profsync.shipping.queue import Queue, Step, Task
+from profsync.shipping.steps import Handover, Steps
 from profsync.spool.cap import SpoolCap
 from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Entry, Store
@@ -33,8 +32,6 @@ _MEASURE_SHARE = 0.02  # The same for measuring a capped spool while it is being
 _LONGEST_INTERVAL = 60.0
 _STALLED = 120.0
 _GATHER = 0.01  # A burst of events makes one pass.
-_PASSING_CODES = (Code.TRUNCATED, Code.DRAINING, Code.BUSY)  # Nothing is wrong: it is only too early.
-_TRIES_IF_PASSING = 5  # In a run that must end.
 
 
 @dataclass(frozen=True)
@@ -43,23 +40,6 @@ class BacklogStatus:
     bytes: int
     oldest_seconds: float
     set_aside: int
-
-
-class Handover:
-    """A capture's files in the loop's hands. A failing logdir is tried for ever, and `obstacle` is its last failure."""
-
-    def __init__(self, shipper: Shipper, files: HostFiles) -> None:
-        self.files = files
-        self.outcome: Future[Delivery] = Future()
-        self.obstacle: Problem | None = None
-        self.converting = False
-        self.cancelled = False
-        self._shipper = shipper
-
-    def cancel(self) -> None:
-        """The outcome is then CANCELLED, once the logdir has nothing of the capture; or a Delivery, if too late."""
-        self.cancelled = True
-        self._shipper.recall(self)
 
 
 class Shipper:
@@ -83,10 +63,8 @@ class Shipper:
         self.cap = SpoolCap(self._source, spool_cap)
         self._formats = formats
         self._journal = journal
-        self._remove_shipped = remove_shipped
-        self._dry_run = dry_run
+        self._steps = Steps(self._source, logdir, formats, journal, remove_shipped=remove_shipped, dry_run=dry_run)
         self._is_bounded = is_spool and bool(spool_cap or remove_shipped)
-        self._must_end = False
         self._queue = Queue(whole_on_sight=source.remote)
         self._changed = threading.Condition()  # Guards the queue.
         self._wake = threading.Event()
@@ -99,7 +77,7 @@ class Shipper:
 
     def run_until_empty(self) -> None:
         """Ship what one scan finds. A failure is final, since the caller is waiting."""
-        self._must_end = True
+        self._steps.must_end = True
         self._queue = Queue(whole_on_sight=self._source.store.remote, first_step="compare")
         self._scan("")
         self._queue.close()
@@ -137,14 +115,14 @@ class Shipper:
             wait([self._survey], timeout)
 
     def refuse_removal_in_place(self) -> None:
-        if self._remove_shipped and self._source.is_in_place:
+        if self._steps.remove_shipped and self._source.is_in_place:
             raise UsageError(
                 f"{self._source.store.location} is the logdir itself, so nothing may be removed from it",
                 "leave out --remove-shipped; to remove old runs, use: profsync prune",
             )
 
     def submit(self, run: Run, files: HostFiles, *, chrome_trace: bool = False) -> Handover:
-        handover = Handover(self, files)
+        handover = Handover(files, self.recall)
         formats = replace(self._formats, chrome_trace=chrome_trace or self._formats.chrome_trace)
         host = FoundHost("", files.host, run, {file.suffix: file.entry for file in files.files})
         with self._changed:
@@ -231,7 +209,7 @@ class Shipper:
     def _sleep(self, until: float) -> None:
         with self._changed:
             pause = min(until, self._queue.next_due()) - time.monotonic()
-        if self._wake.wait(max(pause, _GATHER)) and not self._must_end:
+        if self._wake.wait(max(pause, _GATHER)) and not self._steps.must_end:
             time.sleep(_GATHER)
 
     def _scan_everything(self) -> None:
@@ -248,7 +226,7 @@ class Shipper:
         seen, failed = set(), set()
 
         def unreadable(folder: str, error: LogdirError) -> None:
-            if self._must_end and not folder:
+            if self._steps.must_end and not folder:
                 raise error
             failed.add(folder)
             self._unreadable(folder, error)
@@ -282,9 +260,9 @@ class Shipper:
         self._journal.failed(self._source.path_of(folder), Problem(Code.IO_ERROR, error.message, error.fix))
 
     def _enforce_cap(self) -> None:
-        if self._source.is_in_place and (self.cap.limit or self._remove_shipped):
+        if self._source.is_in_place and (self.cap.limit or self._steps.remove_shipped):
             log.warning("the spool is the logdir itself, so nothing is removed from it; use profsync prune")
-            self.cap.limit, self._remove_shipped, self._is_bounded = None, False, False
+            self.cap.limit, self._steps.remove_shipped, self._is_bounded = None, False, False
         if not self._is_bounded:
             return
 
@@ -329,11 +307,11 @@ class Shipper:
         rejected: dict[str, Problem] = {}
         try:
             if handover:
-                step = yield from self._advance_handover(task, handover)
+                step = yield from self._steps.advance_handover(task, handover)
             else:
-                step = yield from self._advance(task, rejected)
+                step = yield from self._steps.advance(task, rejected)
         except Exception as error:
-            if self._will_retry(shipment, error):
+            if self._steps.will_retry(shipment, error):
                 with self._changed:
                     self._queue.retry(task, time.monotonic())
                 if handover and shipment.delivery and not shipment.delivery.has_written:
@@ -343,86 +321,3 @@ class Shipper:
             self._queue.finish(task, step, rejected, time.monotonic())
         if handover:  # It may have been cancelled while it was taken.
             self.recall(handover)
-
-    def _will_retry(self, shipment: Shipment, error: Exception) -> bool:
-        problem, handover = problem_of(error), shipment.handover
-        if handover and not (isinstance(error, LogdirError) or problem.code in (Code.DRAINING, Code.BUSY)):
-            assert shipment.delivery
-            with suppress(LogdirError):
-                shipment.delivery.withdraw()
-            handover.outcome.set_exception(error)
-            return False
-        if problem.code in _PASSING_CODES and not (self._must_end and shipment.failures >= _TRIES_IF_PASSING):
-            return True
-        if handover:
-            handover.obstacle = problem
-        self._journal.failed(self._source.path_of(join(shipment.host.folder, f"{shipment.host.name}.*")), problem)
-        return not self._must_end
-
-    def _advance_handover(self, task: Task, handover: Handover) -> Writing[Step | None]:
-        assert task.shipment.delivery
-        with closing(task.shipment.delivery) as delivery:
-            delivery.recognise(handover.files)
-            if not delivery.is_cancelled():
-                delivery.check(count_up_to=limits.XPLANE_BYTES)
-                delivery.plan()
-                yield from delivery.publish()
-                handover.obstacle, handover.converting = None, bool(delivery.missing())
-                if task.step == "ship" and handover.converting and not delivery.is_cancelled():
-                    return "derive"
-                delivery.derive()
-            delivery.withdraw_unless_wanted()
-        self._journal.delivered(delivery)
-        handover.outcome.set_result(delivery)
-        return None
-
-    def _advance(self, task: Task, rejected: dict[str, Problem]) -> Writing[Step | None]:
-        """Take one step for a host that was found. Add its bad files to `rejected`, and return the next step."""
-        shipment, host = task.shipment, task.host
-        if task.step == "report":
-            for suffix, problem in list(shipment.rejected.items()):
-                if suffix in host.files:
-                    self._journal.bad_file(self._source.path_of(host.files[suffix].key), problem)
-            return None
-        if not task.files:
-            return None
-
-        files = self._source.files_of(host, task.files)
-        if shipment.delivery is None:
-            intent = self._source.intent_for(host)
-            formats = replace(self._formats, chrome_trace=True) if intent and intent.chrome_trace else self._formats
-            shipment.delivery = Delivery(self.logdir, host.run, files, formats)
-        with closing(shipment.delivery) as delivery:
-            if not delivery.recognise(files) and task.step == "compare":
-                shipment.delivery = None
-                return "ship"
-            if task.step == "remove" and host.receipt:  # That says what a file was, and not that it still is.
-                delivery.forget_known()
-            delivery.check(count_up_to=PARSED_BYTES)
-            delivery.leave_out_pruned()
-            delivery.plan()
-            if not self._dry_run:
-                yield from delivery.publish()
-                if task.step == "derive":
-                    delivery.derive()
-                elif delivery.missing() and (task.step != "remove" or delivery.has_written):
-                    return "derive"
-
-        shipment.delivery = None
-        self._journal.delivered(delivery)
-        if delivery.derive_error:
-            self._journal.bad_file(self._source.path_of(join(host.folder, f"{host.name}.*")), delivery.derive_error)
-        for problem in delivery.rejected.values():
-            if problem.code not in CONTENT_CODES and not self._must_end:  # It may become readable without changing.
-                raise ProfsyncError(problem.code, problem.message, problem.fix)
-        rejected |= delivery.rejected
-        if task.step != "remove":
-            return "remove" if self._remove_shipped and delivery.placement else None
-        if delivery.placement:
-            good = [suffix for suffix in task.files if suffix not in rejected]
-            try:
-                for path in self._source.remove(host, good, dry_run=self._dry_run):
-                    self._journal.removed(path)
-            except LogdirError as error:
-                self._journal.not_removed(error.problem)
-        return None

@@ -12,7 +12,8 @@ from profsync.child import ChildRunner, default_memory_cap
 from profsync.errors import Code, Problem
 from profsync.logdir.location import Location, check_writable, open_logdir, open_store, require_folder
 from profsync.results import FailedFile, ShippedHost, SyncResult
-from profsync.shipping.deliver import Delivery, Formats
+from profsync.shipping.deliver import Delivery
+from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
 from profsync.shipping.shipper import Shipper
 from profsync.units import format_count

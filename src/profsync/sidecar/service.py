@@ -13,7 +13,7 @@ from profsync.child import ChildRunner
 from profsync.errors import ProfsyncError, UsageError, problem_of
 from profsync.logdir.layout import Run
 from profsync.logdir.location import is_url, open_logdir
-from profsync.shipping.deliver import Formats
+from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
 from profsync.shipping.shipper import Shipper
 from profsync.sidecar.config import Config

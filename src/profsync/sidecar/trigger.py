@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Literal
 
 from profsync.capturing.request import CaptureRequest
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, UsageError, problem_of
-from profsync.logdir.receipts import timestamp
-from profsync.logdir.slots import claim_slot
+from profsync.logdir.receipts import claim_slot, timestamp
 from profsync.store.base import Store
 from profsync.threads import in_background
 from profsync.units import format_time, parse_time

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
+import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from profsync.errors import Code, LogdirError, ProfsyncError, TraceError
+from profsync.limits import KIB
 from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, XPLANE, Run, join
@@ -19,6 +23,9 @@ from profsync.spool.captures import Intent, intent_of, is_held
 from profsync.store.base import Entry, Store
 
 _JOB_FOLDER = re.compile(rf"(^|/){re.escape(STATE)}/[^/]+")
+_JSON = re.compile(r"(.+)(\.json(\.gz)?)")
+_TRACE_KEY = re.compile(rb'"(traceEvents|deviceProperties)"\s*:\s*\[|"ph"\s*:\s*"."')
+_HEAD_BYTES = 256 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +37,7 @@ class FoundHost:
     run: Run
     files: dict[str, Entry]
     receipt: Entry | None = None
+    is_loose: bool = False  # It lies in no run, so profsync names one.
 
     @property
     def host(self) -> str:
@@ -54,6 +62,7 @@ class Source:
         # A logdir inside the source must not be scanned, or each pass would ship the last one's output.
         self._logdir_paths = {logdir.location} if logdir else set()
         self._logdir_identity: Hashable | None = None
+        self._is_trace = functools.lru_cache(maxsize=4096)(self._starts_as_trace)
 
     def survey(self) -> None:
         """Learn how the logdir lies to the source. This touches the logdir, so it can hang."""
@@ -81,18 +90,25 @@ class Source:
         path = _JOB_FOLDER.sub("", join(self.tail, folder)).strip("/")
         run = layout.run_in(path)
         hosts = []
-        for name, names in layout.split_hosts(list(filter(layout.is_profile_file, files))).items():
+        is_loose = not (run and run.name)
+        split = layout.split_hosts(list(filter(layout.is_profile_file, files)))
+        for name, names in (self._with_ranks(split, files) if is_loose else split).items():
             entries = {layout.showable(suffix): files[file] for suffix, file in names.items()}
             receipt = entries.pop(RECEIPT, None)
             if entries and run and run.name:
                 target = run
-            elif any(layout.known_suffix(entry.name) for entry in entries.values()):
-                target = self._loose_run(path, run, name, is_pytorch=not entries.keys().isdisjoint(PYTORCH))
+            elif any(layout.known_suffix(name + suffix) for suffix in entries):
+                is_pytorch = any(entry.name.endswith(PYTORCH) for entry in entries.values())
+                target = self._loose_run(path, run, name, is_pytorch=is_pytorch)
             else:
                 continue
-            target = Run(layout.showable(target.prefix), layout.showable(target.name).lstrip(".") or "run")
-            hosts.append(FoundHost(folder, name, target, entries, receipt))
+            target = Run(layout.showable(target.prefix), _run_name(target.name))
+            hosts.append(FoundHost(folder, name, target, entries, receipt, is_loose))
         return hosts
+
+    def name_of(self, folder: str) -> str:
+        """The name of a run that is named after this folder."""
+        return _run_name(join(self._real, folder).rpartition("/")[2])
 
     def intent_for(self, host: FoundHost) -> Intent | None:
         """What was asked for, if this is a capture whose command has died."""
@@ -160,6 +176,23 @@ class Source:
                 raise
             return None  # The files are worth more than their labels.
 
+    def _with_ranks(self, hosts: dict[str, dict[str, str]], files: dict[str, Entry]) -> dict[str, dict[str, str]]:
+        """Add the likes of `rank0_trace.json.gz`, under the suffix that says what they are."""
+        known = {host: names for host, names in hosts.items() if any(map(layout.known_suffix, names.values()))}
+        for name in sorted(name for host, names in hosts.items() if host not in known for name in names.values()):
+            found = _JSON.fullmatch(name)
+            with suppress(ProfsyncError, zlib.error):
+                # A rank also writes settings and metrics as JSON, and those are neither shipped nor dropped.
+                if found and layout.RANK.search(name) and (found[1].endswith("trace") or self._is_trace(files[name])):
+                    known.setdefault(found[1], {})[f".pt.trace{found[2]}"] = name
+        return known
+
+    def _starts_as_trace(self, entry: Entry) -> bool:
+        head = next(self.store.chunks(entry, _HEAD_BYTES), b"")
+        if head.startswith(b"\x1f\x8b"):
+            head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _HEAD_BYTES)
+        return _TRACE_KEY.search(head) is not None
+
     def _loose_run(self, path: str, run: Run | None, host: str, *, is_pytorch: bool) -> Run:
         """Name the run of a trace that lies outside any: after its folder, or where that says nothing, itself."""
         if run:
@@ -176,3 +209,7 @@ class Source:
         if not self.store.remote and parent.rpartition("/")[2] == STATE:
             return is_held(Path(self.path_of(folder)), adopting=self._adopting)
         return self.is_logdir(folder)
+
+
+def _run_name(name: str) -> str:
+    return layout.showable(name).lstrip(".") or "run"

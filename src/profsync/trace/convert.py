@@ -84,7 +84,9 @@ def convert(
             f'spans that partly overlap others are on {format_count(added, "extra track")}, named "overlap"'
         )
     formats = (input_format.value, output_format.value)
-    return ConvertResult(str(source), str(target), *formats, writer.events, size, dropped, tuple(warnings))
+    return ConvertResult(
+        str(source), str(target), *formats, writer.events, size, dropped, tuple(warnings), origin_ns=trace.origin_ns
+    )
 
 
 def _format_for(target: Path) -> Format:
