@@ -64,6 +64,8 @@ def build(name):
         packages = packages.replace("tensorflow-cpu", "tensorflow")  # The CPU build has that name there.
     folder = ENVS / name
     stamp, wanted = folder / "built", f"{version} {packages}\n"
+    if "--editable" in packages:  # Its dependencies and entry points are read only when it is installed.
+        wanted += (ENVS.parent / "pyproject.toml").read_text().partition("[dependency-groups]")[0]
     if stamp.exists() and stamp.read_text() == wanted and (folder / "bin/python").exists():
         return
     print(f"building .envs/{name} (Python {version})", file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from profsync import limits
 from profsync.errors import UsageError
 
 NAME_PATTERN = rf"[A-Za-z0-9_-][A-Za-z0-9._-]{{0,{limits.NAME_LENGTH - 1}}}"
+NAME_ADVICE = f"use 1 to {limits.NAME_LENGTH} letters, digits, dots, underscores and hyphens, not starting with a dot"
 
 
 def check_name(name: str, what: str) -> str:
@@ -20,7 +21,7 @@ def check_name(name: str, what: str) -> str:
     if not re.fullmatch(NAME_PATTERN, name):
         raise UsageError(
             f"{what} {name[: limits.NAME_LENGTH + 8]!r} is not a valid name",
-            f"use 1 to {limits.NAME_LENGTH} letters, digits, dots, underscores and hyphens, not starting with a dot",
+            NAME_ADVICE,
         )
     return name
 

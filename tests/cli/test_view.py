@@ -31,6 +31,8 @@ def test_view_prints_a_link_that_serves_the_trace(request, kind, spool, tmp_path
     link = re.search(r"http://\S+index.html\S+", view.log)[0]
     with http_client("") as client:
         assert client.get(link).status_code == 200
+        overview = re.search(r"(http://\S+)#profsync", view.log)[1] + "data/plugin/profsync/v1/overview"
+        view.wait_until(lambda: len(client.get(overview).json()["runs"]) == 1)
         body = client.get(link.replace("index.html", "data") + "&resolution=0").content
     events = json.loads(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)["traceEvents"]
     assert sum(event.get("name") == "SessionRun" for event in events) == 6

@@ -58,7 +58,7 @@ def test_schemathesis_finds_no_fault_in_the_schema(stand_in, spool, logs, tmp_pa
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{sidecar.url}/openapi.json", "--checks", "all"]
     command += ["--exclude-checks", "use_after_free"]  # DELETE cancels a capture, which can then still be read.
     said = run([*command, "-H", "Authorization: Bearer t", "--max-examples", "25", "--seed", "1"], cwd=tmp_path).stdout
-    assert "Tested: 13" in said
+    assert "Tested: 14" in said
 
 
 def test_any_run_that_is_listed_can_be_downloaded(spool, logs, start_sidecar):

@@ -1,12 +1,15 @@
 """Laying out spools, and looking at logdirs."""
 
 import contextlib
+import hashlib
 import json
 import os
 import subprocess
 import time
 from pathlib import Path
 
+from profsync.logdir import receipts
+from profsync.logdir.layout import Run
 from tests.support import environments
 
 RUN = "plugins/profile/run"
@@ -20,6 +23,26 @@ def put(root, key, data, *, age=0):
     if age:
         os.utime(path, (time.time() - age,) * 2)
     return path
+
+
+def put_run(logdir, label, seconds, traces, labels=None):
+    """Write a run as a sidecar would have at that epoch time. `traces` has an XPlane's bytes for each host."""
+    folder = Path(logdir, Run.of(label).folder)
+    for key, data in run_files(label, seconds, traces, labels).items():
+        os.utime(put(logdir, key, data, age=0), (seconds, seconds))
+    os.utime(folder, (seconds, seconds))
+    return folder
+
+
+def run_files(label, seconds, traces, labels=None):
+    """The same, as the bytes for each key."""
+    folder, found = Run.of(label).folder, {}
+    for host, trace in traces.items():
+        records = {f"{host}.xplane.pb": receipts.FileRecord(len(trace), hashlib.sha256(trace).hexdigest())}
+        time_ = receipts.timestamp(seconds)
+        about = receipts.Receipt(origin=host, time=time_, complete=True, files=records, labels=labels or {})
+        found |= {f"{folder}/{host}.xplane.pb": trace, f"{folder}/{host}.profsync.json": receipts.encode(about)}
+    return found
 
 
 def files(root):

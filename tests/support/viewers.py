@@ -13,11 +13,11 @@ PLUGIN = "/data/plugin/profile"
 class TensorBoard(Process):
     """A command that serves TensorBoard on `port`, ready to answer. `old` is for plugins 2.2 and 2.3."""
 
-    def __init__(self, command, port, *, old=False, cwd=None):
+    def __init__(self, command, port, *, old=False, cwd=None, prefix="", env=None):
         self._old = old
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}{prefix}"
         self.http = http_client(self.url)
-        super().__init__(command, cwd=cwd, env={"TF_CPP_MIN_LOG_LEVEL": "2"})
+        super().__init__(command, cwd=cwd, env={"TF_CPP_MIN_LOG_LEVEL": "2", **(env or {})})
         self.wait_until(lambda: answers(self.http, "/data/environment"))
 
     def _get(self, route, **query):
@@ -96,3 +96,14 @@ class Viewer(TensorBoard):
         command = [environments.python(generation), "-m", "tensorboard.main", "--logdir", logdir]
         command += ["--host", "127.0.0.1", "--port", port, "--reload_interval", "1"]
         super().__init__(command, port, old=generation in ("tf-2.2", "tf-2.3"), cwd=cwd)
+
+
+class TabViewer(TensorBoard):
+    """TensorBoard as the `viewer` extra installs it, with profsync's tab, under a `--path_prefix`."""
+
+    def __init__(self, logdir, *, prefix="/team/board", env=None):
+        port = free_port()
+        command = [environments.python("viewer"), "-m", "tensorboard.main", "--logdir", logdir, "--load_fast=false"]
+        command += ["--host", "127.0.0.1", "--port", port, "--path_prefix", prefix]
+        super().__init__(command, port, prefix=prefix, env=env)
+        self.tab = f"{self.url}/data/plugin/profsync"

@@ -1,5 +1,6 @@
 """`profsync view`"""
 
+import os
 import tempfile
 import threading
 from contextlib import ExitStack
@@ -31,16 +32,18 @@ def command(
     ] = None,
     max_json_size: options.MaxJsonSize = options.DEFAULT_MAX_JSON_SIZE,
 ) -> None:
-    """Start TensorBoard on loopback, and print the link to the newest trace."""
+    """Start TensorBoard on loopback with the profsync tab, and print the link to the newest trace."""
     tensorboard.require_installed()
     with ExitStack() as stack:
         logdir = _viewable(source, parse_size(max_json_size, "--max-json-size"), stack)
+        os.environ["PROFSYNC_MAX_JSON_SIZE"] = max_json_size  # For the tab.
         viewer = stack.enter_context(tensorboard.running(logdir, port))
         if found := _newest_trace(logdir):
             output.say(trace_link(viewer.url, *found))
         else:
             output.warn(f"there is no trace yet; to learn why: {command_line('doctor', '--logdir', source)}")
             output.say(f"{viewer.url}/#profile")
+        output.note(f"the runs and their reports are at {viewer.url}/#profsync")
         output.note(f"TensorBoard is at {viewer.url}/#profile until you press Ctrl-C")
         _wait(viewer, lifetime.until_signalled())
 

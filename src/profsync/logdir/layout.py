@@ -45,6 +45,11 @@ class Run:
     prefix: str
     name: str
 
+    @classmethod
+    def of(cls, label: str) -> Run:
+        prefix, _, name = label.rpartition("/")
+        return cls(prefix, name)
+
     @property
     def folder(self) -> str:
         return join(self.prefix, PROFILE, self.name)

@@ -16,16 +16,17 @@ from profsync.logdir.location import is_url, open_logdir
 from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
 from profsync.shipping.shipper import Shipper
+from profsync.sidecar.captured import OwnCaptures
 from profsync.sidecar.config import Config
 from profsync.sidecar.drain import Home
 from profsync.sidecar.http.server import Api
 from profsync.sidecar.jobs import Jobs
 from profsync.sidecar.notify import Notifier, Report, Webhook
-from profsync.sidecar.runs import Runs
 from profsync.sidecar.status import logdir_check, worker_check
 from profsync.sidecar.trigger import Trigger
 from profsync.store.folder import FolderStore
 from profsync.threads import in_background
+from profsync.web.runs import Runs
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Sidecar:
             spool_cap=config.spool_cap,
         )
         self.jobs = Jobs(config, self.shipper, self.journal, self.child)
-        self.runs = Runs(logdir, self.jobs, self.child, config.max_json_bytes)
+        self.runs = Runs(logdir, self.child, config.max_json_bytes, OwnCaptures(self.jobs))
         self.notifier = self._notifier()
         self.trigger = None
         if config.trigger:
@@ -99,7 +100,7 @@ class Sidecar:
             return None
 
     def _report_of(self, run: str) -> Report:
-        return dict(json.loads(self.runs.report(Run("", run), as_html=False)))
+        return dict(json.loads(self.runs.report(Run("", run), None, as_html=False)))
 
     def _keep_house(self) -> None:
         while not self._stopping.is_set():

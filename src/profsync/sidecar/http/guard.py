@@ -17,16 +17,17 @@ from profsync.errors import Code, Problem
 from profsync.sidecar.config import Config
 from profsync.sidecar.http.problems import problem_response
 from profsync.units import format_size
+from profsync.web.page import REPORT_POLICY
 
 log = logging.getLogger(__name__)
 
 # No one can register a name like these, so a page cannot have rebound it to this machine.
 _PRIVATE_ENDINGS = (".localhost", ".local", ".svc", ".internal")
 _HEADERS = {
-    "Content-Security-Formats": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": REPORT_POLICY,
     "X-Content-Type-Options": "nosniff",
-    "Cross-Origin-Resource-Formats": "same-origin",
-    "Referrer-Formats": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
 

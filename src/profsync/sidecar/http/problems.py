@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
@@ -15,45 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 
+from profsync import names
 from profsync.errors import Code, Problem, ProfsyncError, problem_of
-
-MEDIA_TYPE = "application/problem+json"
-
-_STATUS = {
-    Code.UNAUTHORIZED: 401,
-    Code.FORBIDDEN: 403,
-    Code.NOT_FOUND: 404,
-    Code.BUSY: 409,
-    Code.CANCELLED: 409,
-    Code.ALREADY_ENDED: 409,
-    Code.WRONG_POD: 421,
-    Code.USAGE: 422,
-    **dict.fromkeys((Code.NO_EVENTS, Code.NO_SLOW_REQUEST, Code.NOT_A_TRACE, Code.TRUNCATED, Code.DAMAGED), 424),
-    **dict.fromkeys((Code.LIMIT_EXCEEDED, Code.NEWER_FORMAT, Code.PARTIAL), 424),
-    **dict.fromkeys((Code.INTERNAL, Code.IO_ERROR), 500),
-    **dict.fromkeys((Code.LOGDIR_UNAVAILABLE, Code.LOGDIR_UNSAFE, Code.DRAINING), 503),
-    Code.TIMED_OUT: 504,
-    **dict.fromkeys((Code.SPOOL_FULL, Code.OUT_OF_MEMORY), 507),
-}
-_WORKER_FAULT = 502
-
-
-@dataclass(frozen=True)
-class ProblemDetails:
-    """RFC 9457. `instance` is the capture's URL, where there is a capture."""
-
-    type: str
-    title: str
-    status: int
-    detail: str
-    code: Code
-    fix: str
-    instance: str | None
-
-
-def ascii_json(content: Any) -> bytes:
-    """Escapes all that is not ASCII, since a file's name need not be valid Unicode."""
-    return json.dumps(content, default=dataclasses.asdict, separators=(",", ":")).encode() + b"\n"
+from profsync.web.answers import PROBLEM_TYPE, ProblemDetails, ascii_json
 
 
 class AsciiJson(JSONResponse):
@@ -68,16 +29,14 @@ def problem_response(
     headers: Mapping[str, str] | None = None,
     instance: str | None = None,
 ) -> Response:
-    status = status or _STATUS.get(problem.code, _WORKER_FAULT)
     usual = {Code.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"}, Code.BUSY: {"Retry-After": "3"}}.get(problem.code, {})
-    title = HTTPStatus(status).phrase
-    details = ProblemDetails("about:blank", title, status, problem.message, problem.code, problem.fix, instance)
-    return AsciiJson(details, status, {**usual, **(headers or {})}, MEDIA_TYPE)
+    details = ProblemDetails.of(problem, status, instance)
+    return AsciiJson(details, details.status, {**usual, **(headers or {})}, PROBLEM_TYPE)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """The `responses` of a route, for the schema."""
-    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
+    content = {PROBLEM_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
     return {status: {"description": HTTPStatus(status).phrase, "content": content} for status in statuses}
 
 
@@ -88,11 +47,8 @@ def handle_errors(app: FastAPI) -> None:
 
     async def on_invalid(request: Request, error: Exception) -> Response:
         assert isinstance(error, RequestValidationError)
-        faults = (f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}" for fault in error.errors()[:5])
-        message, fix = "; ".join(faults), "see the fields and limits in /openapi.json"
-        if "duration_ms: Input should be less" in message:
-            fix = "ask for less, or raise the sidecar's own --max-duration"
-        return problem_response(Problem(Code.USAGE, message, fix))
+        faults = [_explain(fault) for fault in error.errors()[:5]]
+        return problem_response(Problem(Code.USAGE, "; ".join(message for message, _ in faults), faults[0][1]))
 
     async def on_http(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
@@ -106,6 +62,22 @@ def handle_errors(app: FastAPI) -> None:
         app.add_exception_handler(kind, on_error)
     app.add_exception_handler(RequestValidationError, on_invalid)
     app.add_exception_handler(HTTPException, on_http)
+
+
+def _explain(fault: Mapping[str, Any]) -> tuple[str, str]:
+    """A validator's complaint in plain words, and its fix."""
+    field = ".".join(map(str, fault["loc"][1:] or fault["loc"]))[:200]
+    match fault["type"]:
+        case "string_pattern_mismatch" if field.startswith("label."):
+            return "a label has no value", "write it like label=model=v2"
+        case "string_pattern_mismatch":
+            return f"{field} is not a valid name", names.NAME_ADVICE
+        case "less_than_equal":
+            more = ", or raise the sidecar's own --max-duration" if field == "duration_ms" else ""
+            return f"{field} is over its limit", f"give at most {fault['ctx']['le']}{more}"
+        case "greater_than_equal":
+            return f"{field} is under its limit", f"give at least {fault['ctx']['ge']}"
+    return f"{field}: {fault['msg']}", "see the fields and limits in /openapi.json"
 
 
 def _methods_for(request: Request) -> list[str]:

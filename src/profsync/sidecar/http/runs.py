@@ -1,24 +1,27 @@
-"""/v1/runs, and the bounds on what its requests can hold: threads, and memory."""
+"""/v1/runs and /v1/overview, and the bounds on what their requests can hold: threads, and memory."""
 
 import asyncio
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
-from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 from starlette.types import Send
 
 from profsync.analysis.results import Report
 from profsync.errors import Code, LogdirError, Problem
-from profsync.limits import KIB, MIB
+from profsync.limits import KIB, LABELS, MIB
 from profsync.logdir.catalog import RunInfo
 from profsync.logdir.layout import Run
-from profsync.sidecar.http.problems import ascii_json, documented, problem_response
-from profsync.sidecar.runs import Download, RunPage, Runs, checked_run
+from profsync.sidecar.http.problems import documented, problem_response
 from profsync.threads import in_background
 from profsync.units import format_time
+from profsync.web import index
+from profsync.web.answers import ascii_json, attachment
+from profsync.web.runs import MOST_ROWS, Download, Overview, RunPage, Runs, checked_label, checked_run
 
 T = TypeVar("T")
 
@@ -99,15 +102,17 @@ async def _run(run: str, prefix: Annotated[str, Query(description="The folder th
     return checked_run(prefix, run)
 
 
+_Label = Annotated[str, Field(pattern="=")]
 NamedRun = Annotated[Run, Depends(_run)]
 
 
 def run_routes(runs: Runs) -> APIRouter:
-    router = APIRouter(prefix="/runs", tags=["runs"], responses=documented(404, 503))
+    router = APIRouter(tags=["runs"], responses=documented(404, 503))
     # The spool's threads are apart from the logdir's: when those all hang, the spool is needed most.
     in_logdir, from_logdir = _Threads(8, 10, "the logdir"), _Threads(8, 120, "the logdir")
     in_spool = _Threads(4, 60, "the spool")
     reporting = _Threads(2, 300, "the report")
+    listing = _Threads(2, 30, "the list of runs")
     sending: list[int] = []
 
     def threads_for(run: Run) -> _Threads:
@@ -116,36 +121,55 @@ def run_routes(runs: Runs) -> APIRouter:
     async def answer(threads: _Threads, make: Callable[[], bytes], kind: str = _JSON) -> Response:
         return _Piecewise(await threads(lambda: Download.of(make())), in_spool, sending, kind, {})
 
-    @router.get("", response_model=RunPage)
+    @router.get("/overview", response_model=Overview)
+    async def get_overview(
+        text: Annotated[str, Query(description="Words to find in a run's name, time, hosts or labels.")] = "",
+        label: Annotated[
+            list[_Label] | None, Query(max_length=LABELS, description="`K=V`, which a run must have.")
+        ] = None,
+        limit: Annotated[int, Query(ge=1, le=MOST_ROWS)] = 50,
+    ) -> Response:
+        """The page's list: the newest runs that match, each with its report in brief once that is known."""
+        query = index.Query(text, dict(pair.split("=", 1) for pair in label or ()), limit)
+        return await answer(listing, lambda: ascii_json(runs.overview(query)))
+
+    @router.get("/runs", response_model=RunPage)
     async def list_runs(
         prefix: Annotated[str | None, Query(description="Only the runs directly in this folder.")] = None,
         after: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
-        limit: Annotated[int, Query(ge=1, le=500)] = 50,
+        limit: Annotated[int, Query(ge=1, le=MOST_ROWS)] = 50,
     ) -> Response:
         """The logdir's runs, in falling order of name."""
         return await answer(in_logdir, lambda: ascii_json(runs.page(prefix, after, limit)))
 
-    @router.get("/{run}", response_model=RunInfo)
+    @router.get("/runs/{run}", response_model=RunInfo)
     async def get_run(run: NamedRun) -> Response:
         return await answer(threads_for(run), lambda: ascii_json(runs.describe(run)))
 
     file_content: dict[int | str, dict[str, Any]] = {200: {"content": {_BINARY: {}}}}
 
-    @router.get("/{run}/files/{name}", response_class=Response, responses=file_content)
+    @router.get("/runs/{run}/files/{name}", response_class=Response, responses=file_content)
     async def download_file(run: NamedRun, name: str) -> Response:
         """One of the run's files or receipts."""
         threads = threads_for(run)
         download = await threads(lambda: runs.download(run, name))
-        headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
+        headers = attachment(name)
         return _Piecewise(download, from_logdir if threads is in_logdir else in_spool, sending, _BINARY, headers)
 
     page_content: dict[int | str, dict[str, Any]] = {200: {"content": {"text/html": {}}}}
 
-    @router.get("/{run}/report", response_model=Report, responses=page_content | documented(424, 507))
-    async def get_report(run: NamedRun, request: Request, format: Literal["json", "html"] | None = None) -> Response:
+    @router.get("/runs/{run}/report", response_model=Report, responses=page_content | documented(424, 507))
+    async def get_report(
+        run: NamedRun,
+        request: Request,
+        format: Literal["json", "html"] | None = None,
+        against: Annotated[str, Query(description="The `run` of a base to compare with.")] = "",
+    ) -> Response:
         """Why the slow requests were slow. Without `format`, a browser gets HTML and anyone else JSON."""
         html = format == "html" if format else request.headers.get("accept", "").startswith("text/html")
-        await threads_for(run)(lambda: runs.describe(run))  # A hung logdir shows here, long before a report's deadline.
-        return await answer(reporting, lambda: runs.report(run, as_html=html).encode(), "text/html" if html else _JSON)
+        base = checked_label(against) if against else None
+        for each in filter(None, (run, base)):  # A hung logdir shows here, long before a report's deadline.
+            await threads_for(each)(partial(runs.describe, each))
+        return await answer(reporting, lambda: runs.report(run, base, as_html=html), "text/html" if html else _JSON)
 
     return router

@@ -5,7 +5,6 @@ import logging
 import socket
 from concurrent import futures
 from contextlib import suppress
-from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import h11
@@ -23,9 +22,12 @@ from profsync.limits import KIB
 from profsync.sidecar import status
 from profsync.sidecar.http.captures import capture_routes
 from profsync.sidecar.http.guard import Guard, Token
-from profsync.sidecar.http.problems import AsciiJson, ProblemDetails, documented, handle_errors
+from profsync.sidecar.http.problems import AsciiJson, documented, handle_errors
 from profsync.sidecar.http.runs import run_routes
 from profsync.threads import in_background
+from profsync.web.answers import ProblemDetails
+from profsync.web.page import page_file, page_policy
+from profsync.web.runs import not_found
 
 if TYPE_CHECKING:
     from profsync.sidecar.service import Sidecar
@@ -34,10 +36,6 @@ log = logging.getLogger(__name__)
 
 _CONNECTIONS = 512
 _STALL_SECONDS = 30.0
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; img-src data:; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-)
 
 
 class Api:
@@ -177,21 +175,19 @@ def _build_app(sidecar: "Sidecar") -> ASGIApp:
 
     @app.get("/", response_class=HTMLResponse)
     def get_page() -> Response:
-        return HTMLResponse(_page_file("index.html"), headers={"Content-Security-Formats": _PAGE_POLICY})
+        return get_page_file("index.html")
 
-    @app.get("/page.js", include_in_schema=False)
-    def get_script() -> Response:
-        return Response(_page_file("page.js"), media_type="text/javascript")
+    @app.get("/static/{name}", include_in_schema=False)
+    def get_page_file(name: str) -> Response:
+        if not (found := page_file(name)):
+            raise not_found("file")
+        return Response(found[0], media_type=found[1], headers={"Content-Security-Policy": page_policy(framed=False)})
 
     _complete_schema(app, config.needs_token)
     token = Token(config)
     if config.needs_token:
         token.current()  # Says in the log now if there is none.
     return Guard(app, config, token)
-
-
-def _page_file(name: str) -> bytes:
-    return (resources.files("profsync.sidecar.http") / "page" / name).read_bytes()
 
 
 def _complete_schema(app: FastAPI, needs_token: bool) -> None:

@@ -1,0 +1,134 @@
+"""What only the sidecar's page has: its token, its health, and captures."""
+
+import re
+import signal
+
+from playwright.sync_api import expect
+
+from tests.support.browser import screenshot
+from tests.support.folders import RUN, put
+from tests.support.standins import StandInWorker
+from tests.support.traces import xplane_bytes
+
+
+def test_a_real_worker_is_captured_hunted_and_seen_to_freeze(new_page, worker, spool, logs, start_sidecar):
+    serving = worker(slow_every=25, slow_ms=40)
+    sidecar = start_sidecar(spool, logs, "--pod", "serving-0", host=serving.address)
+    page = new_page()
+    page.goto(sidecar.url)
+    outcome = page.locator("#outcome")
+    page.get_by_label("Seconds").fill("1.5")
+    page.get_by_label("Run name").fill("from-the-page")
+    page.get_by_label("Labels").fill("release=v2")
+    page.get_by_role("button", name="Capture").click()
+    expect(outcome).to_contain_text("Captured from-the-page")
+    expect(page.locator("tr.run")).to_contain_text(re.compile("from-the-page.*release=v2.*feature_lookup"))
+
+    page.get_by_label("Run name").fill("the-hunt")
+    page.get_by_label("Or wait for").fill("20000")
+    page.get_by_role("button", name="Capture").click()
+    expect(outcome).to_contain_text("the-hunt: waiting for a request over 20 s")
+    page.get_by_role("button", name="Cancel").click()
+    expect(outcome).to_have_text("the-hunt was cancelled, and nothing was kept.")
+    expect(outcome.locator(".bad")).to_have_count(0)
+
+    serving.send(signal.SIGSTOP)
+    try:
+        expect(page.locator("dd.bad")).to_have_text(f"{serving.address} does not answer")
+    finally:
+        serving.send(signal.SIGCONT)
+    expect(page.locator("dd.good")).to_have_text(f"{serving.address} answers")
+    expect(page.locator("#faults")).to_be_empty()
+
+
+def test_a_hunt_shows_its_name_time_and_worst_latency_in_every_tab(new_page, spool, logs, start_sidecar):
+    with StandInWorker() as worker:
+        sidecar = start_sidecar(spool, logs, host=worker.address)
+        page, second = new_page(), new_page(390)
+        page.goto(sidecar.url)
+        page.get_by_label("Run name").fill("the-hunt")
+        page.get_by_label("Or wait for").fill("50")
+        page.get_by_role("button", name="Capture").click()
+        second.goto(sidecar.url)
+        said = re.compile(r"the-hunt: waiting for a request over 50 ms, [1-9]\d* s of 5 min. Worst so far: 1 ms")
+        for each in (page, second):
+            expect(each.locator("#outcome")).to_contain_text(said)
+        screenshot(second, "sidecar-hunting-390")
+        second.get_by_role("button", name="Stop and keep").click()
+        expect(page.locator("#outcome")).to_contain_text("Fix: wait for a lower latency")
+        assert "--" not in page.locator("#sidecar").text_content()
+
+
+def test_a_wrong_token_or_field_is_told_in_the_pages_own_words(new_page, spool, logs, start_sidecar):
+    sidecar, page = start_sidecar(spool, logs, env={"PROFSYNC_TOKEN": "sécret"}), new_page()
+    page.goto(sidecar.url)
+    quote = "\N{RIGHT SINGLE QUOTATION MARK}"
+    for token, said in (("wrong", "That token was refused."), (f"it{quote}s", f"It holds the character {quote}")):
+        page.get_by_label("Token").fill(token)
+        page.get_by_role("button", name="Use token").click()
+        expect(page.get_by_text(said)).to_be_visible()
+    page.reload()
+    page.get_by_label("Token").fill("sécret")
+    page.get_by_role("button", name="Use token").click()
+
+    for field, wrong, right, said in (
+        ("Seconds", "61", "1", "On this sidecar, the seconds can be from 0.001 to 60."),
+        ("Run name", "my run", "", "Try my-run."),
+        ("Labels", "v2", "", "Write labels like release=v2"),
+        ("Or wait for", "-1", "", "from 0.001 to 30000."),
+    ):
+        page.get_by_label(field).fill(wrong)
+        page.get_by_role("button", name="Capture").click()
+        expect(page.locator("#outcome")).to_contain_text(said)
+        expect(page.get_by_label(field)).to_be_focused()
+        page.get_by_label(field).fill(right)
+    assert (
+        sidecar.http.get("/v1/captures", headers={b"Authorization": "Bearer sécret".encode()}).json()["captures"] == []
+    )
+
+
+def test_each_trouble_is_shown_while_it_lasts_and_no_longer(new_page, spool, logs, start_sidecar):
+    logs.write_text("a file in the logdir's place")
+    with StandInWorker() as worker:
+        sidecar, page = start_sidecar(spool, logs, host=worker.address), new_page()
+        page.goto(sidecar.url)
+        expect(page.locator("dd.bad")).to_have_text(f"{logs} cannot be written")
+        page.get_by_label("Seconds").fill("0.05")
+        page.get_by_label("Run name").fill("waits")
+        page.get_by_role("button", name="Capture").click()
+        expect(page.locator("#outcome")).to_contain_text("waits is safe in the spool")
+        expect(page.locator("tr.run")).to_contain_text(re.compile("In the spool.*1 ms"))
+        page.get_by_role("button", name="Files").click()
+        with page.expect_download() as download:
+            page.get_by_role("button", name=".xplane.pb").click()
+        assert download.value.path().read_bytes() == worker.trace
+        screenshot(page, "sidecar-spooled")
+        page.get_by_role("link", name="Open its report").click()
+        expect(page.frame_locator("iframe").get_by_text("5 requests").first).to_be_visible()
+        page.go_back()
+
+        logs.unlink()
+        expect(page.locator("#outcome")).to_contain_text("Captured waits")
+        expect(page.locator(".banner:visible, .bad:visible")).to_have_count(0)
+        page.context.set_offline(True)
+        expect(page.get_by_text("The sidecar does not answer")).to_be_visible()
+        page.context.set_offline(False)
+        expect(page.get_by_text("does not answer")).to_have_count(0)
+
+
+def test_the_first_run_replaces_the_note_that_there_is_none(new_page, spool, logs, start_sidecar):
+    page = new_page()
+    page.goto(start_sidecar(spool, logs).url)
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+    put(spool, f"{RUN}/h.xplane.pb", xplane_bytes())
+    expect(page.locator("tr.run")).to_have_count(1)
+    expect(page.get_by_text("No runs yet")).to_have_count(0)
+
+
+def test_a_real_browser_on_another_origin_cannot_start_a_capture(new_page, spool, logs, tmp_path, start_sidecar):
+    sidecar, page = start_sidecar(spool, logs), new_page()
+    page.goto(put(tmp_path, "other.html", b"<p>another origin").as_uri())
+    with page.expect_response(f"{sidecar.url}/v1/captures") as answer:
+        page.set_content(f'<form method="post" action="{sidecar.url}/v1/captures"><button>Go</button></form>')
+        page.get_by_role("button").click()
+    assert (answer.value.status, sidecar.http.get("/v1/captures").json()) == (403, {"captures": []})
