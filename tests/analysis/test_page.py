@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from profsync.analysis.report import report
@@ -29,6 +31,16 @@ def test_page_with_long_names_fits_a_phone(tmp_path, page):
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto((tmp_path / "report.html").as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert min(lane.bounding_box()["width"] for lane in page.locator(".lanes svg").all()) > 120
+
+
+def test_page_has_one_figure_for_the_median_and_a_name_for_each_side(tmp_path):
+    spans = traffic(40, scale=lambda index: 1 + index % 2 / 2)  # No request takes the median time.
+    base, new = (write(tmp_path / side / "run/pod.xplane.pb", spans) for side in ("before", "after"))
+    (host,) = report(new, against=base, html=tmp_path / "report.html").hosts
+    text = re.sub("<[^>]*>", "", (tmp_path / "report.html").read_text())
+    assert set(re.findall(r"(?i)median(?: request took| of|:)? ([\d.]+) ms", text)) == {f"{host.requests.p50_ms:.3g}"}
+    assert "report of after/run/pod.xplane.pb" in text and "Against before/run/pod.xplane.pb" in text
 
 
 def test_page_of_a_fleet_lists_every_host_and_draws_the_worst(tmp_path):

@@ -49,12 +49,6 @@ def test_place_with_no_trace_is_not_found(tmp_path, name):
     assert refusal.value.code is Code.NOT_FOUND
 
 
-def test_bucket_is_refused_with_the_command_that_mirrors_it():
-    with pytest.raises(UsageError) as refusal:
-        report("s3://bucket/logs/plugins/profile/monday")
-    assert "profsync sync s3://bucket/logs ./logs" in refusal.value.fix
-
-
 def test_truncated_host_is_named_and_the_rest_are_reported(tmp_path):
     write(tmp_path / "good.xplane.pb", traffic(3))
     (tmp_path / "cut.xplane.pb").write_bytes(xplane_bytes(9)[:-20])

@@ -1,7 +1,9 @@
+import obstore
 import pytest
 
+import profsync
 from tests.analysis.scenes import MODEL, batch, batched_request, span, traffic, write
-from tests.support.folders import put
+from tests.support.folders import put, put_run
 from tests.support.processes import run_profsync
 from tests.support.traces import Span, spans_in_xplane, xplane_bytes, xspace_of
 
@@ -82,3 +84,28 @@ def test_a_run_is_found_by_its_name_and_its_slowest_request_can_be_cut_out(tmp_p
     at = run_profsync("report", "monday", "--json", cwd=tmp_path).json["hosts"][0]["slowest"][0]["offset_ms"]
     run_profsync("convert", trace, tmp_path / "cut.xplane.pb", "--start", f"{at}ms", "--end", f"{at + 15}ms")
     assert [span.duration_ps for span in spans_in_xplane((tmp_path / "cut.xplane.pb").read_bytes())] == [15 * 10**9]
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_latest_and_a_runs_name_are_found_in_a_folder_or_a_bucket(request, kind, spool, logs, tmp_path):
+    for name, seconds, requests in (("z-old", 1e9, 3), ("team/a-new", 1.1e9, 4)):
+        put_run(spool, name, seconds, {"h": xplane_bytes(requests)})
+    logdir = profsync.sync(spool, logs if kind == "folder" else request.getfixturevalue(kind).url).logdir
+    new, old = f"{logdir}/team/plugins/profile/a-new", f"{logdir}/plugins/profile/z-old"
+    (tmp_path / "scratch").mkdir()
+    env = {"TMPDIR": str(tmp_path / "scratch")}
+
+    said = run_profsync("report", "latest", "--against", "z-old", "--logdir", logdir, "--json", env=env)
+    assert (said.json["source"], said.json["comparison"]["base"]) == (new, old)
+    assert (said.json["hosts"][0]["file"], said.stderr) == (f"{new}/h.xplane.pb", "the latest run is team/a-new\n")
+    assert run_profsync("report", f"{logdir}/latest", "--json").json["source"] == new
+    assert profsync.report(f"{old}/h.xplane.pb").hosts[0].requests.count == 3
+    assert "has no runs" in run_profsync("report", "latest", "--logdir", tmp_path / "scratch", status=1).stderr
+    assert not any((tmp_path / "scratch").iterdir())
+
+
+def test_a_fault_in_a_bucket_is_told_by_its_url(s3):
+    obstore.put(s3.store(), "plugins/profile/cut/h.xplane.pb", xplane_bytes()[:-9])
+    url = f"{s3.url}/plugins/profile/cut"
+    assert f"{url}/h.xplane.pb" in run_profsync("report", url, status=1).stderr
+    assert f"profsync report latest --logdir {s3.url}" in run_profsync("report", s3.url, status=1).stderr

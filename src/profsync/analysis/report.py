@@ -18,8 +18,9 @@ from profsync.analysis.host import Host, Wanted, analyse_host
 from profsync.analysis.ranks import with_stragglers
 from profsync.analysis.results import HostReport, Outlier, Report
 from profsync.analysis.rounds import Basis
-from profsync.analysis.sources import find_traces
+from profsync.analysis.sources import find_traces, local
 from profsync.errors import Code, Problem, ProfsyncError, UsageError, problem_of
+from profsync.logdir.copies import Copies
 from profsync.results import FailedFile
 from profsync.units import format_count, parse_share
 
@@ -37,7 +38,7 @@ def report(
     html: str | os.PathLike[str] | None = None,
     max_json_bytes: int = limits.JSON_BYTES,
 ) -> Report:
-    """Analyse a run folder, or one trace file of any format that profsync reads.
+    """Analyse a run folder, or one trace file of any format that profsync reads. A run can be in a bucket.
 
     `against` is a run or a file to compare with. With `fail_if_slower`, such as "10%", the result's `error` is set if
     the source is slower than that base by more, beyond noise, and with `fail_if_unclear` also if noise could hide that.
@@ -51,6 +52,22 @@ def report(
         raise UsageError("--fail-if-slower has nothing to compare with", "add --against BASE")
     if fail_if_unclear and not gate:
         raise UsageError("--fail-if-unclear has no allowance to judge by", "add --fail-if-slower 10%")
+    with Copies() as copies:
+        source, against = local(source, copies), None if against is None else local(against, copies)
+        return report_of_copies(source, against, copies, gate=gate, top=top, html=html, max_json_bytes=max_json_bytes)
+
+
+def report_of_copies(
+    source: str | os.PathLike[str],
+    against: str | os.PathLike[str] | None,
+    copies: Copies,
+    *,
+    gate: Gate | None = None,
+    top: int = 0,
+    html: str | os.PathLike[str] | None,
+    max_json_bytes: int,
+) -> Report:
+    """Analyse local files. Those that are among `copies` are called by their real places."""
     traces = find_traces(source)
     base_traces = {} if against is None else find_traces(against)
     if html is not None:
@@ -86,6 +103,7 @@ def report(
         ranks=tuple(sorted(ranks, key=lambda rank: (len(rank.name), rank.name))) if ranks[1:] else (),
         error=(gate.problem(comparison) if gate and comparison else None) or _trouble(reports, failed),
     )
+    result = copies.restored(result)
     if html is None:
         return result
 

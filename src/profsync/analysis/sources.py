@@ -1,4 +1,4 @@
-"""Finds each host's trace in a run folder."""
+"""Finds each host's trace in a run folder, here or in a bucket."""
 
 from __future__ import annotations
 
@@ -11,26 +11,47 @@ from pathlib import Path
 from profsync import limits
 from profsync.errors import Code, ProfsyncError, UsageError
 from profsync.logdir import layout, receipts
+from profsync.logdir.copies import Copies
+from profsync.logdir.location import is_url, open_store
+from profsync.names import command_line
 from profsync.trace.check import check_json
 from profsync.workers.metrics import ServerMetrics, stored_metrics
 
-_ENDINGS = (layout.XPLANE, *layout.JSON_TRACES)  # The best first.
-_ORIGINAL = re.compile(r"(.+)\.source\..+", re.DOTALL)
 _ANY_JSON = re.compile(r"(.+)\.json(\.gz)?", re.DOTALL)  # PyTorch's users name their files as they like.
 _RUNS_NAMED = 5
 _FOLDERS_SEARCHED = 5000
 
 
+def local(source: str | os.PathLike[str], copies: Copies) -> str | os.PathLike[str]:
+    """The source itself, or a copy of a bucket's run or trace file."""
+    url = os.fspath(source).rstrip("/")
+    if not is_url(url):
+        return source
+    store = open_store(url)
+    parent, _, name = url.rpartition("/")
+    if layout.host_and_rank(name) and not parent.endswith("/"):
+        holder = open_store(parent)
+        files = holder.list("").files
+        if name in files:
+            wanted = {key: entry for key, entry in files.items() if key == name or key.endswith(layout.RECEIPT)}
+            return copies.add(holder, wanted, parent) / name
+    files = store.list("").files
+    if not layout.best_traces(files):
+        logdir = url.partition("/plugins/")[0]
+        newest, listing = command_line("report", "latest", "--logdir", logdir), command_line("ls", logdir)
+        raise ProfsyncError(
+            Code.NOT_FOUND, f"{url} holds no trace", f"for its newest run: {newest}; for all: {listing}"
+        )
+    return copies.add(store, files, url)
+
+
 def find_traces(source: str | os.PathLike[str]) -> dict[str, Path]:
     """Return `{host: file}` for a run folder or one file."""
-    if re.match(r"(s3|gs|az)://", os.fspath(source)):
-        fix = f"mirror the logdir first: profsync sync {os.fspath(source).partition('/plugins/')[0]} ./logs"
-        raise UsageError(f"{source} is in a bucket, and a report reads local files", fix)
     path = Path(source)
     if not path.exists():
         raise ProfsyncError(Code.NOT_FOUND, f"{path} does not exist", "name a run folder or a trace file")
     if not path.is_dir():
-        host, _ = _host_and_rank(path.name) or (path.name.removesuffix(".gz").rsplit(".", 1)[0] or path.name, 0)
+        host, _ = layout.host_and_rank(path.name) or (path.name.removesuffix(".gz").rsplit(".", 1)[0] or path.name, 0)
         return {layout.showable(host): path}
     traces = _traces_in(path)
     if len(traces) > limits.HOSTS:
@@ -52,7 +73,7 @@ def find_traces(source: str | os.PathLike[str]) -> dict[str, Path]:
 
 def metrics_beside(trace: Path) -> ServerMetrics | None:
     """Return what the capture stored of the server's metrics page. A report does without it."""
-    host, _ = _host_and_rank(trace.name) or ("", 0)
+    host, _ = layout.host_and_rank(trace.name) or ("", 0)
     path = trace.with_name(host + layout.RECEIPT)
     try:
         return stored_metrics(receipts.decode(path.read_bytes(), receipts.Receipt, str(path)).capture)
@@ -60,29 +81,14 @@ def metrics_beside(trace: Path) -> ServerMetrics | None:
         return None
 
 
-def _host_and_rank(name: str) -> tuple[str, int] | None:
-    if original := _ORIGINAL.fullmatch(name):
-        return original[1], len(_ENDINGS)
-    for rank, ending in enumerate(_ENDINGS):
-        if name.endswith(ending) and name != ending:
-            return name.removesuffix(ending), rank
-    return None
-
-
 def _traces_in(folder: Path) -> dict[str, Path]:
-    files = [path for path in folder.iterdir() if layout.is_profile_file(path.name) and path.is_file()]
-    traces: dict[str, Path] = {}
-    ranks: dict[str, int] = {}
-    # Of names that differ only in what the logdir would change, the plain one comes first.
-    found = [(*each, path) for path in files if (each := _host_and_rank(path.name))]
-    found = found or [
-        (match[1], 0, path) for path in files if (match := _ANY_JSON.fullmatch(path.name)) and _is_trace(path)
-    ]
-    for host, rank, path in sorted(found, key=lambda each: (each[1], layout.host_name(each[0]) != each[0], each[0])):
-        name = layout.host_name(host)
-        if ranks.setdefault(name, rank) == rank:
-            traces.setdefault(layout.showable(host) if name in traces else name, path)
-    return dict(sorted(traces.items()))
+    names = sorted(path.name for path in folder.iterdir() if layout.is_profile_file(path.name) and path.is_file())
+    traces = layout.best_traces(names) or {
+        layout.host_name(match[1]): name
+        for name in reversed(names)  # Of two files for one host, the first.
+        if (match := _ANY_JSON.fullmatch(name)) and _is_trace(folder / name)
+    }
+    return {host: folder / name for host, name in sorted(traces.items())}
 
 
 def _is_trace(path: Path) -> bool:
@@ -96,5 +102,5 @@ def _is_trace(path: Path) -> bool:
 def _runs_below(top: Path) -> Iterator[Path]:
     for folder, children, names in itertools.islice(os.walk(top), _FOLDERS_SEARCHED):
         children[:] = [child for child in children if not child.startswith(".")]
-        if any(layout.is_profile_file(name) and _host_and_rank(name) for name in names):
+        if any(layout.is_profile_file(name) and layout.host_and_rank(name) for name in names):
             yield Path(folder)

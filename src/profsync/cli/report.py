@@ -9,16 +9,22 @@ from typing import Annotated
 import typer
 
 from profsync.cli import output
-from profsync.cli.options import DEFAULT_MAX_JSON_SIZE, AsJson, MaxJsonSize
-from profsync.logdir.layout import Run
-from profsync.logdir.location import DEFAULT_LOGDIR
+from profsync.cli.options import DEFAULT_MAX_JSON_SIZE, AsJson, MaxJsonSize, setting
+from profsync.errors import Code, ProfsyncError
+from profsync.logdir.layout import Run, join
+from profsync.logdir.location import DEFAULT_LOGDIR, is_url, open_logdir, require_folder
+from profsync.names import command_line
 from profsync.units import parse_size
+
+_LATEST = "latest"
 
 
 def command(
-    source: Annotated[str, typer.Argument(metavar="RUN_FOLDER|FILE", help="A run's folder, or one trace file.")],
+    source: Annotated[
+        str, typer.Argument(metavar="RUN|FILE", help="A run's name, folder or URL, `latest`, or one trace file.")
+    ],
     against: Annotated[
-        str | None, typer.Option("--against", metavar="BASE", help="Compare with this run folder or file.")
+        str | None, typer.Option("--against", metavar="BASE", help="Compare with this run or file.")
     ] = None,
     fail_if_slower: Annotated[
         str | None,
@@ -33,6 +39,7 @@ def command(
     html: Annotated[
         str | None, typer.Option("--html", metavar="OUT", help="Also write one page with charts, which works offline.")
     ] = None,
+    logdir: Annotated[str, setting("--logdir", "Where to find `latest` and runs' names.", "L")] = DEFAULT_LOGDIR,
     max_json_size: MaxJsonSize = DEFAULT_MAX_JSON_SIZE,
     as_json: AsJson = False,
 ) -> None:
@@ -41,10 +48,11 @@ def command(
     from profsync.cli.report_screen import render
 
     limit = parse_size(max_json_size, "--max-json-size")
+    source, against = _place_of(source, logdir), against and _place_of(against, logdir)
     with output.progress("analysing"):
         result = report(
-            _place_of(source),
-            against=against and _place_of(against),
+            source,
+            against=against,
             fail_if_slower=fail_if_slower,
             fail_if_unclear=fail_if_unclear,
             top=top or 0,
@@ -54,8 +62,27 @@ def command(
     output.finish(result, as_json, partial(render, top=top))
 
 
-def _place_of(source: str) -> str:
-    """A run's bare name, as `capture` and `ls` print it, means that run of the usual logdir."""
-    prefix, _, name = source.rpartition("/")
-    folder = os.path.join(os.environ.get("PROFSYNC_LOGDIR") or DEFAULT_LOGDIR, Run(prefix, name).folder)
-    return folder if name and not os.path.lexists(source) and os.path.isdir(folder) else source
+def _place_of(source: str, logdir: str) -> str:
+    """A run's bare name, as `capture` and `ls` print it, means that run of the logdir. `latest` is its newest."""
+    if is_url(source):
+        above, _, name = source.rpartition("/")
+        return _place_of(name, above) if name == _LATEST and not above.endswith("/") else source
+    if os.path.lexists(source) or not Run.of(source).name:
+        return source
+    if source.endswith(f"/{_LATEST}") and os.path.isdir(above := os.path.dirname(source)):
+        logdir, source = above, _LATEST
+    elif source.startswith(("/", "./", "../")):
+        return source
+    store, run = open_logdir(logdir), Run.of(source)
+    if store.holds(run.folder) and store.list(run.folder).files:
+        return join(store.location, run.folder)
+    if source != _LATEST:
+        return source
+
+    from profsync.web.index import RunIndex
+
+    if (newest := RunIndex(require_folder(store)).newest()) is None:
+        fix = f"name another logdir with --logdir, or learn why: {command_line('doctor', '--logdir', logdir)}"
+        raise ProfsyncError(Code.NOT_FOUND, f"{store.location} has no runs", fix)
+    output.note(f"the latest run is {newest.run}")
+    return join(store.location, Run.of(newest.run).folder)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from profsync.errors import LogdirError, ProfsyncError
 from profsync.logdir import layout
-from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, join
+from profsync.logdir.layout import PROFILE, RECEIPT, Run, join
 from profsync.logdir.publish import RunFolder
 from profsync.logdir.receipts import timestamp
 from profsync.names import command_line
@@ -144,15 +144,6 @@ def describe(folder: RunFolder) -> RunInfo:
         hosts=tuple(hosts),
         warnings=tuple(warnings),
     )
-
-
-def best_traces(info: RunInfo) -> list[str]:
-    """The file to analyse for each host that has one."""
-    best = []
-    for host in info.hosts:
-        names = [file.name for file in host.files]
-        best += [name for suffix in (XPLANE, *JSON_TRACES) for name in names if name.endswith(suffix)][:1]
-    return best
 
 
 def unfinished(folder: RunFolder) -> Unfinished | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
@@ -19,6 +19,7 @@ RECEIPT = ".profsync.json"
 PYTORCH = (".pt.trace.json.gz", ".pt.trace.json")
 JSON_TRACES = (*PYTORCH, CHROME, ".trace.json")  # Each before any that it ends with.
 TRACES = (XPLANE, *JSON_TRACES, ".xplane.riegeli")
+_READABLE = (XPLANE, *JSON_TRACES)  # The best first.
 _KNOWN = (
     *TRACES,
     RECEIPT,
@@ -37,6 +38,7 @@ SHARED_CACHES = (".cached_tools.json", "NO_MODULE.hlo_proto.pb", "ALL_HOSTS.")  
 
 # TensorFlow writes NAME.tempstateHEX, and XLA NAME.tmp.PID_TIME.
 _TEMPORARY = re.compile(r"(?i)^\.|\.(tmp|temp|part|partial|swp|crdownload|tempstate[0-9a-f]+|tmp\.[\d_]+)$|~$")
+_ORIGINAL = re.compile(r"(.+)\.source\..+", re.DOTALL)
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -115,6 +117,29 @@ def _guess_host(name: str, known_hosts: Collection[str]) -> str:
         if stem in known_hosts:
             return stem
     return name.removesuffix(".gz").rsplit(".", 2)[0]  # HOST.TOOL.EXTENSION
+
+
+def host_and_rank(name: str) -> tuple[str, int] | None:
+    """The host of a file that can be analysed, and how good a source it is, 0 being the best."""
+    if original := _ORIGINAL.fullmatch(name):
+        return original[1], len(_READABLE)
+    for rank, ending in enumerate(_READABLE):
+        if name.endswith(ending) and name != ending:
+            return name.removesuffix(ending), rank
+    return None
+
+
+def best_traces(names: Iterable[str]) -> dict[str, str]:
+    """Of one folder's file names, the one to analyse for each host."""
+    traces: dict[str, str] = {}
+    ranks: dict[str, int] = {}
+    # Of names that differ only in what the logdir would change, the plain one comes first.
+    found = ((*each, name) for name in filter(is_profile_file, names) if (each := host_and_rank(name)))
+    for host, rank, name in sorted(found, key=lambda each: (each[1], host_name(each[0]) != each[0], each[0])):
+        plain = host_name(host)
+        if ranks.setdefault(plain, rank) == rank:
+            traces.setdefault(showable(host) if plain in traces else plain, name)
+    return dict(sorted(traces.items()))
 
 
 def is_viewer_cache(name: str) -> bool:

@@ -20,7 +20,7 @@ from datetime import datetime
 from profsync.errors import Code, Problem, problem_of
 from profsync.logdir import catalog
 from profsync.logdir.catalog import RunInfo
-from profsync.logdir.layout import PROFILE, TRACES, XPLANE, Run, join
+from profsync.logdir.layout import PROFILE, XPLANE, Run, host_and_rank, join
 from profsync.logdir.publish import RunFolder
 from profsync.store.base import OutOfReach, Store
 from profsync.threads import in_background
@@ -52,7 +52,7 @@ class Brief:
     def of(cls, info: RunInfo) -> Brief:
         files = [file for host in info.hosts for file in host.files]
         shown = (file.name.removesuffix(XPLANE) for file in files if file.name.endswith(XPLANE))
-        version = hash((info.run, info.time, *(file for file in files if file.name.endswith(TRACES))))
+        version = hash((info.run, info.time, *(file for file in files if host_and_rank(file.name))))
         hosts = tuple(host.host for host in info.hosts)
         return cls(info.run, info.time or "", info.labels, hosts, next(shown, None), info.size, version)
 
@@ -142,6 +142,14 @@ class RunIndex:
         else:
             self._keep_listing(0)
         return list(self._listed or ())
+
+    def newest(self) -> Brief | None:
+        """For a command, which waits for the storage and hears its errors."""
+        self._list()
+        query = Query(limit=1)
+        while (selected := self._select(query))[1].keys() - self._readings.keys():
+            self._read_for(query, selected[1])
+        return next(iter(selected[0]), None)
 
     def find(self, query: Query) -> Found:
         """Answers within a second, whatever the storage does."""

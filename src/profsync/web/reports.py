@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import html
-import json
-import tempfile
 import threading
 import time
 import zlib
@@ -14,16 +11,17 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from profsync.analysis.results import Report, Unit
 from profsync.child import ChildRunner, time_for
 from profsync.errors import Code, Problem, ProfsyncError, problem_of
 from profsync.limits import MIB
-from profsync.logdir.catalog import RunInfo, best_traces
-from profsync.logdir.layout import Run
+from profsync.logdir.catalog import RunInfo
+from profsync.logdir.copies import Copies
+from profsync.logdir.layout import Run, best_traces, join
 from profsync.store.base import Entry, Store
 from profsync.threads import in_background
+from profsync.web.answers import ascii_json
 from profsync.web.index import Brief
 
 AHEAD_BYTES = 64 * MIB  # A bigger run is analysed only when someone opens its report.
@@ -108,41 +106,37 @@ class Reports:
 
     def _make(self, runs: tuple[OpenRun, ...], cancelled: Callable[[], bool]) -> tuple[bytes, bytes]:
         key = tuple(Brief.of(run.info).version for run in runs)
-        with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
-            try:
-                report, page = self._analyse(runs, Path(scratch), cancelled)
-            except (ProfsyncError, OSError) as error:
-                # The reader knows the run's place in the logdir, and not the copy's.
-                problem = problem_of(error)
-                problem = Problem(problem.code, *self._placed(scratch, problem.message, problem.fix))
-                if problem.code not in _PASSING:
-                    self._keep(key, Summary(error=problem), None)
-                raise ProfsyncError(problem.code, problem.message, problem.fix) from error
-        text = json.dumps(report, default=dataclasses.asdict).replace(scratch, json.dumps(self._location)[1:-1])
-        page = page.replace(scratch, html.escape(self._location))
-        packed = zlib.compress(text.encode()), zlib.compress(page.encode())
-        summary = Summary.of(report)
-        if fault := summary.error:
-            fault = Problem(fault.code, *self._placed(scratch, fault.message, fault.fix))
-        self._keep(key, dataclasses.replace(summary, error=fault), packed)
+        try:
+            report, page = self._analyse(runs, cancelled)
+        except (ProfsyncError, OSError) as error:
+            if (problem := problem_of(error)).code not in _PASSING:
+                self._keep(key, Summary(error=problem), None)
+            raise
+        packed = zlib.compress(ascii_json(report)), zlib.compress(page)
+        self._keep(key, Summary.of(report), packed)
         return packed
 
-    def _placed(self, scratch: str, *texts: str) -> list[str]:
-        return [text.replace(scratch, self._location) for text in texts]
-
-    def _analyse(self, runs: tuple[OpenRun, ...], scratch: Path, cancelled: Callable[[], bool]) -> tuple[Report, str]:
-        source, *base = folders = [_local_copy(run, scratch) for run in runs]
-        page = scratch / ".report.html"
-        report = self._child.call(
-            "profsync.analysis.report:report",
-            source,
-            timeout=time_for(sum(file.stat().st_size for folder in folders for file in folder.iterdir())),
-            cancelled=cancelled,
-            against=base[0] if base else None,
-            html=page,
-            max_json_bytes=self._max_json_bytes,
-        )
-        return dataclasses.replace(report, html=None), page.read_text("utf-8")
+    def _analyse(self, runs: tuple[OpenRun, ...], cancelled: Callable[[], bool]) -> tuple[Report, bytes]:
+        for run in runs:
+            if not best_traces(run.files):
+                fix = "capture again, or learn why with: profsync doctor"
+                raise ProfsyncError(Code.NOT_FOUND, f"the run {run.info.run} has no trace", fix)
+        with Copies() as copies:
+            folders = [
+                copies.add(run.store, run.files, join(self._location, Run.of(run.info.run).folder)) for run in runs
+            ]
+            page = folders[0].with_name("report.html")
+            report = self._child.call(
+                "profsync.analysis.report:report_of_copies",
+                folders[0],
+                folders[1] if folders[1:] else None,
+                copies,
+                timeout=time_for(sum(run.info.size for run in runs)),
+                cancelled=cancelled,
+                html=page,
+                max_json_bytes=self._max_json_bytes,
+            )
+            return dataclasses.replace(report, html=None), page.read_bytes()
 
     def _keep(self, key: tuple[int, ...], summary: Summary, packed: tuple[bytes, bytes] | None) -> None:
         with self._lock:
@@ -154,18 +148,3 @@ class Reports:
                 self._summaries.popitem(last=False)
             while sum(len(text) + len(page) for text, page in self._packed.values()) > _KEPT_BYTES:
                 self._packed.popitem(last=False)
-
-
-def _local_copy(run: OpenRun, scratch: Path) -> Path:
-    """A folder with each host's trace, placed as in a logdir. Local files are linked, from the checked listing."""
-    folder = scratch / Run.of(run.info.run).folder
-    if not folder.exists():  # It does if a run is compared with itself.
-        folder.mkdir(parents=True)
-        for name in best_traces(run.info):
-            path = run.store.fetch(run.files[name], lambda: folder)
-            if path.parent != folder:
-                (folder / name).symlink_to(path)
-    if not any(folder.iterdir()):
-        fix = "capture again, or learn why with: profsync doctor"
-        raise ProfsyncError(Code.NOT_FOUND, f"the run {run.info.run} has no trace", fix)
-    return folder

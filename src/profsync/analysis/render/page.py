@@ -11,6 +11,7 @@ from profsync import __version__
 from profsync.analysis import wording
 from profsync.analysis.host import Host
 from profsync.analysis.results import Report
+from profsync.logdir.layout import PROFILE
 from profsync.names import printable
 from profsync.units import format_count
 
@@ -30,8 +31,15 @@ def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
         time=wording.time,
         offset=wording.offset,
         number="{:,}".format,
-        run_name=lambda source: Path(source).name or source,
     )
-    page = environment.get_template("report.html").render(report=report, hosts=hosts)
+    name, base_name = _names(report.source, report.comparison.base if report.comparison else "")
+    page = environment.get_template("report.html").render(report=report, hosts=hosts, name=name, base_name=base_name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")
+
+
+def _names(source: str, base: str) -> tuple[str, str]:
+    """The shortest ends of two paths that tell them apart."""
+    one, other = (path.rstrip("/").replace(f"/{PROFILE}/", "/").split("/") for path in (source, base))
+    length = next((n for n in range(1, max(len(one), len(other)) + 1) if one[-n:] != other[-n:]), 1)
+    return "/".join(one[-length:]) or source, "/".join(other[-length:]) or base
