@@ -47,7 +47,9 @@ def test_runs_are_listed_in_pages_described_downloaded_and_analysed(
     assert (report["source"], report["hosts"][0]["requests"]["count"]) == (f"{logdir}/plugins/profile/a", 4)
     page = get("/v1/runs/a/report", headers={"Accept": "text/html"})
     assert page.headers["content-type"].startswith("text/html")
-    assert "default-src 'none'" in page.headers["content-security-policy"]
+    for answer in (page, get("/")):
+        assert "default-src 'none'" in answer.headers["content-security-policy"]
+        assert answer.headers["cross-origin-resource-policy"] == answer.headers["referrer-policy"] == "same-origin"
 
 
 def test_schemathesis_finds_no_fault_in_the_schema(stand_in, spool, logs, tmp_path, start_sidecar):

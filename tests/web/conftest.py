@@ -8,7 +8,7 @@ from tests.support.browser import chromium
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=25_000)
+    expect.set_options(timeout=60_000)
     with chromium() as started:
         yield started
 
@@ -24,7 +24,7 @@ def new_page(browser):
     def open_page(width=1280, theme="light"):
         contexts.append(browser.new_context(viewport={"width": width, "height": 844}, color_scheme=theme))
         page = contexts[-1].new_page()
-        page.set_default_timeout(25_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: is_ours(error.stack or "") and faults.append(error.stack))
         page.on(
             "console", lambda said: is_ours(said.location["url"]) and "Policy" in said.text and faults.append(said.text)

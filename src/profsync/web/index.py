@@ -152,8 +152,8 @@ class RunIndex:
         return next(iter(selected[0]), None)
 
     def find(self, query: Query) -> Found:
-        """Answers within a second, whatever the storage does."""
-        self._keep_listing(_WAIT if self._listed is None or self._listing_took < _QUICK else 0)
+        """Answers in about a second at most, whatever the storage does."""
+        self._keep_listing(2 * _WAIT if self._listed is None else _WAIT if self._listing_took < _WAIT else 0)
         runs, wanted = self._select(query)
         if wanted:
             self._reading.run(lambda: self._read_for(query, wanted), _WAIT)
