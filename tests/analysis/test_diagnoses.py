@@ -129,12 +129,12 @@ def test_short_batch_timeout_is_what_batching_is_meant_to_cost(tmp_path):
     assert host_of(tmp_path, batched(wait=2, rows=8, padded=lambda _: 8, length=lambda _: 20)).diagnoses == ()
 
 
-@pytest.mark.parametrize(("sizes", "predicted"), [((32,), None), ((32, 64), approx(2.2, abs=0.6))])
-def test_padding_predicts_a_latency_only_if_the_trace_shows_what_a_row_costs(tmp_path, sizes, predicted):
+@pytest.mark.parametrize(("sizes", "predicted"), [((32,), 0.85), ((32, 64), 2.3)])
+def test_padding_predicts_the_best_case_unless_the_trace_shows_what_a_row_costs(tmp_path, sizes, predicted):
     spans = batched(wait=0.1, rows=1, padded=lambda n: sizes[n % len(sizes)], length=lambda size: 1.5 + size / 2)
     (found,) = host_of(tmp_path, spans).diagnoses
-    assert (found.code, found.experiment.setting, found.experiment.p50_ms) == ("padding", found.subject, predicted)
-    assert found.experiment.value.startswith("1,32")
+    assert (found.code, found.subject, found.experiment.value[:4]) == ("padding", "allowed_batch_sizes", "1,32")
+    assert (found.experiment.p50_ms, "at best" in found.advice) == (approx(predicted, abs=0.2), len(sizes) == 1)
 
 
 def test_pool_of_one_thread_with_a_queue_is_saturated(tmp_path):

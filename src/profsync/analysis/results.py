@@ -220,8 +220,8 @@ class Experiment:
 
     setting: str
     value: str
-    p50_ms: float | None
-    mean_ms: float | None
+    p50_ms: float
+    mean_ms: float
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ def judge(base: GroupSample, new: GroupSample, *, machine_counts: bool) -> Judge
     throughout = _throughout(base, new, inside.speeds, machine_counts)
     if throughout and abs(math.log1p(own)) < abs(math.log1p(measured)) / 2:
         found = replace(found, change="slower" if measured > 0 else "faster", rise=measured)
-    elif abs(own) >= _NOTABLE:
+    elif abs(own) >= _NOTABLE and math.copysign(1, own) * math.log1p(measured) > -2 * _LAYER_DRIFT:
+        # That is, unless the machine moved the other way by so much that its speed cannot be taken out.
         rise = measured if throughout and own * measured > 0 else own
         found = replace(found, change="slower" if own > 0 else "faster", rise=rise)
     elif max(high, -low) > 2 * _NOTABLE:

@@ -185,7 +185,7 @@ def _padding(case: Case, queue: _Queue, server: _Server, varied: bool) -> Iterat
         advice=f"add small sizes to allowed_batch_sizes, as in {value}: replaying these arrivals gives {expected}",
         hit=queue.rounds.tolist(),
         extra=mean_now - mean,
-        experiment=Experiment("allowed_batch_sizes", value, *((ms(p50), ms(mean)) if varied else (None, None))),
+        experiment=Experiment("allowed_batch_sizes", value, ms(p50), ms(mean)),
     )
 
 

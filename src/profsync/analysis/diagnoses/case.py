@@ -75,13 +75,13 @@ class Case:
         """Return the unexplained slow rounds that no neighbour accounts for."""
         return [each for each in self.unexplained() if each.round not in self.overshadowed]
 
-    def noise(self, apart_from: Collection[Excess]) -> float:
-        """Return how long a part stalls for in other rounds: the third longest, since two can be accidents."""
+    def noise(self, apart_from: Collection[Excess], rank: int = 3) -> float:
+        """Return how long a part stalls for in other rounds: as a rule the third longest, as two can be accidents."""
         cover = Cover.of(*np.array([(each.start, each.end) for each in apart_from], np.int64).reshape(-1, 2).T)
         others = self.suspects()
         beside = cover.within(self.start[rounds_of(others)], self.end[rounds_of(others)]) > 0
         stalls = [min(each.added[each.top], each.own) for each, near in zip(others, beside, strict=True) if not near]
-        return min(sorted(stalls)[-3:], default=0.0)
+        return min(sorted(stalls)[-rank:], default=0.0)
 
     def slowdown(self, round_: int) -> float:
         """Return how much of a round's growth the machine explains: it shared the cores, or its neighbours grew too."""

@@ -23,12 +23,13 @@ from profsync.analysis.diagnoses.case import (
 )
 from profsync.analysis.events import TICK_NS
 from profsync.analysis.frameworks.kernels import host_purpose
-from profsync.analysis.results import OUTSIDE, SPAN_WAIT, Part
+from profsync.analysis.results import OUTSIDE, SPAN_WAIT, Confidence, Part
 
 _MOST_OF_IT = 0.5  # Of a round's extra time.
 _ONE_OP = 0.7  # Of its layer's extra time. With less, the layer is named.
 _LEAST_CHANCE = 0.15  # Even a short op is where a thread often loses its core, if it wakes other threads.
 _BEYOND_CHANCE = 0.001
+_OFTEN = 5
 _LEAST_STALL = 5 * NS_PER_MS
 _PARSING = "send tensors by gRPC in place of JSON, or images as encoded bytes, and cap the size of a body"
 
@@ -61,7 +62,7 @@ def slow_part(case: Case) -> Iterator[Trouble]:
 
 
 def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float]]]) -> Trouble | None:
-    """Tell a slow part from the stalls that a busy machine scatters over all parts, each in proportion to its time."""
+    """`found` has the rounds that stalled in one layer or wait, the slowest first, and what each part there added."""
     usual = found[0][0].usual
     largest = statistics.median(each.extra for each, _ in found[:3])
     noise = case.noise([each for each, _ in found])
@@ -81,33 +82,19 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
         for each, parts in zip(hits, added, strict=True)
     )
     usual_time = sum(usual.parts.get(key, 0) for key in keys)
-    chance = usual_time / max(usual.running if key[0] == "op" else usual.latency, 1)
-    smallest = min(each.own for each in hits)
-    stalls = sum(each.own >= smallest for each in case.suspects())
-    by_chance = at_least(len(hits), stalls, min(max(chance, _LEAST_CHANCE), 0.99))
-    beyond_chance = by_chance < _BEYOND_CHANCE and (clear or extra >= PREEMPTION)
-    heard = sum(_others_ran(case, each, key) for each in hits)
-    during = Cover.of(*np.array(intervals_of(hits)).T)  # One stall catches all the rounds that are open.
-    episodes = max(len(during.start), during.total // max(each.end - each.start for each in hits))
-    least = PREEMPTION
-    if chance > _MOST_OF_IT:  # Whatever slows the machine lands in a part that is most of the model.
-        slowdown = statistics.median(case.slowdown(each.round) for each in hits[:5])
-        least = max(PREEMPTION * (1 if episodes > 2 else 3), CLEAR_OF_NOISE * usual_time * (slowdown - 1))
-    long = extra >= max(least, CLEAR_OF_NOISE * case.noise(hits))
-    likely = by_chance < 10 * _BEYOND_CHANCE and extra >= 2 * PREEMPTION
-    if not (beyond_chance or likely or (long and extra >= (usual.latency if len(hits) > 1 else 2 * usual.latency))):
+    heard = any(_others_ran(case, each, key) for each in hits)
+    confidence = _confidence(case, hits, key, usual_time, extra, heard) if clear or extra >= PREEMPTION else None
+    if not confidence:
         return None
-    recurs = episodes > 1 or (key == ("wait", OUTSIDE) and _is_rest(case, hits[0].round))  # Any op can stall once.
-    firm = beyond_chance or (long and (episodes >= 5 or (recurs and heard > 0 and extra * episodes >= 4 * PREEMPTION)))
 
     name = key[1] if is_one else place[1]
     what = wording.phrase(Part(*key, 0)) if is_one else f"layer {wording.shorten(name)}"
     evidence = f"it took {time(usual_time + extra)} against a usual {time(usual_time)}, and the rest was as usual"
-    if not heard and not beyond_chance:
+    if not heard and confidence == "low":
         evidence += "; nothing else ran meanwhile, so a pause of the whole process would look the same"
     return Trouble(
         code="slow_op" if key[0] == "op" else "outside_model",
-        firm=firm,
+        firm=confidence == "high",
         subject=None if name == OUTSIDE else name.removeprefix(SPAN_WAIT),
         headline=f"{_doing(case, hits[0], what)} added {time(extra)} to {case.some(rounds_of(hits))}, which took "
         f"{took(hits)}",
@@ -117,6 +104,32 @@ def _judge(case: Case, place: Key, found: Sequence[tuple[Excess, dict[Key, float
         during=intervals_of(hits),
         extra=extra,
     )
+
+
+def _confidence(
+    case: Case, hits: Sequence[Excess], key: Key, usual_time: float, extra: float, heard: bool
+) -> Confidence | None:
+    """Tell a slow part from the stalls that a busy machine scatters over all parts, each in proportion to its time."""
+    usual, smallest = hits[0].usual, min(each.own for each in hits)
+    share = usual_time / max(usual.running if key[0] == "op" else usual.latency, 1)
+    stalls = sum(each.own >= smallest for each in case.suspects())
+    by_chance = at_least(len(hits), stalls, min(max(share, _LEAST_CHANCE), 0.99))
+    if by_chance < _BEYOND_CHANCE:
+        return "high"
+
+    during = Cover.of(*np.array(intervals_of(hits)).T)  # One stall catches all the rounds that are open.
+    episodes = max(len(during.start), during.total // max(each.end - each.start for each in hits))
+    least = max(PREEMPTION, CLEAR_OF_NOISE * case.noise(hits, min(episodes, 3)), usual.latency * (1 + (not hits[1:])))
+    could_be_load = False
+    if share > _MOST_OF_IT:  # Whatever slows the machine lands in a part that is most of the model.
+        slowdown = statistics.median(case.slowdown(each.round) for each in hits[:5])
+        least = max(least, CLEAR_OF_NOISE * usual_time * (slowdown - 1), CLEAR_OF_NOISE * PREEMPTION * (episodes < 3))
+        could_be_load = extra < CLEAR_OF_NOISE * usual_time * slowdown
+    if extra < least:
+        return "low" if by_chance < 10 * _BEYOND_CHANCE and extra >= 2 * PREEMPTION else None
+    recurs = episodes > 1 or (key == ("wait", OUTSIDE) and _is_rest(case, hits[0].round))  # Any op can stall once.
+    often = episodes >= _OFTEN or (recurs and heard and extra * episodes >= 4 * PREEMPTION)
+    return "high" if often and not could_be_load else "low"
 
 
 def _others_ran(case: Case, excess: Excess, key: Key) -> bool:
