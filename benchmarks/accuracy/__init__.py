@@ -40,8 +40,9 @@ def score(folder, chosen):
         caught = _print_misses([scoring.gate(path) for path in slower])
         harness.report("models 25% slower in one layer", len(slower), "pairs", at_least=10)
         harness.report("  caught by the gate", 100 * sum(caught) / len(caught), "%", at_least=90)
-    if batched := folders(*BATCHING):
-        _score_advice(batched)
+    for cause in BATCHING:
+        if batched := folders(cause):
+            _score_advice(batched, cause)
     again = sum(truth["attempts"] > 1 for truth in truths.values())
     harness.report("void: the plant never took", len(void), "cases", note=f"{again} were recorded more than once")
 
@@ -73,7 +74,7 @@ def _score_health(folders):
     harness.report("  that failed the gate against their twin", passed.count(False), "", at_most=0)
 
 
-def _score_advice(folders):
+def _score_advice(folders, cause):
     errors = []
     for folder in folders:
         if not (experiment := scoring.advice(folder)):
@@ -83,7 +84,7 @@ def _score_advice(folders):
         else:
             errors.append(100 * found.error)
             print(f"tried {found.path}: predicted {found.predicted_ms:.1f} ms, clients saw {found.measured_ms:.1f} ms")
-    harness.report("batching advice followed on a real worker", len(errors), "cases", at_least=len(folders) / 2)
+    harness.report(f"advice for {cause} followed on a real worker", len(errors), "cases", at_least=len(folders) / 2)
     if errors:
         harness.report("  error of the predicted median", errors, "%")
         harness.report("  the worst of them", max(errors), "%", at_most=25)

@@ -114,4 +114,7 @@ def prediction(folder, experiment):
     followed = folder / recording.experiment_name(experiment)
     if not (followed / "client.json").exists():
         return None
-    return Prediction(followed, experiment["p50_ms"], effects.served_ms(recording.read_client(followed)["calls"]))
+    before, after = (effects.served_ms(recording.read_client(each)["calls"]) for each in (folder / "capture", followed))
+    # A trace leaves out Python's part of a call. Users know it as their clients' median less the report's.
+    untraced = before - report(folder / "capture/trace")["hosts"][0]["requests"]["p50_ms"]
+    return Prediction(followed, experiment["p50_ms"] + untraced, after)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -35,8 +36,13 @@ class _Server:
     largest: int
     allowed: Sequence[int]
     threads: int
-    fixed: float  # A batch takes this long, and `per_row` more for each row, padding included.
-    per_row: float
+    took: Mapping[int, float]  # How long a batch takes, by its rows with the padding, from the smallest.
+    per_row: float  # What a row more or less makes, beyond those.
+
+    def time(self, rows: int) -> float:
+        sizes = list(self.took)
+        nearest = min(max(rows, sizes[0]), sizes[-1])
+        return float(np.interp(rows, sizes, list(self.took.values()))) + self.per_row * (rows - nearest)
 
     def padded(self, rows: int) -> int:
         return next((size for size in self.allowed if size >= rows), rows)
@@ -44,13 +50,14 @@ class _Server:
     def replay(self, arrivals: list[int], sizes: list[int]) -> Column:
         """Return each task's time from its arrival to the end of its batch."""
         rows, free, ends = np.cumsum([0, *sizes]).tolist(), [-math.inf] * self.threads, list[float]()
+        time_of = cache(self.time)
         while (first := len(ends)) < len(arrivals):
             fits = max(bisect.bisect_right(rows, rows[first] + self.largest) - 1, first + 1)
             closer = fits - 1 if rows[fits] - rows[first] >= self.largest else fits
             full = arrivals[closer] if closer < len(arrivals) else math.inf
             start = max(min(arrivals[first] + self.timeout, full), heapq.heappop(free))
             last = min(bisect.bisect_right(arrivals, start), fits)
-            end = start + self.fixed + self.per_row * self.padded(rows[last] - rows[first])
+            end = start + time_of(self.padded(rows[last] - rows[first]))
             heapq.heappush(free, end)
             ends += [end] * (last - first)
         times: Column = np.array(ends) - arrivals
@@ -89,16 +96,17 @@ class _Queue:
         """Also return whether batches of different sizes were seen, which tells how time grows with rows."""
         took, sizes = self.batches["end"] - self.batches["start"], np.unique(self.padded)
         middle = np.array([np.median(took[self.padded == size]) for size in sizes])
-        weights = np.sqrt([np.count_nonzero(self.padded == size) for size in sizes])
+        counts = np.array([np.count_nonzero(self.padded == size) for size in sizes])
         varied = sizes[-1] >= 2 * sizes[0]
-        per_row = float(np.polyfit(sizes, middle, 1, w=weights)[0]) if varied else 0.0
-        per_row = min(max(per_row, 0), float(np.median(took / self.padded)))
+        per_row = float(np.polyfit(sizes, middle, 1, w=np.sqrt(counts))[0]) if varied else 0.0
+        known = counts >= min(_FEWEST_BATCHES, counts.max())
+        times = dict(zip(sizes[known].tolist(), middle[known].tolist(), strict=True))
+        per_row = min(max(per_row, 0), middle[known][0] / sizes[known][0])
         timeout = float(np.percentile(self.first_wait[self.timed_out], 25)) if self.timed_out.any() else 0.0
         allowed = sizes.tolist() if (self.padded > self.rows).any() else []
-        fixed = float(np.median(took - per_row * self.padded))
         # A batch that waited for the timeout was not full, so the limit can be above any size seen.
         largest = int(sizes[-1]) * (2 if self.rows[self.timed_out].max(initial=0) >= sizes[-1] else 1)
-        return _Server(timeout, largest, allowed, self.threads, fixed, per_row), bool(varied)
+        return _Server(timeout, largest, allowed, self.threads, times, per_row), bool(varied)
 
     def predict(self, server: _Server) -> tuple[float, float]:
         """Return the median and mean latency under some settings. The time around a request's batches stays."""
@@ -166,7 +174,7 @@ def _padding(case: Case, queue: _Queue, server: _Server, varied: bool) -> Iterat
         return
     if not varied:  # At best, the time in ops is all in proportion to the rows.
         per_row = float(np.median(queue.batches["running"] / queue.padded))
-        server = replace(server, fixed=server.fixed - per_row * queue.padded.max(), per_row=per_row)
+        server = replace(server, per_row=per_row)
     fitting = np.percentile(queue.rows, [25, 50, 75, 90, 100], method="higher").tolist()
     allowed = sorted({*fitting, *server.allowed})
     (p50, mean), (p50_now, mean_now) = queue.predict(replace(server, allowed=allowed)), queue.predict(server)
