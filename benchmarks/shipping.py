@@ -10,6 +10,8 @@ from benchmarks import harness, spools
 from tests.support.environments import program
 from tests.support.processes import PROFSYNC
 
+WITHOUT_SHA = ":~0x20000000"  # Hides an x86 CPU's SHA extensions from OpenSSL.
+
 
 def durably(*command):
     return ["sh", "-c", f"{shlex.join(map(str, command))} && sync -f {shlex.quote(str(command[-1]))}"]
@@ -32,12 +34,15 @@ def big_file(top):
     spools.one_big_run(spool, 512 * harness.MIB)
     contenders = (
         [*PROFSYNC, "sync", spool, logs],
+        ["env", f"OPENSSL_ia32cap={WITHOUT_SHA}", *PROFSYNC, "sync", spool, logs],
         rclone(spool, logs),
         durably("cp", "-r", "--reflink=never", spool, logs),
     )
-    ours, by_rclone, by_cp = harness.compare(*contenders, before=emptying(logs))
+    ours, without_sha, by_rclone, by_cp = harness.compare(*contenders, before=emptying(logs))
     harness.report_ratio("shipping 512 MiB, time against rclone", ours.wall_s, by_rclone.wall_s, at_most=1)
     harness.report_ratio("shipping 512 MiB, time against cp", ours.wall_s, by_cp.wall_s)
+    harness.report_ratio("the same without SHA instructions, time against rclone", without_sha.wall_s, by_rclone.wall_s)
+    harness.report_ratio("the same, CPU time against having them", without_sha.cpu_s, ours.cpu_s)
 
 
 def small_runs(top):
@@ -54,12 +59,13 @@ def small_runs(top):
     first = harness.compare(*contenders, repeats=3, before=emptying(logs))
     harness.compare(*contenders[:3], repeats=1)
     again = harness.compare(*contenders, repeats=3)
-    for work, (ours, by_rsync, by_rclone, tenfold) in (
-        ("shipping 2,000 runs", first),
-        ("2,000 runs, nothing to do", again),
+    for work, (ours, by_rsync, by_rclone, tenfold), (over_rsync, over_rclone) in (
+        ("shipping 2,000 runs", first, (2, None)),
+        ("2,000 runs, nothing to do", again, (None, 2)),
     ):
-        harness.report_ratio(f"{work}, time against rsync --fsync", ours.wall_s, by_rsync.wall_s)
-        harness.report_ratio(f"{work}, time against rclone", ours.wall_s, by_rclone.wall_s)
+        harness.report_ratio(f"{work}, time against rsync --fsync", ours.wall_s, by_rsync.wall_s, at_most=over_rsync)
+        harness.report_ratio(f"{work}, time against rclone", ours.wall_s, by_rclone.wall_s, at_most=over_rclone)
+        harness.report_ratio(f"{work}, CPU time against rclone", ours.cpu_s, by_rclone.cpu_s)
         harness.report_ratio(f"{work}, time of ten times as many", tenfold.wall_s, ours.wall_s, at_most=11)
 
 

@@ -1,6 +1,10 @@
-"""What the sidecar costs when idle, while it ships and converts, and after many captures."""
+"""What the sidecar costs when idle, while it ships, converts and serves, and after many captures."""
 
+import contextlib
 import os
+import re
+import socket
+import ssl
 import statistics
 import tempfile
 import time
@@ -10,9 +14,9 @@ import psutil
 
 import profsync
 from benchmarks import harness, spools
-from tests.support import services
+from tests.support import certificates, services
 from tests.support.folders import files, is_shipped, put
-from tests.support.processes import Sidecar, wait_until
+from tests.support.processes import Sidecar, run_profsync, wait_until
 from tests.support.workers import Worker
 
 
@@ -87,6 +91,38 @@ def health_while_converting(spool, logs):
     harness.report("sidecar and child while 1 M events convert, peak memory", peak.mib, "MiB")
 
 
+def stalled_downloads(spool, logs):
+    spools.one_big_run(spool, 64 * 2**20)
+    put(spool, "plugins/profile/large/h.xplane.pb", harness.large_trace().read_bytes())
+    logs.mkdir()
+    with services.seaweedfs(logs) as bucket:
+        for kind, logdir in (("a folder", logs / "folder"), ("S3", bucket.url)):
+            run_profsync("sync", spool, logdir, env=bucket.env)
+            with Sidecar(logs / "empty", logdir, env=bucket.env) as sidecar:
+                report_stalled(sidecar, f"200 stalled downloads from {kind} and a report")
+        cert, key = certificates.certificate(logs, "localhost")
+        with Sidecar(logs / "empty", bucket.url, "--tls-cert", cert, "--tls-key", key, env=bucket.env) as sidecar:
+            report_stalled(sidecar, "the same over HTTPS")
+
+
+def report_stalled(sidecar, name):
+    path, before = "/v1/runs/big/files/h.xplane.pb", harness.resident_mib(sidecar.pid)
+    with harness.PeakMemory(sidecar.pid) as peak, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(socket.create_connection(("127.0.0.1", sidecar.port))) for _ in range(200)]
+        if sidecar.url.startswith("https"):
+            clients = [stack.enter_context(ssl._create_unverified_context().wrap_socket(each)) for each in clients]
+        for client in clients:
+            client.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
+        sidecar.http.get("/v1/runs/large/report?format=html").raise_for_status()
+        assert len(psutil.Process(sidecar.pid).net_connections()) > 200, "they were cut off before the report ended"
+    most_kib = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{sidecar.pid}/status").read_text())[1])
+    harness.report(f"{name}, all processes", peak.mib, "MiB", at_most=300)
+    harness.report(f"{name}, main process", most_kib / 1024, "MiB", at_most=128)
+    time.sleep(5)
+    harness.report(f"{name}, afterwards", harness.resident_mib(sidecar.pid), "MiB", note=f"{before:.0f} before")
+
+
 def many_captures(spool, logs):
     with Worker() as worker, Sidecar(spool, logs, host=worker.serve(rate=400).address) as sidecar:
         process, marks = psutil.Process(sidecar.pid), []
@@ -107,6 +143,7 @@ def many_captures(spool, logs):
 
 
 def main():
-    for benchmark in (idle_and_prompt, idle_with_a_bucket, big_file, health_while_converting, many_captures):
+    idle = (idle_and_prompt, idle_with_a_bucket)
+    for benchmark in (*idle, big_file, health_while_converting, stalled_downloads, many_captures):
         with tempfile.TemporaryDirectory() as top:
             benchmark(Path(top, "spool"), Path(top, "logs"))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,15 @@ from profsync.store.base import Entry, Store
 from profsync.store.folder import FolderStore, entry_of
 
 _HASH_ASIDE = 16 * MIB
+
+
+@contextmanager
+def _blaming_source() -> Iterator[None]:
+    """The source is a store too, and the logdir must not take the blame for it."""
+    try:
+        yield
+    except LogdirError as error:
+        raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
 
 
 class SourceFile:
@@ -39,17 +50,15 @@ class SourceFile:
 
     def fetch(self, scratch: Callable[[], Path]) -> Path:
         """A file on this machine. If that is a copy, the copy is read from now on."""
-        try:
+        with _blaming_source():
             path = self._store.fetch(self.entry, scratch)
-        except LogdirError as error:
-            raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
         if self._store.remote:
             self._store, self.entry = FolderStore(path.parent), entry_of(path.name, os.stat(path))
         return path
 
     def chunks(self) -> Iterator[bytes]:
         digest = hashlib.sha256()
-        try:
+        with _blaming_source():
             if self.size < _HASH_ASIDE:
                 for chunk in self._store.chunks(self.entry):
                     digest.update(chunk)
@@ -62,8 +71,6 @@ class SourceFile:
                         yield chunk
                         if previous:
                             previous.result()
-        except LogdirError as error:  # The source failed, and the logdir must not take the blame.
-            raise TraceError(Code.IO_ERROR, error.message, error.fix) from error
         if self.sha256 not in (None, digest.hexdigest()):
             raise TraceError(
                 Code.DAMAGED,
@@ -74,16 +81,17 @@ class SourceFile:
 
     def digest(self) -> str:
         if self.sha256 is None:
-            for _ in self.chunks():
-                pass
+            deque(self.chunks(), maxlen=0)
         assert self.sha256 is not None
         return self.sha256
 
     def verify(self) -> None:
         """Raise TraceError if the file cannot be opened, or differs from the digest that came with it."""
-        for _ in self.chunks():
-            if self.sha256 is None:
-                return
+        if self.sha256 is None:
+            with _blaming_source():
+                next(self._store.chunks(self.entry, 1), None)
+        else:
+            deque(self.chunks(), maxlen=0)
 
     def extends(self, record: FileRecord) -> bool:
         """Is this the recorded file, grown since?"""

@@ -231,7 +231,7 @@ class RunFolder:
         claim = replace(base, complete=False, files=announced | files, derive_attempts=attempts)
         if old:
             yield from self._amend(host, claim)
-        elif (yield Write(self._key(host + RECEIPT), [receipts.encode(claim)], "claim")):
+        elif (yield Write(self._key(host + RECEIPT), [receipts.encode(claim, indent=None)], "claim")):
             self._claimed[host] = set(self.files)
         else:
             return None

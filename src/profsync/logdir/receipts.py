@@ -47,12 +47,12 @@ class Receipt:
 
 
 def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3] + "Z"
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def encode(record: Any) -> bytes:
-    """Serialise a receipt, or any other versioned dataclass."""
-    return json.dumps(record, default=vars, indent=1).encode() + b"\n"
+def encode(record: Any, *, indent: int | None = 1) -> bytes:
+    """Serialise a receipt, or any other versioned dataclass. With no `indent`, that is several times as fast."""
+    return json.dumps(record, default=vars, indent=indent).encode() + b"\n"
 
 
 def decode(data: bytes, kind: type[T], path: str) -> T:

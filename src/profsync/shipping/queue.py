@@ -189,12 +189,16 @@ class Queue:
     def take(self, most: int, *, most_deriving: int) -> list[Task]:
         """Hand out the newest work: one conversion, one big host, or up to `most` small ones."""
         ready = self._ready
-        deriving = (task for task in self._taken.values() if task.step == "derive")
-        if self._ready_to_derive and len(list(deriving)) < most_deriving:
+        taken = [task.step for task in self._taken.values()]
+        is_comparing = "compare" in taken
+        if self._ready_to_derive and taken.count("derive") < most_deriving:
             ready, most = self._ready_to_derive, 1
         tasks: list[Task] = []
         size = 0
         for shipment in reversed(ready):
+            # Batches of comparisons wait for nothing, so a second thread would only fight for the interpreter.
+            if most > 1 and shipment.step == "compare" and not tasks and is_comparing:
+                break
             size += sum(entry.size for entry in shipment.host.files.values())
             if tasks and (len(tasks) == most or size > _BATCH_BYTES or shipment.handover or tasks[0].shipment.handover):
                 break

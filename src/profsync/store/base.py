@@ -157,7 +157,7 @@ def put_each(store: Store, writes: Sequence[Write]) -> Answers:
 
 
 def join(*parts: str) -> str:
-    return "/".join(part for part in parts if part)
+    return "/".join(filter(None, parts))
 
 
 def changed_while_read(path: str) -> TraceError:

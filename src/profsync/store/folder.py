@@ -133,7 +133,11 @@ class FolderStore:
         return Listener(self, wake)
 
     def read(self, key: str) -> bytes | None:
-        with self._failing("read", key), suppress(FileNotFoundError), open(self._path(key), "rb", opener=_open) as file:
+        with (
+            self._failing("read", key),
+            suppress(FileNotFoundError),
+            open(self._path(key), "rb", buffering=0, opener=_open) as file,
+        ):
             return file.read()
         return None
 

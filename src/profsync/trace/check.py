@@ -67,6 +67,8 @@ def check_xplane(path: Path, *, count: bool) -> XPlaneSummary:
 
 def _check_plane(file: BinaryIO, plane: Field, count: bool) -> tuple[str, int]:
     """Return its name and its number of events, which without `count` only tells whether there are any."""
+    if count and (small := _check_small_plane(file, plane)):
+        return small
     name, events = "", 0
     for part in framing.fields(file, plane, framing.XPLANE):
         if part.number == framing.NAME:
@@ -81,6 +83,23 @@ def _check_plane(file: BinaryIO, plane: Field, count: bool) -> tuple[str, int]:
     if count:
         _parse(file, plane, schema.messages()["Plane"].DESCRIPTOR)
     return name, events
+
+
+def _check_small_plane(file: BinaryIO, plane: Field) -> tuple[str, int] | None:
+    """Leave it all to protobuf, which is several times as fast. None if the plane is large, or has anything odd."""
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    if plane.end - plane.value > framing.RUN_BYTES:
+        return None
+    try:
+        parsed = schema.messages()["Plane"].FromString(framing.content(file, plane))
+    except DecodeError:
+        return None
+    # Protobuf overlooks unknown fields and padded tags, but the reader may not.
+    if any(map(UnknownFieldSet, (parsed, *parsed.lines))) or parsed.ByteSize() != plane.end - plane.value:
+        return None
+    return parsed.name.decode(errors="replace"), sum(len(line.events) for line in parsed.lines)
 
 
 def _parse(file: BinaryIO, message: Field, type_: Any) -> None:

@@ -82,8 +82,29 @@ def messages() -> dict[str, Any]:
             # An XStatMetadata is an XEventMetadata as far as its id and name go.
             "Entry": {1: "int64 id", 2: "Metadata value"},
             # These are only for the check. The reader decodes events with numpy.
-            "Event": {1: "int64 id", 2: "int64 offset", 3: "int64 duration", 4: "repeated Stat stats"},
-            "Line": {4: "repeated Event events"},
-            "Plane": {4: "repeated Entry names", 5: "repeated Entry keys", 6: "repeated Stat stats"},
+            "Event": {
+                1: "int64 id",
+                2: "int64 offset",
+                3: "int64 duration",
+                4: "repeated Stat stats",
+                5: "int64 count",
+            },
+            "Line": {
+                1: "int64 id",
+                2: "bytes name",
+                3: "int64 start",
+                4: "repeated Event events",
+                9: "int64 duration",
+                10: "int64 display_id",
+                11: "bytes display",
+            },
+            "Plane": {
+                1: "int64 id",
+                2: "bytes name",
+                3: "repeated Line lines",
+                4: "repeated Entry names",
+                5: "repeated Entry keys",
+                6: "repeated Stat stats",
+            },
         },
     )
