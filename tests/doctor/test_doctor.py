@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.support.certificates import certificate
 from tests.support.folders import RUN, files, put, snapshot
 from tests.support.processes import PROFSYNC, free_port, run, run_profsync
 from tests.support.standins import StandInWorker
-from tests.support.traces import trace_json_gz_bytes, xplane_bytes
+from tests.support.traces import Span, trace_json_gz_bytes, xplane_bytes, xspace_of
 
 XPLANE, JSON_GZ = xplane_bytes(), trace_json_gz_bytes()
 
@@ -110,3 +111,12 @@ def test_a_mount_that_cannot_rename_is_unsafe(spool, monkeypatch):
     monkeypatch.setattr(os, "link", unsupported)
     monkeypatch.setattr(os, "replace", unsupported)
     assert ([finding.code for finding in examine_mount(FolderStore(spool))], files(spool)) == (["logdir_unsafe"], [])
+
+
+def test_a_trace_that_only_some_can_read_is_named_by_the_doctor_and_the_report(logs):
+    put(logs, "plugins/profile/continuous/h.xplane.riegeli", bytes.fromhex("83af70d10d884a3f") + bytes(56))
+    put(logs, "plugins/profile/hidden/h.xplane.pb", xspace_of([Span("a", 0, 9, plane="mine")]).SerializeToString())
+    said = run_profsync("doctor", "--logdir", logs, "--plugin-version", "2.20", "--json", status=1).stdout
+    found = {finding["code"]: finding["severity"] for finding in json.loads(said)["findings"]}
+    assert found == {"riegeli_only": "warning", "hidden_planes": "error"}
+    assert "Riegeli" in run_profsync("report", logs / "plugins/profile/continuous", status=1).stderr

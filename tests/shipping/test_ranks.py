@@ -144,6 +144,15 @@ def test_ranks_share_a_clock_in_whatever_order_they_arrive(spool, logs, tmp_path
     assert starts_ms(logs) == starts_ms(tmp_path / "mirror") == {"rank0": 0, "rank1": 500, "rank2": 1000}
 
 
+def test_ranks_that_already_lie_in_a_run_are_lined_up_there(logs):
+    for number in (0, 1):
+        put(logs, f"plugins/profile/job/rank{number}.pt.trace.json.gz", rank(500 * number))
+    assert profsync.sync(logs, logs).error is None
+    assert (runs(logs).keys(), starts_ms(logs)) == ({"job"}, {"rank0": 0, "rank1": 500})
+    before = snapshot(logs)
+    assert (profsync.sync(logs, logs).shipped, snapshot(logs)) == ((), before)
+
+
 def test_import_lines_up_ranks_but_not_other_files_or_other_clocks(spool, logs):
     given = {"rank1": 500, "rank0": 0, "rank2": 3_600_000, "after": 9000}
     import_files([put(spool, f"{name}.json.gz", rank(ms)) for name, ms in given.items()], logs)

@@ -16,7 +16,7 @@ from tests.support import environments, services
 from tests.support.folders import RUN, files, is_shipped, put, receipt, small_disk, snapshot
 from tests.support.processes import PROFSYNC, run, run_profsync
 from tests.support.standins import FaultyProxy, StandInWorker
-from tests.support.traces import trace_json_bytes, trace_json_gz_bytes, xplane_bytes
+from tests.support.traces import XSpace, trace_json_bytes, trace_json_gz_bytes, xplane_bytes
 
 XPLANE = xplane_bytes()
 BIG = xplane_bytes(20_000)
@@ -261,3 +261,15 @@ def test_json_that_breaks_the_rules_is_shipped_only_if_it_can_be_mended(spool, l
     assert [error["code"] for error in status(sidecar)["errors"]] == ["damaged"]
     shipped = {Path(name).name for name in files(logs) if not name.endswith(".profsync.json")}
     assert shipped == {"broken.overview_page.pb", "mended.trace.json", "mended.xplane.pb"}
+
+
+def test_xlas_scopes_neither_kill_the_child_nor_raise_a_warning(start_sidecar, spool, logs):
+    stats = [{"metadata_id": number, "int64_value": number - 1} for number in range(1, 300_001)]
+    scopes = XSpace(planes=[{"name": "/host:__ScopeRangeCallStack__", "stats": stats}])
+    put(spool, f"{RUN}/h.xplane.pb", xplane_bytes() + scopes.SerializeToString())
+    sidecar = start_sidecar(spool, logs, "--chrome-trace", "--child-memory", "256MiB")
+    sidecar.wait_until(lambda: is_shipped(logs, "h", ".trace.json.gz"))
+    assert sidecar.http.get("/v1/runs/run/report").json()["error"] is None
+    assert " warning " not in sidecar.log
+    said = run_profsync("doctor", "--logdir", logs, "--plugin-version", "2.20", "--json").stdout
+    assert json.loads(said)["findings"] == []

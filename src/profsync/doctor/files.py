@@ -10,7 +10,7 @@ from pathlib import Path
 from profsync.doctor.viewer import Version
 from profsync.errors import Code, LogdirError, TraceError
 from profsync.logdir import layout
-from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, TRACES, XPLANE, Run, join
+from profsync.logdir.layout import CHROME, JSON_TRACES, PROFILE, RIEGELI, TRACES, XPLANE, Run, join
 from profsync.names import command_line
 from profsync.results import Diagnosis
 from profsync.shipping.deliver import check
@@ -88,10 +88,17 @@ class Files:
             reads_it = CHROME in files and self._plugin is not None and self._plugin < _FIRST_TO_IGNORE_JSON
             message = f"{who} has its trace only as JSON, which today's TensorBoard ignores"
             yield Diagnosis("gzip_only", message, self._mend, "warning" if reads_it else "error")
+        elif XPLANE not in anywhere and RIEGELI in files:
+            message = (
+                f"{who} has its trace only in Riegeli format, which `profsync report` and older viewers cannot read"
+            )
+            fix = "open it in a recent TensorBoard; for a report, take an ordinary capture: profsync capture"
+            yield Diagnosis("riegeli_only", message, fix, "warning")
 
     def _xplane(self, entry: Entry) -> Iterator[Diagnosis]:
         path = self._path(entry.key)
         again = f"{self._remove(path)} && {self._ship}"
+        mend = command_line("import", path, "--logdir", self._store.location)
         if entry.size == 0:
             yield Diagnosis("empty_xplane", f"{path} is empty, so its trace viewer is blank", again)
         if entry.size == 0 or self._store.remote:  # Checking a bucket's files would download them all.
@@ -101,6 +108,8 @@ class Files:
         except TraceError as error:
             if error.code is Code.NO_EVENTS:
                 yield Diagnosis("empty_xplane", error.message, f"{self._remove(path)}, and {error.fix}")
+            elif error.code is Code.HIDDEN_PLANES:
+                yield Diagnosis("hidden_planes", error.message, mend)
             else:
                 code = "truncated_xplane" if error.code is Code.TRUNCATED else "damaged_xplane"
                 yield Diagnosis(code, f"{error.message}. One such file takes every tool from its run", again)
@@ -111,8 +120,7 @@ class Files:
         else:
             if summary and not summary.fit_for_viewers:
                 message = f"{path} has no host plane, or planes whose names make viewers hide their events"
-                fix = command_line("import", path, "--logdir", self._store.location)
-                yield Diagnosis("hidden_planes", message, fix, "warning" if "/host:CPU" in summary.planes else "error")
+                yield Diagnosis("hidden_planes", message, mend, "warning" if "/host:CPU" in summary.planes else "error")
 
     def _caches(self, folder: str) -> Iterator[Diagnosis]:
         files = self._store.list(folder).files

@@ -18,8 +18,8 @@ CHROME = ".trace.json.gz"
 RECEIPT = ".profsync.json"
 PYTORCH = (".pt.trace.json.gz", ".pt.trace.json")
 JSON_TRACES = (*PYTORCH, CHROME, ".trace.json")  # Each before any that it ends with.
-TRACES = (XPLANE, *JSON_TRACES, ".xplane.riegeli")
-_READABLE = (XPLANE, *JSON_TRACES)  # The best first.
+RIEGELI = ".xplane.riegeli"  # Only a recent viewer reads it.
+TRACES = (XPLANE, *JSON_TRACES, RIEGELI)  # The best to analyse first.
 _KNOWN = (
     *TRACES,
     RECEIPT,
@@ -120,10 +120,10 @@ def _guess_host(name: str, known_hosts: Collection[str]) -> str:
 
 
 def host_and_rank(name: str) -> tuple[str, int] | None:
-    """The host of a file that can be analysed, and how good a source it is, 0 being the best."""
+    """The host of a trace, and how good a source it is, 0 being the best."""
     if original := _ORIGINAL.fullmatch(name):
-        return original[1], len(_READABLE)
-    for rank, ending in enumerate(_READABLE):
+        return original[1], len(TRACES)
+    for rank, ending in enumerate(TRACES):
         if name.endswith(ending) and name != ending:
             return name.removesuffix(ending), rank
     return None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from profsync import limits
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
 from profsync.logdir.hostfiles import HostFiles
-from profsync.logdir.layout import join
+from profsync.logdir.layout import XPLANE, join
 from profsync.logdir.publish import Writing
 from profsync.shipping.deliver import CONTENT_CODES, PARSED_BYTES, Delivery
 from profsync.shipping.derive import Formats
@@ -104,7 +104,8 @@ class Steps:
         if shipment.delivery is None:
             intent = self._source.intent_for(host)
             formats = replace(self._formats, chrome_trace=True) if intent and intent.chrome_trace else self._formats
-            formats = replace(formats, common_clock=True) if is_part(host) else formats
+            if XPLANE not in host.files and is_part(host):  # A mirror keeps the axis that it is given.
+                formats = replace(formats, common_clock=True)
             shipment.delivery = Delivery(self._logdir, host.run, files, formats)
         with closing(shipment.delivery) as delivery:
             if not delivery.recognise(files) and task.step == "compare":

@@ -71,7 +71,7 @@ def part_of(host: str) -> Part | None:
 
 
 def is_part(host: FoundHost) -> bool:
-    return host.is_loose and not host.files.keys().isdisjoint(JSON_TRACES) and part_of(host.host) is not None
+    return not host.files.keys().isdisjoint(JSON_TRACES) and part_of(host.host) is not None
 
 
 class Gatherer:
@@ -84,7 +84,7 @@ class Gatherer:
         self._chosen: dict[str, dict[str, Run]] = {}  # By folder and host. The logdir may not have them yet.
 
     def gathered(self, host: FoundHost) -> FoundHost:
-        if not is_part(host):
+        if not (host.is_loose and is_part(host)):
             return host
         with self._lock:
             if host.host not in self._chosen.get(host.folder, ()):
