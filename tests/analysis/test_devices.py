@@ -262,3 +262,44 @@ def test_a_kernels_name_is_cut_to_the_part_that_tells(name, short):
 )
 def test_collectives_are_told_from_kernels_that_compute(name, purpose):
     assert device_purpose(Name(name)) is purpose
+
+
+def test_a_compiled_kernel_that_is_named_after_a_collective_computes():
+    assert device_purpose(Name("triton_poi_fused_add_all_reduce_3")) is Purpose.OTHER
+
+
+def test_launches_that_were_still_queued_at_the_end_are_not_missing(tmp_path):
+    loop = repeat(lambda loop: kernels(loop, 10, 1000))
+    loop.events = [each for each in loop.events if each["cat"] != "kernel" or each["ts"] % 10**6 < 30_000]
+    assert "missing_kernels" not in codes(host_of(tmp_path, loop))
+
+
+def test_a_drivers_launch_inside_the_runtimes_is_the_same_launch(tmp_path):
+    loop = repeat(lambda loop: kernels(loop, 10, 5))
+    calls = [each for each in loop.events if each["cat"] == "cuda_runtime"]
+    loop.events += [each | {"cat": "cuda_driver", "name": "cuLaunchKernel", "dur": 4} for each in calls]
+    assert "missing_kernels" not in codes(host_of(tmp_path, loop))
+
+
+def test_a_file_of_2021_gives_the_same_answers(tmp_path):
+    loop = repeat(lambda loop: (loop.spend(8000, LOADER), loop.launch("gemm", 1000), loop.item()))
+    today = host_of(tmp_path, loop)
+    for event in loop.events:
+        category = event["cat"]
+        event["cat"] = {"kernel": "Kernel", "cuda_runtime": "Runtime"}.get(category, "Operator")
+        event["tid"] = {"kernel": "stream 7", "cuda_runtime": "3220616960"}.get(category, str(event["tid"]))
+        if event["cat"] != "Operator":
+            event["args"]["external id"] = event["args"].pop("External id", 0)
+    old = host_of(tmp_path, loop)
+    assert (old.devices, old.steps.p50_ms, said(old)) == (today.devices, today.steps.p50_ms, said(today))
+    assert {op.name: op.device_ms for op in old.ops}["aten::mm"] == 6
+
+
+def test_a_hosts_own_collectives_do_not_hide_the_devices(tmp_path):
+    def body(loop):
+        loop.spend(10, "gloo:broadcast")
+        loop.launch("gemm", 4000)
+        loop.all_reduce(4000)
+        loop.item()
+
+    assert [each.code for each in host_of(tmp_path, repeat(body)).diagnoses] == ["communication"]

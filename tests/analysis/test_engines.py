@@ -120,3 +120,13 @@ def test_onnx_runtimes_runs_are_requests_and_its_nodes_are_ops(tmp_path):
     (host,) = report(path).hosts
     assert (host.requests.count, host.requests.p50_ms, host.unattributed_ms) == (10, 0.8, 0)
     assert [(op.name, op.type, op.self_ms) for op in host.ops] == [("dense", "MatMul", 6), ("act", "Tanh", 1)]
+
+
+def test_the_layers_of_one_pass_are_not_steps(tmp_path):
+    loop = Loop()
+    for number in range(8):
+        with loop.span("module.py(1): _call_impl", "python_function"), loop.module(f"Layer_{number}"):
+            loop.launch("gemm", 10)
+            with loop.span("aten::add", "cpu_op"):
+                loop.spend(1000)
+    assert report(loop.write(tmp_path)).hosts[0].unit is None

@@ -68,7 +68,7 @@ def test_a_small_lead_is_unsure_and_does_not_hide_a_larger_cause(tmp_path):
 
 
 def test_a_rank_whose_kernels_were_dropped_is_not_taken_for_a_straggler(tmp_path):
-    loops = ranks(exchange=10)
+    loops = ranks(exchange=10, steps=8)
     loops[0].events = [each for each in loops[0].events if each["tid"] != 20 or each["ts"] % 10**6 < 15_000]
     assert not run_of(tmp_path, loops).outliers
 

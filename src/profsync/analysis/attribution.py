@@ -143,7 +143,9 @@ def _link_by_external_id(events: Events, up: Column) -> None:
     group = events.table["group"]
     loose = np.flatnonzero(events.having(Role.KERNEL, Role.RUNTIME) & (up < 0) & (group >= 0))
     ops = np.flatnonzero(events.having(Role.OP, Role.SPAN, Role.STEP) & (group >= 0))
-    up[loose] = at(ops, latest_match(group[loose], events.start[loose], group[ops], events.start[ops]))
+    op = at(ops, latest_match(group[loose], events.start[loose], group[ops], events.start[ops]))
+    # Some releases give a launch an id of its own, which an earlier op can have too.
+    up[loose] = np.where((events.role[loose] == Role.KERNEL) | (events.start[loose] <= at(events.end, op)), op, -1)
 
 
 def _adopting_batches(events: Events, rows: Column, keys: Column) -> Column:

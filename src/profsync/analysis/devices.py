@@ -95,16 +95,26 @@ class Devices:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.usage: dict[str, Usage] = {}
-        self.launches = self.unanswered = 0  # Launches, and those of them that have no kernel.
+        self.launches = self._answered = 0
+        self._trailing, self._last_launch = 0, _NEVER  # How many came after the last that has a kernel, and when.
         names = sorted({name for name in source.devices if name}, key=lambda name: (len(name), name))
         self._names = names
         self.number = np.array([names.index(name) if name else -1 for name in source.devices], np.int32)  # By track.
         self._seen_until = _NEVER
 
     @property
+    def unanswered(self) -> int:
+        """How many launches have no kernel, apart from those still queued behind a busy device as the window ended."""
+        queued = any(usage.reach[3] >= self._last_launch for usage in self.usage.values())
+        return self.launches - self._answered - self._trailing * queued
+
+    @property
     def incomplete(self) -> bool:
-        """Whether many launches have no kernel. A few at the window's end never have."""
         return bool(self.usage) and self.unanswered >= max(_FEWEST_MISSING, _MISSING * self.launches)
+
+    @property
+    def communicate(self) -> bool:
+        return any(usage.collectives for usage in self.usage.values())
 
     @property
     def main(self) -> Usage | None:
@@ -127,12 +137,16 @@ class Devices:
     def _count_launches(self, attribution: Attribution, kernels: Column) -> None:
         events, up = attribution.events, attribution.up
         is_launch = events.for_purpose(Purpose.LAUNCH) & (events.table["produces"] != 0)
-        launches = int((is_launch & (events.start > self._seen_until)).sum())
-        answered = np.unique(up[kernels][at(is_launch, up[kernels], False)])
+        is_launch &= ~at(is_launch, events.parent, False)  # The runtime's call can hold the driver's.
+        launched = events.start[is_launch & (events.start > self._seen_until)]
+        answered = np.setdiff1d(nearest(up, is_launch)[kernels], -1)
         # After the first slice, a kernel can have lost its launch to an earlier one.
         strays = int((up[kernels] < 0).sum()) if self._seen_until > _NEVER else 0
-        self.launches += launches
-        self.unanswered += launches - len(answered) - strays
+        self.launches += len(launched)
+        self._answered += len(answered) + strays
+        later = int((launched > events.start[answered].max(initial=_NEVER)).sum())
+        self._trailing = later + (0 if len(answered) else self._trailing)
+        self._last_launch = int(launched.max(initial=self._last_launch))
 
     def report(self, window: int) -> tuple[Device, ...]:
         labels = self._source.labels
@@ -184,14 +198,15 @@ class _Gaps:
 
     def __init__(self, attribution: Attribution, kernels: Column, usage: Usage) -> None:
         self.events = events = attribution.events
-        self.usage = usage
+        self.usage, self.up = usage, attribution.up
         self.busy = Cover.of(events.start[kernels], events.end[kernels])
         reach = np.maximum.accumulate(np.append(max(usage.reach[3], usage.first), events.end[kernels]))[:-1]
         after = np.flatnonzero(events.start[kernels] > reach)
         self.start, self.end = reach[after], events.start[kernels[after]]
         launch = attribution.up[kernels[after]]
         self.launch = np.where(at(events.role, launch, 0) == Role.RUN, -1, launch)  # A TPU's ops have none.
-        self.thread = at(events.track, self.launch)
+        # In PyTorch's older files, a launch is on another thread than its op.
+        self.caller = np.where(at(attribution.up, self.launch) >= 0, at(attribution.up, self.launch), self.launch)
         launched = at(events.end, self.launch) + _LAUNCH_LATENCY_NS
         late = (self.launch >= 0) & (launched - _LAUNCH_LATENCY_NS > self.start)
         self.left = np.where(
@@ -207,7 +222,8 @@ class _Gaps:
 
     def explain(self) -> None:
         idle, events = self.usage.idle, self.events
-        threads = mask_of(self.thread[self.thread >= 0], len(events.source.devices))
+        rows = np.concatenate((self.launch, self.caller))
+        threads = mask_of(events.track[rows[rows >= 0]], len(events.source.devices))
         if self.loops:
             idle.input += self._for_input(threads)
         syncs = np.flatnonzero(events.for_purpose(Purpose.SYNC) & threads[events.track])
@@ -262,7 +278,7 @@ class _Gaps:
         after = np.bincount(last + 1, self.left, len(syncs) + 1)[1:]
         cost = np.minimum(after, waited)
         aten = _is_aten(events)
-        caller = nearest(events.parent, (events.having(Role.OP) | aten) & ~at(aten, events.parent, False))[syncs]
+        caller = nearest(self.up, (events.having(Role.OP) | aten) & ~at(aten, events.parent, False))[syncs]
         label = events.label[np.where(caller >= 0, caller, syncs)]
         usage.syncs.update(label[cost > 0].tolist())
         usage.sync_cost.update(_by_label(label, cost))
@@ -274,7 +290,7 @@ class _Gaps:
         events = self.events
         lanes = events.source.lanes[events.track]
         for gap in gaps[np.argsort(-self.left[gaps])[:_GAPS_NAMED]].tolist():
-            start, end, lane = self.start[gap], self.end[gap], lanes[self.launch[gap]]
+            start, end, lane = self.start[gap], self.end[gap], lanes[self.caller[gap]]
             first, last = np.searchsorted(lanes, lane), np.searchsorted(lanes, lane, "right")
             row = first + np.searchsorted(events.start[first:last], (start + end) // 2, "right") - 1
             while row >= first and (

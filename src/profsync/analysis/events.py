@@ -17,7 +17,7 @@ from profsync.analysis.columns import NS_PER_MS, at, distinct, enclosing, firsts
 from profsync.analysis.frameworks import Role
 from profsync.analysis.frameworks.kernels import Purpose, device_purpose, host_purpose
 from profsync.trace.builder import Scratch
-from profsync.trace.model import PS_PER_NS, Activity, ArgType, Batch, Column, Kind, Trace, is_any
+from profsync.trace.model import PS_PER_NS, Activity, ArgType, Batch, Column, Kind, Name, Trace, is_any
 
 SLICE_ROWS = 250_000
 TICK_NS = int(NS_PER_MS)
@@ -99,6 +99,7 @@ class Source:
         self.has_modules = bool(np.any(self._host_role == Role.MODULE))
         if np.any(self._host_role == Role.STEP):
             self._host_role[self._host_role == Role.FRAME] = Role.IGNORED
+        named = len(self.labels)
         for batch in trace.batches():
             self._add(batch)
         self.ticks = distinct(np.concatenate(self._ticks))  # Those in which any thread began or ended anything.
@@ -107,6 +108,8 @@ class Source:
         self.host_purpose = np.array([host_purpose(label) for label in self.labels], np.uint8)
         self.device_purpose = np.zeros(len(self.labels), np.uint8)
         self.paths: dict[int, str] = {}  # Where in the model an XLA op comes from.
+        for label in range(named, len(self.labels)):  # Those that were made from an event's args.
+            self.device_purpose[label] = device_purpose(Name(frameworks.split_op(self.labels[label])[1]))
         for index in np.flatnonzero(self._seen_on_device).tolist():
             name, label = trace.names[index], int(self._label_of[index])
             self.device_purpose[label] = device_purpose(name)

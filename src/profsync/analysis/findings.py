@@ -108,7 +108,8 @@ def _missing(facts: Facts) -> Iterator[Finding]:
             "capture fewer steps, since the profiler drops kernels when its buffers are full. Launches that are only "
             "recorded into a graph have none either",
         )
-    if (usage := devices.main) and usage.idle.unseen > _UNSEEN * usage.extent:
+    alone = len(devices.usage) <= len(trace.processes)  # Or it may have waited for its other device.
+    if alone and (usage := devices.main) and usage.idle.unseen > _UNSEEN * usage.extent:
         yield Finding(
             "untraced_device_work",
             f"the host waited {wording.time(ms(usage.idle.unseen))} for a device while {usage.name} shows nothing, so "

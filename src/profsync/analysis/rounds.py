@@ -215,7 +215,11 @@ def _repeated_spans(events: Events, title: str | None) -> Rounds:
 def _repeated_frames(events: Events, title: str | None) -> Rounds:
     """Return the calls of the outermost Python function that repeats and holds nearly all the ops."""
     frames, ops = events.rows(Role.FRAME, Role.MODULE), events.rows(Role.OP)
-    if not len(frames) or not len(ops):
+    # Inside a model, what repeats is its layers.
+    frames = frames[at(nearest(events.parent, events.having(Role.MODULE)), events.parent[frames]) < 0]
+    models = frames[events.role[frames] == Role.MODULE]
+    one_pass = not title and len(models) and len(np.unique(events.label[models])) == len(models)
+    if not len(frames) or not len(ops) or one_pass:
         return Rounds(None, frames[:0], frames[:0])
     ops = ops[at(nearest(events.parent, events.having(Role.OP)), events.parent[ops]) < 0]
     time = np.bincount(events.label[frames], events.duration(frames))

@@ -65,11 +65,11 @@ def ranks_of(host: str, facts: Facts) -> Iterator[Rank]:
     """Yield each process of a trace that has steps with collectives in them."""
     if facts.unit != "step" or facts.totals.devices.incomplete:
         return
+    on_device = facts.totals.devices.communicate
+    if not on_device and not len(facts.stalls[Purpose.COLLECTIVE]):
+        return
     waited, trace = in_collectives(facts), facts.source.trace
     process = facts.source.process[facts.rounds["track"]]
-    on_device = not len(facts.stalls[Purpose.COLLECTIVE])
-    if on_device and not any(usage.collectives for usage in facts.totals.devices.usage.values()):
-        return
     for number in (numbers := np.unique(process).tolist()):
         own, rank = np.flatnonzero(process == number)[:_MOST_STEPS], trace.processes[number].rank
         if rank is None and len(numbers) == 1 and (match := _RANK.search(host)):

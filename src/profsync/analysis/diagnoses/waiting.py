@@ -36,7 +36,7 @@ class _Waited:
 
 def in_collectives(facts: Facts) -> Column:
     """Return for how long each round communicated while it computed nothing."""
-    if len(facts.on_device) and not len(facts.stalls[Purpose.COLLECTIVE]):
+    if len(facts.on_device) and facts.totals.devices.communicate:
         return facts.on_device["communication"]
     return steps.stalled(facts.rounds, facts.stalls[Purpose.COLLECTIVE], unless=facts.busy)
 
@@ -68,11 +68,11 @@ def input_pipeline(case: Case) -> Iterator[Trouble]:
 def communication(case: Case) -> Iterator[Trouble]:
     facts, usage = case.facts, case.facts.totals.devices.main
     stalls = facts.stalls[Purpose.COLLECTIVE]
-    if len(stalls):
-        name, waited = _commonest(facts, stalls), _waited(case, in_collectives(facts), 0, on_device=False)
-    elif usage and usage.collectives:
+    if usage and usage.collectives:
         name = facts.source.labels[usage.collectives.most_common(1)[0][0]]
         waited = _waited(case, in_collectives(facts), usage.communication, on_device=True)
+    elif len(stalls) and not facts.totals.devices.communicate:
+        name, waited = _commonest(facts, stalls), _waited(case, in_collectives(facts), 0, on_device=False)
     else:
         return
     if not waited:

@@ -23,14 +23,15 @@ class Purpose(IntEnum):
 
 _COLLECTIVE_KERNEL = re.compile(
     r"(nccl|rccl|msccl|hccl|oneccl|nvshmem)\w*kernel|cross_device_reduce|deep_ep::|quickreduce"
-    r"|(?<![a-z])all[_-]?(reduce|gather)|reduce[_-]?scatter|all[_-]?(to|2)[_-]?all|collective-(permute|broadcast)",
+    r"|(?<![a-z])all[_-]?(reduce|gather)|reduce[_-]?scatter|all[_-]?(to|2)[_-]?all|collective-(permute|broadcast)"
+    r"|async-collective",
     re.IGNORECASE,
 )
 _COPY = re.compile(r"Mem(cpy|set)|MEM(CPY|SET)|(copy-(start|done)|infeed|outfeed)(\.\d+)?$")
 _XLA_PEER = re.compile(r"(send|recv)(-done)?(\.\d+)?$")
 _XLA_CONTAINER = re.compile(r"(while|conditional|call)(\.\d+)?$")
 _LAUNCH = re.compile(r"(cuda|cu|hip)\w*(Launch(Cooperative)?Kernel|GraphLaunch)")
-_SYNC = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy|Free(_v\d+)?$)")
+_SYNC = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy)")
 # On a GPU, `nccl:all_reduce` is only the launch of a kernel, but these backends do the work inside their span.
 _HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):[a-z_]+$")
 _INPUT = re.compile(
@@ -52,6 +53,8 @@ def device_purpose(name: Name) -> Purpose:
         return Purpose.COPY
     if _XLA_CONTAINER.match(name.shown):
         return Purpose.CONTAINER
+    if name.shown.startswith("triton_"):  # torch.compile names a kernel after the ops around it too.
+        return Purpose.OTHER
     # A kernel's parameters, and an XLA op's operands, can name a collective that it is no part of.
     own = f"{name.shown.replace('(anonymous namespace)', '').partition('(')[0]} {name.stats.get('hlo_category', '')!s}"
     return Purpose.COLLECTIVE if _COLLECTIVE_KERNEL.search(own) or _XLA_PEER.match(name.shown) else Purpose.OTHER
