@@ -154,7 +154,9 @@ def host_verdict(host: HostReport) -> str:
     else:
         wasteful = bool(host.devices) and main_device(host).compute_ms < (1 - _WASTED) * main_device(host).extent_ms
         lead = (
-            "no cause of slowness stands out" if host.tail or failures or wasteful else "nothing is wrong in the trace"
+            "no cause of slowness stands out"
+            if host.tail or failures or wasteful or _lacks_kernels(host)
+            else "nothing is wrong in the trace"
         )
         sentences = [sentence(f"{lead} among {groups}" if groups else f"{lead}: {_usual(host)}"), *failures]
         if groups and (layer := _largest_layer(host)):
@@ -234,11 +236,15 @@ def device_line(device: Device) -> str:
     return f"{', '.join(shown)}, of {time(device.extent_ms)}"
 
 
+def _lacks_kernels(host: HostReport) -> bool:
+    return any(finding.code in ("missing_kernels", "untraced_device_work") for finding in host.findings)
+
+
 def _device_sentence(host: HostReport) -> list[str]:
     if not host.devices:
         return []
     device, why = main_device(host), ""
-    if any(finding.code in ("missing_kernels", "untraced_device_work") for finding in host.findings):
+    if _lacks_kernels(host):
         why = ", but some of its work is missing from the trace"
     elif device.host_idle_ms > max(device.idle_ms / 2, _WASTED / 2 * device.extent_ms):
         why = "; it idles waiting for the host"
