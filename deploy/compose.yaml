@@ -8,6 +8,7 @@ name: profsync
 services:
   serving:
     image: docker.io/tensorflow/serving:2.19.0
+    command: [--grpc_max_threads=64] # It rejects calls past these, and a capture takes one.
     user: "65532:65532" # The sidecar's, so that it can empty the folders that the server makes in the spool.
     depends_on: [profsync] # Whose image gives the new spool its owner.
     ports: ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]

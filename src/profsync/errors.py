@@ -39,6 +39,8 @@ class Code(str, Enum):
     LEFT_ON_WORKER = "left_on_worker"
     NO_SLOW_REQUEST = "no_slow_request"
     DISCOVERY_FAILED = "discovery_failed"
+    KUBECTL_FAILED = "kubectl_failed"
+    NO_SHELL = "no_shell"
 
     LOGDIR_UNAVAILABLE = "logdir_unavailable"
     LOGDIR_UNSAFE = "logdir_unsafe"

@@ -32,7 +32,7 @@ class HostResult:
     """One worker's part in a capture. `trace_url` is set by a sidecar that knows its TensorBoard."""
 
     host: str
-    via: Literal["reply", "spool", "sidecar"] | None = None
+    via: Literal["reply", "spool", "sidecar", "kubectl"] | None = None
     logdir: str | None = None
     events: int | None = None
     files: tuple[str, ...] = ()

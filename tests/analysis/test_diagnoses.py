@@ -1,11 +1,13 @@
 """Each rule on a trace whose truth is known, and on its look-alike. test_accuracy.py runs them on real workers."""
 
+import json
 import random
 
 import pytest
 from pytest import approx
 
 from profsync.analysis.report import report
+from profsync.workers.server import Server, Throttling
 from tests.analysis.scenes import MODEL, batch, batched_request, host_of, request, span, write
 
 LAYERS = {f"net/layer_{index}/{op}": 0.4 for index in range(4) for op in ("expand", "project")}
@@ -151,3 +153,50 @@ def test_top_makes_the_lists_longer(tmp_path):
     path = write(tmp_path, served(lambda _: {f"op_{index}": 0.02 for index in range(120)}, count=12))
     usual, longer = (report(path, top=top).hosts[0] for top in (0, 110))
     assert (len(usual.ops), len(usual.slowest), len(longer.ops), len(longer.slowest)) == (100, 5, 110, 12)
+
+
+def host_in(folder, spans, **server):
+    """The report of a capture that saw its server."""
+    trace = write(folder, spans)
+    receipt = {"version": 1, "origin": "", "time": "", "capture": Server(**server).for_receipt()}
+    trace.with_name(f"{trace.name.partition('.')[0]}.profsync.json").write_text(json.dumps(receipt))
+    (host,) = report(trace).hosts
+    return host
+
+
+@pytest.mark.parametrize(
+    ("periods", "subject", "advice"),
+    [
+        (3, "cpu_limit", "limit (now 1.5), or set --tensorflow_intra_op_parallelism (now 64, one for each CPU) and "),
+        (0, None, "look for swapping, a stopped process"),
+    ],
+)
+def test_the_containers_count_proves_throttling_or_rules_it_out(tmp_path, periods, subject, advice):
+    spans = stopped(served(count=600, every=2), [200.3, 501.1, 903.7], 85)
+    host = host_in(tmp_path, spans, cpus=64, cpu_limit=1.5, throttling=Throttling(1.2, 12, periods, 90.0 * periods))
+    (found,) = host.diagnoses
+    assert (found.subject, advice in found.advice, f"in {periods} of 12 periods" in found.evidence) == (
+        subject,
+        True,
+        True,
+    )
+    assert ("was throttled" in host.verdict, "throttled" in [each.code for each in host.findings]) == (
+        bool(periods),
+    ) * 2
+
+
+def test_pauses_too_short_to_tell_from_a_busy_machine_are_firm_once_they_are_counted(tmp_path):
+    spans = stopped(served(count=600, every=2), [200.3, 541.1, 873.7], 30)
+    assert ("paused", "high") not in told(host_in(tmp_path, spans))
+    assert told(host_in(tmp_path, spans, cpu_limit=1, throttling=Throttling(1.2, 12, 3, 95))) == [("paused", "high")]
+
+
+def test_throttling_alone_is_a_finding_and_no_diagnosis(tmp_path):
+    host = host_in(tmp_path, served(), cpu_limit=1, throttling=Throttling(3, 30, 9, 20))
+    assert (host.diagnoses, "throttled" in [each.code for each in host.findings]) == ((), True)
+
+
+def test_advice_names_the_value_in_force(tmp_path):
+    spans = batched(wait=50, rows=1, padded=lambda index: 1)
+    (found,) = host_in(tmp_path, spans, batching={"batch_timeout_micros": (50_000,)}).diagnoses
+    assert found.advice.startswith("set batch_timeout_micros (now 50000) to ")

@@ -27,11 +27,23 @@ def test_each_field_is_an_option_and_an_argument_and_only_those_that_are_sent_ar
         {"duration": timedelta(seconds=1.5), "labels": {"n": 1}, "attempts": 1, "chrome_trace": True, "timeout": "2m"},
         {"until_slower_than": "1us", "give_up_after": "1d", "trace_share": "0.1%", "host_tracer_level": 3},
         {"until_slower_than": "30s", "device_tracer_level": 0, "python_tracer_level": 1},
+        {"max_growth": "1.5GiB", "despite_rejections": True},
     ],
 )
 def test_a_request_means_the_same_to_a_sidecar(given):
     def meaning(it):
-        return it.run, it.run_labels, it.window, it.hunt, it.levels, it.attempts, it.chrome_trace, it.collect_timeout
+        spared = it.growth_limit, it.despite_rejections
+        return (
+            spared,
+            it.run,
+            it.run_labels,
+            it.window,
+            it.hunt,
+            it.levels,
+            it.attempts,
+            it.chrome_trace,
+            it.collect_timeout,
+        )
 
     request = CaptureRequest("serving", **given)
     received = CaptureRequest.from_body(dict(body_model(60).model_validate(request.body())), 60)
@@ -40,6 +52,10 @@ def test_a_request_means_the_same_to_a_sidecar(given):
 
 def test_an_empty_body_fits_a_sidecar_that_allows_less_than_the_default():
     assert CaptureRequest.from_body(dict(body_model(0.5).model_validate({})), 0.5).window == 0.5
+
+
+def test_a_sidecar_of_version_0_1_is_sent_no_key_that_it_would_refuse():
+    assert {"max_growth_bytes", "despite_rejections"}.isdisjoint(CaptureRequest("serving").body())
 
 
 @pytest.mark.parametrize(("threshold", "window"), [(0.01, 1), (0.2, 2), (3, 10), (20, 40)])

@@ -2,10 +2,18 @@ import signal
 
 import pytest
 
+import profsync
+from profsync.capturing.control import Control
+from profsync.capturing.fleet import Fleet
+from profsync.capturing.request import CaptureRequest
+from profsync.threads import in_background
+from profsync.workers.address import parse_address
+from profsync.workers.discovery import Pod, Target
+from profsync.workers.server import Server
 from tests.support.certificates import certificate
 from tests.support.folders import files, receipt
-from tests.support.processes import PROFSYNC, free_port, run_profsync
-from tests.support.standins import FaultyProxy, StandInWorker
+from tests.support.processes import PROFSYNC, free_port, run_profsync, wait_until
+from tests.support.standins import Balancer, FaultyProxy, StandInWorker
 from tests.support.traces import xplane_bytes
 
 # The sidecar is looked for on its usual port, so this pod has a loopback address of its own.
@@ -84,3 +92,28 @@ def test_the_command_keeps_one_connection_and_ctrl_c_keeps_the_trace(
         command.send(signal.SIGINT)
         assert (command.wait(30), proxy.connections) == (0, 1)
     assert "ended early" in command.log
+
+
+@pytest.mark.parametrize("balances", ["request", "connection"])
+def test_polling_stopping_and_downloading_survive_a_proxy_that_balances(tmp_path, logs, start_sidecar, balances):
+    with StandInWorker() as worker:
+        pods = [
+            start_sidecar(tmp_path / pod, tmp_path / f"logs-{pod}", "--pod", pod, host=worker.address) for pod in "ab"
+        ]
+        with Balancer([pod.url for pod in pods], balances) as proxy:
+            control = Control()
+            request = CaptureRequest(sidecar=proxy.url, duration="60s", logdir=logs)
+            result = in_background("test", Fleet(request, control).capture)
+            wait_until(lambda: 421 in proxy.statuses)
+            control.stop()
+            (host,) = result.result(40).hosts
+    assert (host.error, host.events, len(files(logs)), 502 in proxy.statuses) == (None, 5, 2, True)
+
+
+def test_a_declared_sidecar_that_does_not_answer_is_a_warning(stand_in, spool, logs, monkeypatch):
+    pod = Pod("serving-0", "serving", stand_in.port, Server(), ())
+    found = [Target(parse_address(stand_in.address), pod, sidecar_port=free_port())]
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("profsync.workers.discovery.ready_pods", lambda *args: found)
+    (host,) = profsync.capture(selector="app=serving", duration=10, spool=spool, logdir=logs).hosts
+    assert (host.via, "declares a sidecar" in host.warnings[0]) == ("reply", True)

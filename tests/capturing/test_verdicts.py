@@ -31,7 +31,7 @@ def stalls(is_unwanted):
 class Script:
     """A worker, its session and the analysis in one. Window N has N events, and the Nth answer."""
 
-    name = "scripted"
+    name, server = "scripted", None
 
     def __init__(self, spool, *answers, then=None):
         self.spool, self.answers, self.then = spool, answers, then
@@ -59,8 +59,8 @@ class Script:
         self.window.destination.save(".xplane.pb", xplane_bytes(self.windows))
         return {"h": Collected(self.window.destination.files(), "reply")}
 
-    def examine(self, trace, threshold_ms, is_unwanted):
-        answer = self.answers[len(spans_in_xplane(trace.read_bytes())) - 1]
+    def examine(self, recording, threshold_ms, is_unwanted):
+        answer = self.answers[len(spans_in_xplane(recording.trace.read_bytes())) - 1]
         if isinstance(answer, Exception):
             raise answer
         return answer(is_unwanted) if callable(answer) else answer

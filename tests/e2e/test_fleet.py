@@ -1,12 +1,14 @@
 """Many workers, one run."""
 
 import contextlib
+import os
 import socket
 
 import pytest
 
 import profsync
 from profsync.workers import discovery
+from tests.support.environments import program
 from tests.support.folders import files
 from tests.support.processes import free_port, run_profsync
 from tests.support.standins import Reply, StandInWorker, never_answer
@@ -42,7 +44,9 @@ def test_three_generations_found_by_label_give_one_run_whose_report_names_the_sl
     flags = ["--worker-spool", private.worker_path, "--pod", "serving-slow"]
     start_sidecar(private.path, logs, *flags, host=slow.address, listen="127.0.86.2:8510")
 
-    env = {"KUBECONFIG": str(namespace.kubeconfig_of("profsync-capture"))}
+    # This Role may forward no port, so the pods are reached at their addresses.
+    env = {"KUBECONFIG": str(namespace.kubeconfig_of("profsync-capture")), "KUBECACHEDIR": str(spool.parent / "cache")}
+    env["PATH"] = f"{program('kubectl').parent}{os.pathsep}{os.environ['PATH']}"
     result = capture(
         [], spool, logs, "--selector", "app=serving", "--duration", "2s", "--name", "fleet", "--json", env=env
     ).json
@@ -70,7 +74,7 @@ def test_pods_are_listed_across_pages(cluster, monkeypatch):
         namespace.record_pod(f"pod-{number}", f"127.0.86.{number + 1}", {"app": "serving"})
     monkeypatch.setenv("KUBECONFIG", str(cluster.admin_kubeconfig))
     found = discovery.ready_pods("app=serving", namespace.name, 9000, page_size=1)
-    assert [(w.pod, str(w.address)) for w in found] == [(f"pod-{n}", f"127.0.86.{n + 1}:9000") for n in range(3)]
+    assert [(w.pod.name, str(w.address)) for w in found] == [(f"pod-{n}", f"127.0.86.{n + 1}:9000") for n in range(3)]
 
 
 def test_a_failed_or_hung_worker_is_named_and_the_others_are_kept(stand_ins, spool, logs):

@@ -76,7 +76,7 @@ def test_a_file_that_changed_since_it_was_listed_is_not_read_as_whole(store):
 
 def test_a_budget_is_shared_by_all_claimants_and_renewed_each_hour(store):
     with ThreadPoolExecutor(10) as pool:
-        assert sum(pool.map(lambda n: claim_slot(store, 3, f"pod-{n}", now=0), range(10))) == 3
+        assert sum(pool.map(lambda n: bool(claim_slot(store, 3, f"pod-{n}", now=0)), range(10))) == 3
     assert claim_slot(store, 3, "pod", now=3600)
     remove_old_slots(store, now=86400 + 3600)
     assert len(store.list(".profsync/triggers").files) == 1

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from profsync.errors import UsageError
+from profsync.errors import Code, Problem, UsageError
 from profsync.shipping.journal import Journal
 from profsync.sidecar.trigger import RecentRequests, Trigger, TriggerSettings, parse_rule
 from profsync.store.folder import FolderStore
@@ -96,7 +96,8 @@ class Rig:
     pod = "pod"
 
     def __init__(self, url, logdir):
-        self.hunts, self.journal = [], Journal()
+        self.hunts, self.journal, self.has_threads = [], Journal(), True
+        self.job = SimpleNamespace(ended=threading.Event())
         settings = TriggerSettings(rule=parse_rule("p99>100ms"), window=60, min_requests=5, cooldown=600, budget=4)
         config = SimpleNamespace(metrics_url=url, max_duration=1.0)
         self.trigger = Trigger(settings, config, self, logdir, self.journal)
@@ -106,6 +107,10 @@ class Rig:
 
     def start(self, request, *, keep_worst):
         self.hunts.append((request.hunt.threshold, keep_worst))
+        return self.job
+
+    def is_out_of_threads(self):
+        return not self.has_threads
 
     def poll(self):
         self.trigger.poll()
@@ -144,6 +149,20 @@ def test_a_hung_logdir_blocks_it_without_stopping_it_or_spending_two_slots(logs,
         answering.set()
         wait_until(lambda: rig.poll() == "cooling_down")
     assert (rig.hunts, len(files(logs))) == ([(0.1, True)], 1)
+
+
+@pytest.mark.parametrize(("code", "slots"), [(Code.BUSY, 0), (Code.NO_SLOW_REQUEST, 1)])
+def test_a_worker_that_is_out_of_threads_costs_none_of_the_budget(logs, code, slots):
+    with StandInPage(ever_slower) as server:
+        rig = Rig(server.url, FolderStore(logs))
+        rig.has_threads = False
+        assert ([rig.poll() for _ in range(3)], logs.exists()) == (["armed", "blocked", "blocked"], False)
+        assert "--grpc_max_threads" in rig.journal.errors()[0].fix
+        rig.has_threads = True
+        assert (rig.poll(), len(files(logs))) == ("cooling_down", 1)
+        rig.job.result = lambda: SimpleNamespace(error=Problem(code, "", ""))
+        rig.job.ended.set()
+        wait_until(lambda: rig.poll() == "cooling_down" and len(files(logs)) == slots)
 
 
 @pytest.mark.parametrize("step", [-7200, 7200])

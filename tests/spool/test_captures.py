@@ -148,7 +148,7 @@ def test_sync_ships_only_what_version_0_1_wanted(left_by_0_1, logs):
     assert [host.run for host in profsync.sync(left_by_0_1, logs).shipped] == ["recorded"]
 
 
-@pytest.mark.parametrize("finisher", ["sidecar"])
+@pytest.mark.parametrize("finisher", ["sidecar", "sync"])
 def test_an_orphan_keeps_its_labels_and_its_chrome_trace(spool, logs, start_sidecar, finisher):
     folder = new_folder(spool, chrome_trace=True)
     folder.save(".xplane.pb", TRACE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import itertools
 import socket
 import socketserver
 import threading
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 import grpc
 
 from profsync.messages import declare
+from tests.support.processes import http_client
 from tests.support.traces import xplane_bytes
 
 _MESSAGES = declare(
@@ -27,18 +29,25 @@ Reply = _MESSAGES["Reply"]
 
 
 class StandInWorker:
-    """Speaks the profiler's protocol as today's TensorFlow does. `answer(request, context)` can replace its reply."""
+    """Speaks the profiler's protocol as today's TensorFlow does. `answer(request, context)` can replace its reply.
 
-    def __init__(self, answer=None, *, credentials=None, has_profiler=True, host="127.0.0.1", port=0, threads=4):
+    One that `rejects` does so past its threads, as TF Serving does. `Clients` can keep it busy.
+    """
+
+    def __init__(
+        self, answer=None, *, credentials=None, has_profiler=True, host="127.0.0.1", port=0, threads=4, rejects=False
+    ):
         self.requests, self.starts, self.answer = [], [], answer
         self.trace = xplane_bytes(5)
         self._stop = threading.Event()
-        self._server = grpc.server(ThreadPoolExecutor(threads))
+        self._server = grpc.server(ThreadPoolExecutor(threads), maximum_concurrent_rpcs=threads if rejects else None)
         methods = {
             "Profile": grpc.unary_unary_rpc_method_handler(
                 self._profile, _MESSAGES["Request"].FromString, Reply.SerializeToString
             ),
             "Terminate": grpc.unary_unary_rpc_method_handler(lambda request, context: self._stop.set() or b""),
+            "Monitor": grpc.unary_unary_rpc_method_handler(lambda request, context: b""),
+            "Predict": grpc.unary_unary_rpc_method_handler(lambda request, context: time.sleep(float(request)) or b""),
         }
         if has_profiler:
             self._server.add_generic_rpc_handlers(
@@ -71,6 +80,40 @@ class StandInWorker:
 
     def __exit__(self, *error):
         self._server.stop(0).wait()
+
+
+class Clients:
+    """Each keeps one call of `seconds` open on a stand-in worker, and rests for as long after it is rejected."""
+
+    def __init__(self, address, count, seconds=0.02):
+        self.served = self.rejected = 0
+        self._ended = threading.Event()
+        self._channel = grpc.insecure_channel(address)
+        self._threads = [threading.Thread(target=self._call, args=(seconds,), daemon=True) for _ in range(count)]
+        for thread in self._threads:
+            thread.start()
+
+    def _call(self, seconds):
+        while not self._ended.is_set():
+            try:
+                self._channel.unary_unary("/tensorflow.ProfilerService/Predict")(str(seconds).encode())
+                self.served += 1
+            except (grpc.RpcError, ValueError):
+                self.rejected += 1
+                self._ended.wait(min(seconds, 0.02))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._ended.set()
+        self._channel.close()
+        for thread in self._threads:
+            thread.join()
+
+
+def out_of_threads(request, context):
+    context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "Server Threadpool Exhausted")
 
 
 def write_trace(request, data, suffix=".xplane.pb"):
@@ -158,3 +201,43 @@ class FaultyProxy(socketserver.ThreadingTCPServer):
         self.fault = None
         self.shutdown()
         self.server_close()
+
+
+class Balancer(http.server.ThreadingHTTPServer):
+    """Takes HTTP servers in turn, for each "request" or each "connection". It fails the fourth request."""
+
+    def __init__(self, urls, balances):
+        super().__init__(("127.0.0.1", 0), _BalancingHandler)
+        self.turns, self.balances, self.statuses = itertools.cycle(urls), balances, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _BalancingHandler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    upstream = None
+
+    def relay(self):
+        if self.upstream is None or self.server.balances == "request":
+            self.upstream = next(self.server.turns)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if len(self.server.statuses) == 3:
+            self.server.statuses.append(502)
+            self.send_error(502)
+            return
+        with http_client(self.upstream, verify=False) as client:
+            answer = client.request(self.command, self.path, content=body, headers={"Content-Type": "application/json"})
+        self.server.statuses.append(answer.status_code)
+        self.send_response(answer.status_code)
+        self.send_header("Content-Length", str(len(answer.content)))
+        self.end_headers()
+        self.wfile.write(answer.content)
+
+    do_GET = do_POST = do_DELETE = relay
+
+    def log_message(self, *args):
+        pass

@@ -22,7 +22,9 @@ spec:
       containers:
         - name: serving
           image: docker.io/tensorflow/serving:2.19.0
-          args: [--monitoring_config_file=/etc/serving/monitoring.config]
+          args:
+            - --monitoring_config_file=/etc/serving/monitoring.config
+            - --grpc_max_threads=64 # It rejects calls past these, and a capture takes one. The default is 4 for each CPU.
           env:
             - {name: MODEL_NAME, value: model} # Served from /models/model/VERSION/.
           ports:

@@ -31,6 +31,7 @@ from profsync.trace.builder import Scratch, open_scratch
 from profsync.trace.detect import open_trace
 from profsync.trace.model import Column
 from profsync.workers.metrics import ServerMetrics
+from profsync.workers.server import Server
 
 _Fields = list[tuple[str, type]]
 _INTERVAL: _Fields = [("start", np.int64), ("end", np.int64)]
@@ -60,6 +61,7 @@ class Facts:
     source: Source
     totals: Totals
     metrics: ServerMetrics | None
+    server: Server | None
     plan: Plan | None
     rounds: Column
     groups: Sequence[Group]
@@ -129,7 +131,12 @@ class Facts:
 
 @contextmanager
 def open_facts(
-    path: Path, max_json_bytes: int = limits.JSON_BYTES, *, metrics: ServerMetrics | None = None, marks: bool = True
+    path: Path,
+    max_json_bytes: int = limits.JSON_BYTES,
+    *,
+    metrics: ServerMetrics | None = None,
+    server: Server | None = None,
+    marks: bool = True,
 ) -> Iterator[Facts]:
     """Without `marks`, the rounds are the requests or calls inside marked steps."""
     with open_scratch() as pieces:
@@ -140,7 +147,7 @@ def open_facts(
             for attribution in attribute(source, marks=marks):
                 ledger.add(attribution)
                 del attribution  # Or two slices would be in memory.
-        yield ledger.close(metrics)
+        yield ledger.close(metrics, server)
 
 
 class _Ledger:
@@ -228,7 +235,7 @@ class _Ledger:
         owners["place"] = self.scratch.put(pieces.tobytes())[0] + (np.cumsum(lengths) - lengths) * PIECE.itemsize
         return owners
 
-    def close(self, metrics: ServerMetrics | None) -> Facts:
+    def close(self, metrics: ServerMetrics | None, server: Server | None) -> Facts:
         rounds, batches, tasks = (np.concatenate(self.tables.pop(name)) for name in ("rounds", "batches", "tasks"))
         serves = self.plan and self.plan.unit == "request"
         loaders = _loaders_rounds(rounds, self.signs["loads"]) if serves else np.zeros(0, int)
@@ -252,6 +259,7 @@ class _Ledger:
             source=self.source,
             totals=self.totals,
             metrics=metrics,
+            server=server,
             plan=self.plan,
             rounds=rounds,
             groups=groups,

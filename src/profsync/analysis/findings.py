@@ -19,6 +19,7 @@ _JSON_EVENT_CAP = 1_000_000
 _HEAVY_PADDING = 0.25
 _UNCOVERED = 1.25  # The server always counts a little more than the runtime does.
 _UNSEEN = 0.2
+_OFTEN_THROTTLED = 0.1  # Of the periods of a CPU limit.
 _MESSAGE_LENGTH = 400
 _GPU_SIGN = re.compile(r"tf_GPU_|(cuda|cu|hip)LaunchKernel")
 _MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/annotate.md)"
@@ -35,7 +36,14 @@ def findings_of(facts: Facts) -> list[Finding]:
     if not facts.source.count:
         fix = "send the worker requests while it is being captured"
         return [*_recorded(facts.source), Finding("no_events", "the trace holds no events", fix)]
-    return [*_recorded(facts.source), *_missing(facts), *_counted(facts), *_padding(facts), *_rounds(facts)]
+    return [
+        *_recorded(facts.source),
+        *_missing(facts),
+        *_counted(facts),
+        *_throttled(facts),
+        *_padding(facts),
+        *_rounds(facts),
+    ]
 
 
 def unseen(facts: Facts) -> Iterator[str]:
@@ -123,6 +131,13 @@ def _missing(facts: Facts) -> Iterator[Finding]:
             "look for CUPTI errors in the worker's log: it needs libcupti on its library path, and CAP_SYS_ADMIN "
             "where the driver keeps profiling to administrators",
         )
+
+
+def _throttled(facts: Facts) -> Iterator[Finding]:
+    limit, counted = (facts.server.cpu_limit, facts.server.throttling) if facts.server else (None, None)
+    if limit and counted and counted.throttled_periods > _OFTEN_THROTTLED * counted.periods:
+        message = f"the container used up its CPU limit {counted.words}, which stretches whatever ran then"
+        yield Finding("throttled", message, f"raise the CPU limit (now {limit:g}), or add replicas")
 
 
 def _counted(facts: Facts) -> Iterator[Finding]:

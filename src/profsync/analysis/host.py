@@ -21,7 +21,7 @@ from profsync.analysis.diagnoses.straggler import Rank, ranks_of
 from profsync.analysis.facts import Facts, open_facts
 from profsync.analysis.render.charts import Charts, draw_charts
 from profsync.analysis.results import GroupReport, HostReport, ScopeTime, SlowRequest, Steps
-from profsync.analysis.sources import metrics_beside
+from profsync.analysis.sources import stored_beside
 from profsync.analysis.totals import batching_of, latency_of
 
 _MOST_EXPLAINED = 200
@@ -48,7 +48,8 @@ class Host:
 
 
 def analyse_host(host: str, path: Path, wanted: Wanted) -> Host:
-    with open_facts(path, wanted.max_json_bytes, metrics=metrics_beside(path), marks=wanted.marks) as facts:
+    metrics, server = stored_beside(path)
+    with open_facts(path, wanted.max_json_bytes, metrics=metrics, server=server, marks=wanted.marks) as facts:
         examined = examine(facts, Explainer(facts))
         report, case = _totals(host, path, facts, wanted.top), examined if facts.unit else None
         report = dataclasses.replace(report, diagnoses=tuple(examined.ranked.values()))

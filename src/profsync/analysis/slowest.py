@@ -11,6 +11,7 @@ from profsync.analysis.columns import ms
 from profsync.analysis.diagnoses import examine
 from profsync.analysis.facts import open_facts
 from profsync.analysis.host import slow_request
+from profsync.workers.server import Server
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class SlowestRequest:
     suspect_offset_ms: float | None = None
 
 
-def slowest_request(path: Path, *, threshold_ms: float) -> SlowestRequest:
-    with open_facts(path) as facts:
+def slowest_request(path: Path, *, threshold_ms: float, server: Server | None = None) -> SlowestRequest:
+    with open_facts(path, server=server) as facts:
         if facts.unit is None:
             return SlowestRequest(0)
         case = examine(facts, Explainer(facts))

@@ -16,6 +16,7 @@ from profsync.logdir.location import is_url, open_store
 from profsync.names import command_line
 from profsync.trace.check import check_json
 from profsync.workers.metrics import ServerMetrics, stored_metrics
+from profsync.workers.server import Server, stored_server
 
 _ANY_JSON = re.compile(r"(.+)\.json(\.gz)?", re.DOTALL)  # PyTorch's users name their files as they like.
 _RUNS_NAMED = 5
@@ -71,14 +72,15 @@ def find_traces(source: str | os.PathLike[str]) -> dict[str, Path]:
     )
 
 
-def metrics_beside(trace: Path) -> ServerMetrics | None:
-    """Return what the capture stored of the server's metrics page. A report does without it."""
+def stored_beside(trace: Path) -> tuple[ServerMetrics | None, Server | None]:
+    """Return what the capture stored of the server's metrics page and of its container. A report does without."""
     host, _ = layout.host_and_rank(trace.name) or ("", 0)
     path = trace.with_name(host + layout.RECEIPT)
     try:
-        return stored_metrics(receipts.decode(path.read_bytes(), receipts.Receipt, str(path)).capture)
+        capture = receipts.decode(path.read_bytes(), receipts.Receipt, str(path)).capture
     except (OSError, ProfsyncError):
-        return None
+        return None, None
+    return stored_metrics(capture), stored_server(capture)
 
 
 def _traces_in(folder: Path) -> dict[str, Path]:

@@ -34,9 +34,14 @@ class Phase:
 
 
 class Control:
-    """A child obeys its parent too, and can be stopped or cancelled alone."""
+    """A child obeys its parent too, and can be stopped or cancelled alone.
 
-    def __init__(self, parent: Control | None = None) -> None:
+    It `is_watched` if someone sees its `notices`, each a host and a warning, in time to stop it.
+    """
+
+    def __init__(self, parent: Control | None = None, *, is_watched: bool = False) -> None:
+        self.is_watched: bool = parent.is_watched if parent else is_watched
+        self.notices: list[tuple[str, str]] = []
         self._parent = parent
         self._root: Control = parent._root if parent else self
         self._waiters: set[threading.Event] = set()
@@ -77,6 +82,9 @@ class Control:
 
     def report(self, text: str, seconds: float | None = None) -> None:
         self._root.phase = Phase(text, seconds)
+
+    def warn(self, host: str, text: str) -> None:
+        self._root.notices.append((host, text))
 
     @contextmanager
     def alarm(self) -> Iterator[threading.Event]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import random
 import resource
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -14,36 +12,25 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from profsync import limits, names
+from profsync import names
 from profsync.capturing.control import Control, Start
 from profsync.capturing.local import LocalCapture, failed_host
-from profsync.capturing.record import Recorder
+from profsync.capturing.reach import Reach
 from profsync.capturing.request import TYPES, CaptureRequest
 from profsync.errors import CaptureError, Code, Problem, UsageError
-from profsync.logdir.layout import host_names
-from profsync.logdir.location import DEFAULT_LOGDIR, check_writable, open_logdir
 from profsync.results import CaptureResult, HostResult, State
-from profsync.spool.captures import Spool
 from profsync.threads import in_background
-from profsync.workers import discovery
-from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, parse_address
-from profsync.workers.discovery import Target
-from profsync.workers.tensorflow import GrpcWorker
 
 if TYPE_CHECKING:
-    from profsync.capturing.remote import RemoteCapture
-
-    HostCapture = LocalCapture | RemoteCapture
+    from profsync.capturing.reach import HostCapture
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PROBE_SECONDS = 1.0
 # Up to this many requests go out within milliseconds. More are sent ahead with a time to begin, which leans on the
 # workers' clocks.
 _SENT_AT_ONCE = 16
 _SECONDS_TO_ASK = 0.003
-_FINDINGS_HOSTS = 4
 
 
 def _with_arguments_of(
@@ -84,93 +71,55 @@ class Fleet:
     """One capture of any number of workers. Each has a thread, which only a cancel can abandon."""
 
     def __init__(self, request: CaptureRequest, control: Control) -> None:
-        if not (request.hosts or request.sidecar_url or request.selector):
-            raise UsageError("no worker was named", "give --host serving:8500, --selector app=serving or --sidecar URL")
+        if not (request.hosts or request.pods or request.sidecar_url or request.selector):
+            raise UsageError(
+                "no worker was named", "give --pod NAME, --host serving:8500, --selector app=serving or --sidecar URL"
+            )
         self._request = request
         self._control = control
         self._id = names.random_id(8)
-        self._logdir = open_logdir(DEFAULT_LOGDIR if request.logdir is None else request.logdir)
-        self._spool = Spool(request.spool, request.worker_spool)
-        self._tls, self._token = request.tls, request.sidecar_token
-        # Hundreds at once would only fight over the interpreter and the folder, and each may be converting.
-        self._publishers = threading.Semaphore(4)
+        self._reach = Reach(request, self._id)
 
     def capture(self) -> CaptureResult:
         """Raises only UsageError, and KeyboardInterrupt once it has cancelled."""
         try:
-            targets = _find(self._request)
+            targets = self._reach.find()
         except CaptureError as error:
             return CaptureResult(self._id, "failed", self._request.run, error.problem)
-        _allow_open_files(4 * len(targets) + 256)
-        findings = len(targets) <= _FINDINGS_HOSTS
-        captures: list[HostCapture] = []
+        _allow_open_files(12 * len(targets) + 256)
         try:
-            reached = self._in_parallel([(name, partial(self._reach, name, to, findings)) for name, to in targets])
+            reached = self._in_parallel([(name, partial(self._reach.connect, name, to)) for name, to in targets])
             captures = [one for one in reached if not isinstance(one, HostResult)]
             recorded = iter(self._record(captures))
             hosts = [one if isinstance(one, HostResult) else next(recorded) for one in reached]
         finally:
-            for one in captures:
-                one.close()
-            self._spool.tidy()
+            parting = self._reach.close()
+        for name, problem in self._reach.passed_by.items():
+            parting[name] = (f"{problem.message} ({problem.fix})", *parting.get(name, ()))
+        hosts = [
+            replace(host, warnings=(*parting.get(name, ()), *host.warnings))
+            for (name, _), host in zip(targets, hosts, strict=True)
+        ]
         result = combine(self._id, self._request.run, hosts)
         if len(reached) == len(captures) == 1 and not isinstance(only := captures[0], LocalCapture):
             return replace(result, id=only.capture_id or self._id, state="spooled" if only.spooled else result.state)
         return result
 
-    def _reach(self, name: str, target: Target | None, findings: bool) -> HostCapture:
-        if remote := self._find_sidecar(name, target, findings):
-            return remote
-        assert target
-        check_writable(self._logdir)
-        tls = self._tls and replace(self._tls, server_name=self._tls.server_name or target.service)
-        page = self._request.metrics_url
-        page = page and page.replace("{host}", str(target.address).rpartition(":")[0])
-        worker = GrpcWorker(target.address, tls, inline=True)
-        recorder = Recorder(worker, self._spool, self._request, self._id, name, page)
-        return LocalCapture(recorder, self._logdir, findings, self._publishers)
-
-    def _find_sidecar(self, name: str, target: Target | None, findings: bool) -> RemoteCapture | None:
-        request = self._request
-        url = named = request.sidecar_url
-        if url is None:
-            assert target
-            address = Address(target.address.host, target.sidecar_port or SIDECAR_PORT)
-            # A closed port is known at once, without the time that importing an HTTP client takes.
-            if not request.sidecar or not address.is_listening(timeout=_PROBE_SECONDS):
-                return None
-            url = f"{'https' if request.sidecar_ca else 'http'}://{address}"
-
-        from profsync.capturing.remote import RemoteCapture, SidecarClient
-
-        client = SidecarClient(url, self._token, request.sidecar_ca)
-        try:
-            health = client.health(5 * _PROBE_SECONDS if named else _PROBE_SECONDS)
-            if target and health.worker_port != target.address.port:
-                raise UsageError(
-                    f"the sidecar at {client.url} has its worker on port {health.worker_port}, not {target.address}",
-                    "leave out --host, or else --sidecar and PROFSYNC_SIDECAR",
-                )
-        except (CaptureError, UsageError):
-            client.close()
-            if named:
-                raise
-            return None
-        copy_to = None if request.logdir is None else self._logdir
-        if copy_to:
-            check_writable(copy_to)
-        return RemoteCapture(client, health.pod or name, request, copy_to, findings)
-
     def _record(self, captures: Sequence[HostCapture]) -> list[HostResult]:
-        start = None
+        shared, start = Control(self._control), None
+        self._control.has_begun = True
+        refused: dict[int, HostResult | None] = {}
         if len(captures) > 1:
+            # Ahead of the common start, since only some may need it. A hunt's windows drift apart anyway.
+            local = [one for one in captures if isinstance(one, LocalCapture) and one.recorder.must_rehearse(shared)]
+            local = [] if self._request.hunt else local
+            outcomes = self._in_parallel([(one.name, partial(one.rehearse, shared)) for one in local])
+            refused = dict(zip(map(id, local), outcomes, strict=True))
             ready = time.time() + 0.05 + _SECONDS_TO_ASK * len(captures)
             start = Start(ready, is_told=len(captures) > _SENT_AT_ONCE)
-        shared = Control(self._control)
-        self._control.has_begun = True
 
         def record(one: HostCapture) -> HostResult:
-            host = one.run(shared, start)
+            host = refused.get(id(one)) or one.run(shared, start)
             if host.hunt and host.error is None and host.hunt.kept != "unanalysed":
                 shared.stop()  # One slow request is what was asked for.
             return host
@@ -202,26 +151,6 @@ class Fleet:
             return future.result()
         except Exception as error:
             return failed_host(name, error)
-
-
-def _find(request: CaptureRequest) -> list[tuple[str, Target | None]]:
-    """Return each worker with its name in the run. A sidecar that was named alone stands for its own."""
-    addresses = [parse_address(host, "--host", request.port or WORKER_PORT) for host in request.hosts]
-    found = discovery.ready_pods(request.selector, request.namespace, request.port) if request.selector else []
-    for address in addresses:
-        found += discovery.all_addresses(address) if request.all_addresses else [Target(address)]
-    targets = list({target.address: target for target in reversed(found)}.values())[::-1]
-    if request.sample and request.sample < len(targets):
-        targets = [targets[index] for index in sorted(random.sample(range(len(targets)), request.sample))]
-    if len(targets) > limits.HOSTS:
-        raise UsageError(
-            f"{len(targets):,} workers are more than the limit of {limits.HOSTS:,}", "profile some with --sample"
-        )
-    named: dict[str, Target | None] = {}
-    for target in targets:
-        wanted = names.safe_name(target.pod or target.address.as_name)
-        named[next(name for name in host_names(wanted) if name not in named)] = target
-    return list(named.items()) or [("sidecar", None)]
 
 
 def combine(capture_id: str, run: str, hosts: Sequence[HostResult]) -> CaptureResult:

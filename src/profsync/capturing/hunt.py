@@ -6,38 +6,41 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from profsync.capturing import memory
 from profsync.capturing.control import Control, Start
-from profsync.capturing.record import Recorder, Recording
+from profsync.capturing.record import REFUSAL_PAUSES, Recorder, Recording
 from profsync.capturing.request import Hunt
 from profsync.errors import CaptureError, Code, Problem, problem_of
 from profsync.limits import MIB
 from profsync.results import HuntResult, Kept
 from profsync.shipping.deliver import CONTENT_CODES
+from profsync.spool.captures import State
 from profsync.threads import in_background
 from profsync.units import format_count, format_time
+from profsync.workers.base import MORE_THREADS, OutOfThreads, out_of_threads
 
 if TYPE_CHECKING:
     from profsync.analysis.slowest import SlowestRequest
 
-# Takes a trace, the threshold in ms, and a function that says when the answer is no longer wanted.
-Examine = Callable[[Path, float, Callable[[], bool]], "SlowestRequest"]
+# Takes a window, the threshold in ms, and a function that says when the answer is no longer wanted.
+Examine = Callable[[Recording, float, Callable[[], bool]], "SlowestRequest"]
 
 ANALYSIS_SECONDS = 30.0
 _SLOWEST_ANALYSIS = 0.25 * MIB  # Bytes a second, of a packed trace at low priority.
 _LINGER = 30.0  # For a worker that is collecting a window which is no longer needed.
+_LONGEST_REST = 30.0  # After windows that had calls rejected, the rest doubles from 2 s up to this.
 
 
 class NoSlowRequest(CaptureError):
     hunt: HuntResult
 
 
-def examine_here(trace: Path, threshold_ms: float, is_unwanted: Callable[[], bool]) -> SlowestRequest:
+def examine_here(recording: Recording, threshold_ms: float, is_unwanted: Callable[[], bool]) -> SlowestRequest:
     from profsync.analysis.slowest import slowest_request
 
-    return slowest_request(trace, threshold_ms=threshold_ms)
+    return slowest_request(recording.trace, threshold_ms=threshold_ms, server=recording.server)
 
 
 def take(
@@ -46,7 +49,7 @@ def take(
     """Get the one recording that the request asks for. With `keep_worst`, a hunt that finds nothing still gives one."""
     if hunt := recorder.request.hunt:
         return _Hunter(recorder, hunt, control, examine, keep_worst).run(start)
-    return recorder.keep(recorder.record_until_events(control, start), {})
+    return recorder.keep(recorder.rehearse(control) or recorder.record_until_events(control, start), {})
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class _Hunter:
         self._held: list[Recording] = []
         self._worst: _Verdict | None = None
         self._count = 0
+        self._refusals = self._harmful = 0  # In a row.
+        self._short_of_threads = 0
         self._traced = 0.0
         self._began = self._ended = time.monotonic()
 
@@ -110,7 +115,9 @@ class _Hunter:
         failure = None
         while not self._windows.stopping and (left := self._left()) > 0:
             try:
-                recording = self._record(left, start)
+                recording, rest = self._record(left, start)
+            except OutOfThreads as error:
+                recording, rest = None, self._back_off(refused=error.refused)
             except CaptureError as error:
                 failure = error
                 break
@@ -118,7 +125,7 @@ class _Hunter:
             if found := trial and self._decide(trial):
                 return found
             start, trial = None, self._try(recording) if recording else None
-            self._windows.sleep(min(self._recorder.request.window * (1 / self._hunt.share - 1), self._left()))
+            self._windows.sleep(min(rest, self._left()))
             self._ended = time.monotonic()
         if found := trial and self._decide(trial):
             return found
@@ -133,21 +140,44 @@ class _Hunter:
     def _worst_ms(self) -> float | None:
         return self._worst.slowest.latency_ms if self._worst and self._worst.slowest else None
 
-    def _record(self, left: float, start: Start | None) -> Recording | None:
-        seconds = min(self._recorder.request.window, max(left, 2 * self._hunt.threshold))
+    def _record(self, left: float, start: Start | None) -> tuple[Recording | None, float]:
+        """Return a window, if it has events, and the rest that is due after it."""
+        recorder, threshold = self._recorder, self._hunt.threshold
+        recorder.rehearse(self._windows)
+        seconds = memory.hunt_window(recorder.request.window, threshold, recorder.pace, recorder.room)
+        seconds = min(seconds, max(left, 2 * threshold))
+        recorder.check_room(seconds)
         worst = f", worst so far {format_time(worst_ms / 1000)}" if (worst_ms := self._worst_ms()) else ""
         began = time.monotonic()
-        recording = self._recorder.record(seconds, self._windows, f"hunting: window {self._count + 1}{worst}", start)
+        recording = recorder.record(
+            seconds, self._windows, f"hunting: window {self._count + 1}{worst}", start, State.ON_TRIAL
+        )
         self._held += [recording] if recording else []
         self._ended = time.monotonic()
         self._count += 1
         self._traced += min(seconds, self._ended - began)
-        return recording
+        rest, self._refusals = seconds * (1 / self._hunt.share - 1), 0
+        if recording and recording.gave_back:
+            return recording, max(rest, self._back_off(refused=False))
+        self._harmful = 0
+        return recording, rest
+
+    def _back_off(self, *, refused: bool) -> float:
+        self._short_of_threads += 1
+        self._control.report("hunting: the server is out of threads; waiting")
+        if refused:
+            self._refusals += 1
+            return REFUSAL_PAUSES[min(self._refusals, len(REFUSAL_PAUSES)) - 1]
+        self._harmful = min(self._harmful + 1, 10)
+        return min(2.0**self._harmful, _LONGEST_REST)
+
+    def _thread_trouble(self) -> str:
+        return f"{format_count(self._short_of_threads, 'window')} found the server out of gRPC threads"
 
     def _try(self, recording: Recording) -> _Trial:
         def judge() -> _Verdict:
             try:
-                slowest = self._examine(recording.trace, self._hunt.threshold * 1000, self._windows.is_cancelled)
+                slowest = self._examine(recording, self._hunt.threshold * 1000, self._windows.is_cancelled)
                 verdict = _Verdict(recording, slowest)
             except Exception as error:
                 verdict = _Verdict(recording, failure=problem_of(error))
@@ -201,6 +231,8 @@ class _Hunter:
         else:
             result = replace(result, offset_ms=slowest.offset_ms)
             labels = _ms_labels(slow_request_ms=slowest.latency_ms, slow_request_offset_ms=slowest.offset_ms)
+        if self._short_of_threads and not verdict.recording.gave_back:
+            warnings.append(f"{self._thread_trouble()} ({MORE_THREADS})")
         recording = self._recorder.keep(verdict.recording, labels)
         result = replace(result, verdict=slowest.verdict if slowest else None)
         return replace(recording, hunt=result, warnings=(*recording.warnings, *warnings))
@@ -208,11 +240,16 @@ class _Hunter:
     def _share(self) -> float:
         return round(min(self._traced / max(self._ended - self._began, 1e-9), 1.0), 3)
 
-    def _none_came(self) -> NoSlowRequest:
+    def _none_came(self) -> CaptureError:
+        if self._short_of_threads and not self._count:
+            message = f"nothing was recorded on {self._recorder.worker.name}: {self._thread_trouble()}"
+            return out_of_threads(message, refused=not self._harmful)
         seen, fix = "no request at all was traced", "send the worker requests during the hunt"
         if (worst_ms := self._worst_ms()) is not None:
             seen = f"the worst took {format_time(worst_ms / 1000)}"
             fix = "lower --until-slower-than, or raise --give-up-after; if clients see worse, look outside the model"
+        if self._short_of_threads:
+            seen, fix = f"{seen}; {self._thread_trouble()}", f"{MORE_THREADS}; or {fix}"
         error = NoSlowRequest(
             Code.NO_SLOW_REQUEST,
             f"no request on {self._recorder.worker.name} was slower than {format_time(self._hunt.threshold)} in "

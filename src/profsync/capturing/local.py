@@ -26,29 +26,34 @@ _CHEAP_XPLANE_BYTES = limits.MIB
 _CHEAP_JSON_BYTES = 200 * limits.KIB
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalCapture:
-    """The trace comes from the worker's reply, or from a spool that both can see."""
+    """The trace comes from the worker's reply, a spool that both can see, or kubectl."""
 
     recorder: Recorder
     logdir: Store
     with_findings: bool
     publishers: threading.Semaphore
+    _early: Recording | None = None
 
     @property
     def name(self) -> str:
         return self.recorder.host
 
+    def rehearse(self, control: Control) -> None:
+        self._early = self.recorder.rehearse(control)
+
     def run(self, control: Control, start: Start | None) -> HostResult:
         if self.with_findings:
             in_background("import", _import_findings)
-        recording = take(self.recorder, control, start, examine_here)
+        early = self._early and self.recorder.keep(self._early, {})
+        recording = early or take(self.recorder, control, start, examine_here)
         control.report("publishing")
         with self.publishers:
             return self._publish(recording, control)
 
-    def close(self) -> None:
-        self.recorder.worker.close()
+    def close(self) -> tuple[str, ...]:
+        return self.recorder.worker.close()
 
     def _publish(self, recording: Recording, control: Control) -> HostResult:
         folder, host, chrome_trace = recording.folder, recorded_host(recording), self.recorder.request.chrome_trace

@@ -1,83 +1,60 @@
-"""Recording windows on one worker, each into a folder of its own, with the server's own account of it."""
+"""Recording windows on one worker, each into a folder of its own, and none longer than the worker can bear."""
 
 from __future__ import annotations
 
-import math
 import os
-import threading
+import random
 import time
 from collections.abc import Mapping
-from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from profsync import limits
-from profsync.capturing.control import Control, Start, cancelled
+from profsync.capturing import memory
+from profsync.capturing.control import Control, Start
 from profsync.capturing.request import CaptureRequest
+from profsync.capturing.steering import WATCH_EVERY, PageReadings, Steering
 from profsync.errors import CaptureError, Code, TraceError
 from profsync.logdir.layout import CHROME, XPLANE
 from profsync.logdir.receipts import Receipt, timestamp
 from profsync.results import HuntResult
 from profsync.shipping.deliver import check
 from profsync.spool.captures import CaptureFolder, Intent, Spool, State
-from profsync.threads import in_background
-from profsync.units import format_count, format_time
-from profsync.workers import metrics
-from profsync.workers.base import Collected, Session, Window, Worker
+from profsync.units import format_count, format_size, format_time
+from profsync.workers.base import Collected, OutOfThreads, Via, Window, Worker, out_of_threads
+from profsync.workers.server import Server
 
-_EDGE = 0.05  # So close to the window's end, the worker may already be collecting.
-_LATEST_WRITE = 120.0
-_LAST_PAGE_SECONDS = 0.25
+# Between tries of a server that has no thread free. A refusal costs it nothing, so the first come quickly.
+REFUSAL_PAUSES = tuple(0.01 * 1.3**number for number in range(19))
+
+_COUNTED_BYTES = limits.MIB  # In a smaller trace, names can outweigh the events.
 _CUT_CODES = (Code.TRUNCATED, Code.DAMAGED, Code.NOT_A_TRACE, Code.LIMIT_EXCEEDED)
-
-
-class PageReadings:
-    """The metrics page at each edge of a window. A thread reads it, which is abandoned if the page is late."""
-
-    def __init__(self, url: str, begins: float) -> None:
-        self._url = url
-        self._ended = threading.Event()
-        self._answered = False
-        self._pages = in_background("metrics", lambda: self._read(begins))
-
-    def end(self) -> None:
-        self._ended.set()
-
-    def change(self) -> metrics.ServerMetrics:
-        """Raises OSError or ValueError. Only a page that has answered once is waited for, and only briefly."""
-        if not wait([self._pages], _LAST_PAGE_SECONDS if self._answered else 0).done:
-            raise TimeoutError("it did not answer in time")
-        return metrics.metrics_between(*self._pages.result())
-
-    def _read(self, begins: float) -> tuple[str, str, float]:
-        self._ended.wait(begins - time.monotonic())
-        before, first = metrics.fetch_page(self._url), time.monotonic()
-        if self._ended.is_set():  # Or the window would seem to have had no requests.
-            raise TimeoutError("it did not answer before the window's end")
-        self._answered = True
-        self._ended.wait()
-        return before, metrics.fetch_page(self._url), time.monotonic() - first
 
 
 @dataclass(frozen=True)
 class Recording:
-    """A whole, non-empty trace in its folder. Whoever holds it must remove or release the folder."""
+    """A whole, non-empty trace in its folder. Whoever holds it must remove or release the folder.
+
+    It `gave_back` its thread if it was cut short because the server was rejecting calls.
+    """
 
     folder: CaptureFolder
     trace: Path
-    via: Literal["reply", "spool"] = "spool"
+    via: Via = "spool"
     warnings: tuple[str, ...] = ()
     hunt: HuntResult | None = None
     readings: PageReadings | None = None
+    server: Server | None = None
+    gave_back: bool = False
 
 
-def checked_trace(files: Mapping[str, Path]) -> tuple[Path, tuple[str, ...]]:
-    """Return a host's trace, and as warnings what the worker noted in it. Raises TraceError unless it is whole."""
+def checked_trace(files: Mapping[str, Path], count_up_to: int = 0) -> tuple[Path, tuple[str, ...], int | None]:
+    """Return a host's trace, the worker's notes as warnings, and its events. Raises TraceError unless it is whole."""
     suffix = XPLANE if XPLANE in files else CHROME
-    summary = check(files[suffix], suffix, count_up_to=0)
-    return files[suffix], tuple(f"the worker noted: {note}" for note in summary.notes) if summary else ()
+    summary = check(files[suffix], suffix, count_up_to=count_up_to)
+    notes = tuple(f"the worker noted: {note}" for note in summary.notes) if summary else ()
+    return files[suffix], notes, summary.events if summary else None
 
 
 def whole_trace(folder: CaptureFolder) -> Path | None:
@@ -86,9 +63,12 @@ def whole_trace(folder: CaptureFolder) -> Path | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recorder:
-    """`host` is the worker's name in the run, and `metrics_url` its own metrics page."""
+    """`host` is the worker's name in the run, and `metrics_url` its own metrics page.
+
+    `pace` is how fast tracing grows the worker, in bytes a second, once a window has shown that.
+    """
 
     worker: Worker
     spool: Spool
@@ -96,12 +76,53 @@ class Recorder:
     capture_id: str
     host: str
     metrics_url: str | None = None
+    watch_every: float = WATCH_EVERY
+    pace: float | None = None
+    _has_rehearsed: bool = False
+    _foretold: str | None = None
+
+    @property
+    def room(self) -> memory.Room | None:
+        return memory.Room.of(self.worker.server, self.request.growth_limit)
+
+    def must_rehearse(self, control: Control) -> bool:
+        """Could knowing the pace refuse the capture, or warn someone in time?"""
+        room, window = self.room, self.request.window
+        return not self._has_rehearsed and (self._foretells(control) or bool(room and not room.is_ample(window)))
+
+    def rehearse(self, control: Control) -> Recording | None:
+        """Measure the pace in a short window, if it must.
+
+        Return that window only if it is all there will be: it was stopped, or the server was rejecting calls.
+        """
+        window, room, hunting = self.request.window, self.room, self.request.hunt is not None
+        seconds = memory.trial_seconds(window, room)
+        if not (seconds and self.must_rehearse(control)):
+            return None
+        self.check_room(seconds)
+        recording = self._when_free(seconds, control, "measuring the traffic", None, State.ON_TRIAL)
+        self._has_rehearsed = True
+        if recording and not hunting and (control.stopping or recording.gave_back):
+            return recording
+        if recording:
+            recording.folder.remove()
+        if not hunting:
+            self.check_room(window)
+        if self._foretells(control) and self.pace:
+            self._foretold = _too_long(window, self.pace * window)
+            control.warn(self.host, self._foretold)
+        return None
+
+    def check_room(self, seconds: float) -> None:
+        if room := self.room:
+            room.check(self.worker.name, seconds, self.pace, hunting=self.request.hunt is not None)
 
     def record_until_events(self, control: Control, start: Start | None = None) -> Recording:
         seconds = self.request.window
+        self.check_room(seconds)
         for attempt in range(1, self.request.attempts + 1):
             text = "recording" if attempt == 1 else f"no events yet; recording again ({attempt})"
-            if recording := self.record(seconds, control, text, start if attempt == 1 else None):
+            if recording := self._when_free(seconds, control, text, start if attempt == 1 else None, State.RECORDING):
                 return recording
             if control.stopping:
                 break
@@ -111,9 +132,11 @@ class Recorder:
             "send it requests during the capture, or use a longer --duration",
         )
 
-    def record(self, seconds: float, control: Control, text: str, start: Start | None = None) -> Recording | None:
+    def record(
+        self, seconds: float, control: Control, text: str, start: Start | None, state: State
+    ) -> Recording | None:
         """Record one window. Return None if nothing happened in it."""
-        folder = self.spool.new_folder(self._intent())
+        folder = self.spool.new_folder(self._intent(seconds, state))
         window = Window(
             seconds=seconds,
             run=self.request.run,
@@ -128,9 +151,13 @@ class Recorder:
             control.sleep(start.at - time.time() if start and not start.is_told else 0)
             control.raise_if_cancelled()
             control.report(text, seconds)
-            steering = _Steering(self.worker.start(window), window, folder, self.metrics_url)
+            watch_every = None if self.request.despite_rejections else self.watch_every
+            steering = Steering(self.worker.start(window), window, folder, self.metrics_url, watch_every)
             collected = steering.until_collected(control).get(self.host)
             recording = self._checked(collected, folder, steering) if collected else None
+            if steering.gave_back and not recording:
+                message = f"{self.worker.name} began to reject calls, so the window ended before it held any events"
+                raise out_of_threads(message, refused=False)
         except CaptureError as error:
             timed_out = error.code is Code.TIMED_OUT
             raise
@@ -145,6 +172,8 @@ class Recorder:
     def keep(self, recording: Recording, labels: Mapping[str, str]) -> Recording:
         """Settle on this recording, so that a restart would finish it as it is now."""
         about, warnings = recording.folder.intent.about, recording.warnings
+        if recording.server:
+            about = replace(about, capture=about.capture | recording.server.for_receipt())
         if recording.readings:
             try:
                 about = replace(about, capture=about.capture | recording.readings.change().for_receipt())
@@ -154,13 +183,29 @@ class Recorder:
         recording.folder.keep(replace(about, labels={**about.labels, **labels}))
         return replace(recording, warnings=warnings, readings=None)
 
-    def _intent(self) -> Intent:
+    def _foretells(self, control: Control) -> bool:
+        return control.is_watched and self.request.window > limits.CAPTURE_WARNING_SECONDS and not self.request.hunt
+
+    def _when_free(
+        self, seconds: float, control: Control, text: str, start: Start | None, state: State
+    ) -> Recording | None:
+        for pause in REFUSAL_PAUSES:
+            try:
+                return self.record(seconds, control, text, start, state)
+            except OutOfThreads as error:
+                if not error.refused or control.stopping:
+                    raise
+            control.report("the server has no thread free; asking again")
+            control.sleep(pause * random.uniform(0.5, 1.5))
+        return self.record(seconds, control, text, start, state)
+
+    def _intent(self, seconds: float, state: State) -> Intent:
         request = self.request
         about = Receipt(
             origin=f"{os.uname().nodename}:capture/{self.capture_id}#{self.host}",
             time=timestamp(time.time()),
             labels=request.run_labels,
-            capture={"id": self.capture_id, "worker": self.worker.name} | request.for_receipt(),
+            capture={"id": self.capture_id, "worker": self.worker.name} | request.for_receipt(seconds),
         )
         return Intent(
             id=self.capture_id,
@@ -168,12 +213,12 @@ class Recorder:
             host=self.host,
             about=about,
             chrome_trace=request.chrome_trace,
-            state=State.ON_TRIAL if request.hunt else State.RECORDING,
+            state=state,
         )
 
-    def _checked(self, collected: Collected, folder: CaptureFolder, steering: _Steering) -> Recording | None:
+    def _checked(self, collected: Collected, folder: CaptureFolder, steering: Steering) -> Recording | None:
         try:
-            trace, notes = checked_trace(collected.files)
+            trace, notes, events = checked_trace(collected.files, _COUNTED_BYTES)
         except TraceError as error:
             if error.code is Code.NO_EVENTS:
                 return None
@@ -181,70 +226,24 @@ class Recorder:
             message = f"{self.worker.name} gave a trace that cannot be used: {error.message}"
             raise CaptureError(error.code, message, cut if error.code in _CUT_CODES else error.fix) from error
         warnings = (*steering.warnings, *collected.warnings, *notes)
-        if self.request.window > limits.CAPTURE_WARNING_SECONDS:
-            longest = format_time(limits.CAPTURE_WARNING_SECONDS)
-            warnings = (f"a window of over {longest} can run a busy worker out of memory", *warnings)
-        return Recording(folder, trace, collected.via, warnings, readings=steering.readings)
+        pace = memory.growth_of(collected.files, events) / steering.seconds
+        self.pace = max(pace, (self.pace or 0) / 2)  # One quiet window does not make the next long.
+        seconds = steering.seconds if self.request.hunt else self.request.window
+        if seconds > limits.CAPTURE_WARNING_SECONDS:
+            warnings = (self._foretold or _too_long(seconds, pace * seconds), *warnings)
+        return Recording(
+            folder,
+            trace,
+            collected.via,
+            warnings,
+            readings=steering.readings,
+            server=collected.server,
+            gave_back=steering.gave_back,
+        )
 
 
-class _Steering:
-    """Follows one session, and passes on a stop or a cancel. A cancel that gave up on the worker `left_collecting`."""
-
-    def __init__(self, session: Session, window: Window, folder: CaptureFolder, metrics_url: str | None) -> None:
-        begins = time.monotonic() + max((window.start_at or 0) - time.time(), 0)
-        self.readings = PageReadings(metrics_url, begins) if metrics_url else None
-        self.warnings: list[str] = []
-        self.left_collecting = False
-        self._session = session
-        self._window = window
-        self._folder = folder
-        self._ends = begins + window.seconds
-        self._asked_to_stop = False
-
-    def until_collected(self, control: Control) -> dict[str, Collected]:
-        ended = threading.Event()
-        with control.alarm() as alarm:
-            self._session.on_end(ended.set)
-            self._session.on_end(alarm.set)
-            try:
-                while not ended.is_set():
-                    alarm.wait(min(self._look(control), control.leave_by or math.inf) - time.monotonic())
-                    alarm.clear()
-            finally:
-                if self.readings:
-                    self.readings.end()
-        control.raise_if_cancelled()
-        return self._session.wait()
-
-    def _look(self, control: Control) -> float:
-        """Do what is due, and return when to look again."""
-        now, leave_by = time.monotonic(), control.leave_by
-        tracing = now < self._ends - _EDGE
-        if not tracing and not self._folder.intent.late_until:
-            self._folder.expect_files(max(self._window.timeout, _LATEST_WRITE))
-        if leave_by is not None:
-            self._folder.discard()
-            # A worker that is collecting writes its files whatever happens, so wait and then remove them.
-            if tracing or now >= leave_by:
-                self.left_collecting = not tracing
-                self._session.cancel()
-                raise cancelled()
-        elif control.stopping and tracing and not self._asked_to_stop:
-            self._stop(control, now)
-            return now
-        if now < self._ends:
-            return self._ends - _EDGE if tracing else self._ends
-        if self.readings:
-            self.readings.end()
-        if self._folder.state is State.RECORDING:
-            control.report("the worker is collecting")
-        return now + 60
-
-    def _stop(self, control: Control, now: float) -> None:
-        self._asked_to_stop = True
-        if self._session.stop():
-            self.warnings.append(f"ended early, {format_time(self._ends - now)} before the window's end")
-            self._ends = now
-        else:
-            self.warnings.append("this worker cannot end a window early, so all of it was recorded")
-            control.report("this worker cannot stop early; waiting", self._ends - now)
+def _too_long(seconds: float, growth: float) -> str:
+    return (
+        f"a window of over {format_time(limits.CAPTURE_WARNING_SECONDS)} can run a busy worker out of memory: "
+        f"{format_time(seconds)} of this traffic take about {format_size(growth)}, which it may not give back"
+    )

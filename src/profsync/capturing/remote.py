@@ -5,12 +5,14 @@ from __future__ import annotations
 import socket
 import ssl
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -19,7 +21,8 @@ import msgspec
 from profsync import limits
 from profsync.capturing.control import Control, Start
 from profsync.capturing.local import published_host, with_findings
-from profsync.capturing.request import CaptureRequest
+from profsync.capturing.memory import Room
+from profsync.capturing.request import CaptureRequest, body_key
 from profsync.errors import CaptureError, Code, Problem, UsageError
 from profsync.logdir import receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
@@ -29,8 +32,15 @@ from profsync.results import CaptureResult, HostResult
 from profsync.shipping.deliver import deliver
 from profsync.shipping.derive import Formats
 from profsync.store.base import Store
+from profsync.threads import in_background
+from profsync.workers.container import Container
+from profsync.workers.kubectl import Forward
+from profsync.workers.server import Server
+
+T = TypeVar("T")
 
 _LEASE_MS = 15_000  # A hunt that no one has asked about for this long is cancelled: its command was killed.
+FIND_SECONDS = 10.0  # To reach the pod of a capture again, among those behind a proxy.
 
 
 @dataclass(frozen=True)
@@ -40,11 +50,28 @@ class Health:
     pod: str | None = None
 
 
-class SidecarClient:
-    """One kept-alive connection, because a Service sends the next one to another pod."""
+@dataclass(frozen=True)
+class WorkerState:
+    reachable: bool
 
-    def __init__(self, url: str, token: str | None, ca: Path | None) -> None:
+
+@dataclass(frozen=True)
+class Status:
+    worker: WorkerState
+    logdir_error: Problem | None = None
+
+
+class SidecarClient:
+    """One kept-alive connection, because a Service sends the next one to another pod.
+
+    A proxy may pick a pod for each request even so. So what concerns a capture is asked until its pod answers.
+    """
+
+    def __init__(self, url: str, token: str | None, ca: Path | None, forward: Forward | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.name = forward.name if forward else self.url
+        self.token_command: str | None = None
+        self._forward = forward
         self._headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
         try:
             base = httpx.URL(self.url)
@@ -69,12 +96,44 @@ class SidecarClient:
                 raise msgspec.ValidationError("it is another product")
             return health
 
-    def capture(self, method: str, path: str = "", body: dict[str, Any] | None = None) -> CaptureResult:
+    def status(self) -> Status:
+        with self._reaching():
+            return msgspec.json.decode(
+                self._checked(self._http.get("/v1/status", headers=self._headers)).content, type=Status
+            )
+
+    def start(self, body: dict[str, Any]) -> CaptureResult:
+        return self._capture("POST", "", body)
+
+    def capture(self, method: str, path: str) -> CaptureResult:
+        return self._from_its_pod(lambda: self._capture(method, path), Code.WRONG_POD)
+
+    def download(self, run: str, name: str, target: Path) -> Path:
+        return self._from_its_pod(lambda: self._download(run, name, target), Code.NOT_FOUND)
+
+    def close(self) -> None:
+        self._http.close()
+        if self._forward:
+            self._forward.close()
+
+    def _from_its_pod(self, ask: Callable[[], T], elsewhere: Code) -> T:
+        deadline = time.monotonic() + FIND_SECONDS
+        while True:
+            try:
+                return ask()
+            except CaptureError as error:
+                if error.code not in (elsewhere, Code.SIDECAR_UNREACHABLE) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005 if error.code is elsewhere else 0.2)
+            if self._forward:
+                self._forward.address()
+
+    def _capture(self, method: str, path: str, body: dict[str, Any] | None = None) -> CaptureResult:
         with self._reaching():
             response = self._http.request(method, f"/v1/captures{path}", json=body, headers=self._headers)
             return msgspec.json.decode(self._checked(response).content, type=CaptureResult)
 
-    def download(self, run: str, name: str, target: Path) -> Path:
+    def _download(self, run: str, name: str, target: Path) -> Path:
         url = f"/v1/runs/{quote(run, safe='')}/files/{quote(name, safe='')}"
         with self._reaching(), self._http.stream("GET", url, headers=self._headers) as response:
             self._checked(response)
@@ -82,17 +141,18 @@ class SidecarClient:
                 file.writelines(response.iter_bytes(limits.MIB))
         return target
 
-    def close(self) -> None:
-        self._http.close()
-
     def _checked(self, response: httpx.Response) -> httpx.Response:
         if response.is_success:
             return response
+        if response.status_code in (httpx.codes.MISDIRECTED_REQUEST, httpx.codes.NOT_FOUND):
+            response.read()
+            response.extensions["network_stream"].close()  # Through a Service, only a new one reaches another pod.
         if response.status_code == httpx.codes.UNAUTHORIZED:
             raise CaptureError(
                 Code.UNAUTHORIZED,
-                f"the sidecar at {self.url} " + ("refused the token" if self._headers else "needs a token"),
-                "set PROFSYNC_TOKEN to the token in the sidecar's Secret",
+                f"the sidecar at {self.name} " + ("refused the token" if self._headers else "needs a token"),
+                "set PROFSYNC_TOKEN to the token in the sidecar's Secret"
+                + (f": export PROFSYNC_TOKEN=$({self.token_command})" if self.token_command else ""),
             )
         fields = msgspec.json.decode(response.read(), type=dict)
         problem = msgspec.convert(fields | {"message": fields.get("detail")}, Problem)
@@ -105,20 +165,20 @@ class SidecarClient:
         except httpx.HTTPError as error:
             raise CaptureError(
                 Code.SIDECAR_UNREACHABLE,
-                f"cannot reach the sidecar at {self.url} from {socket.gethostname()}: {error or type(error).__name__}",
+                f"cannot reach the sidecar at {self.name} from {socket.gethostname()}: {error or type(error).__name__}",
                 "check the URL and that the sidecar is running; from outside the cluster, use kubectl port-forward",
             ) from error
         except msgspec.DecodeError as error:
             raise CaptureError(
                 Code.SIDECAR_UNREACHABLE,
-                f"{self.url} does not answer as a profsync sidecar does: {error}",
+                f"{self.name} does not answer as a profsync sidecar does: {error}",
                 "give the sidecar's own port (8510 by default); if that is it, upgrade this profsync",
             ) from error
 
 
 @dataclass
 class RemoteCapture:
-    """With a `logdir`, the run is also downloaded into it."""
+    """With a `logdir`, the run is also downloaded into it, with what kubectl shows of the server's `container`."""
 
     client: SidecarClient
     name: str
@@ -127,10 +187,14 @@ class RemoteCapture:
     with_findings: bool
     capture_id: str | None = None
     spooled: bool = False
+    container: Container | None = None
+    _measured: Future[Server] | None = None
 
     def run(self, control: Control, start: Start | None) -> HostResult:
         control.raise_if_cancelled()
-        started = self.client.capture("POST", body=self._body(start))
+        started, ended = self._start(start), threading.Event()
+        if (container := self.container) and not self.request.hunt:  # Which window a hunt will keep is not known.
+            self._measured = in_background("measure", lambda: container.measure(0, self.request.window, ended))
         try:
             result = self._follow(started, control)
         except CaptureError as error:
@@ -138,6 +202,10 @@ class RemoteCapture:
                 raise
             fix = f"the capture had begun, so look for the run {started.run} in the sidecar's logdir"
             raise CaptureError(error.code, error.message, fix) from error
+        finally:
+            if self._measured and not control.stopping:
+                wait([self._measured], 1)
+            ended.set()
         host = replace(result.hosts[0] if result.hosts else HostResult(self.name, error=result.error), via="sidecar")
         if host.error and not host.logdir and result.state != "spooled":
             host = replace(host, host=self.name)
@@ -149,8 +217,21 @@ class RemoteCapture:
         self.spooled = False
         return host
 
-    def close(self) -> None:
+    def close(self) -> tuple[str, ...]:
         self.client.close()
+        return ()
+
+    def _start(self, start: Start | None) -> CaptureResult:
+        """A sidecar cannot see its server's memory, so it is told the room, unless it is too old to heed that."""
+        body, room = self._body(start), Room.of(self.container.server if self.container else None, None)
+        if room and not self.request.growth_limit and not room.is_ample(self.request.window):
+            room.check(self.name, self.request.window, None, hunting=False)
+            try:
+                return self.client.start(body | {body_key("max_growth"): room.size})
+            except CaptureError as error:
+                if error.code is not Code.USAGE:
+                    raise
+        return self.client.start(body)
 
     def _body(self, start: Start | None) -> dict[str, Any]:
         timing = {"start_at_ms": round(start.at * 1000)} if start else {}
@@ -197,6 +278,9 @@ class RemoteCapture:
         with tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
             data = self.client.download(run, name + RECEIPT, Path(scratch, "receipt")).read_bytes()
             about = receipts.decode(data, Receipt, f"the receipt from {self.client.url}")
+            if self.container:
+                server = self._measured.result() if self._measured else self.container.server
+                about = replace(about, capture=about.capture | server.for_receipt())
             items, traces = [], []
             for number, file in enumerate(host.files):
                 path, record = self.client.download(run, file, Path(scratch, f"{number}-{file}")), about.files.get(file)

@@ -1,7 +1,7 @@
 """The one schema of a capture, from which the command's options, the Python function and the HTTP body come."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from datetime import timedelta
 from functools import cached_property
@@ -12,9 +12,10 @@ from profsync import limits, names
 from profsync.errors import UsageError
 from profsync.logdir.location import Location
 from profsync.spool.captures import DEFAULT_SPOOL
-from profsync.units import format_time, parse_share, parse_time
+from profsync.units import format_size, format_time, parse_share, parse_size, parse_time
 from profsync.workers.address import Tls, check_http_url
 from profsync.workers.base import Levels
+from profsync.workers.discovery import parse_resource
 
 Time = str | timedelta
 Topic = Literal["capture", "hunt", "fleet", "sidecar", "worker"]
@@ -23,6 +24,7 @@ Topic = Literal["capture", "hunt", "fleet", "sidecar", "worker"]
 _WINDOW_PER_THRESHOLD = 10
 _SHORTEST_WINDOW = 1.0
 _DAY = limits.HUNT_SECONDS
+_AS_TEXT: dict[str, Callable[[float], str]] = {"time": "{:f}ms".format, "share": "{:%}".format, "size": str}
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Option:
     topic: Topic = "capture"
     env: bool = False  # The command also reads it from PROFSYNC_NAME.
     sent: bool = False  # It is part of the HTTP body, and so goes to a sidecar.
-    unit: Literal["time", "share"] | None = None  # Its limits, and `unset`, are then in seconds or a fraction.
+    unit: Literal["time", "share", "size"] | None = None  # Its limits are then in seconds, a fraction or bytes.
     least: float | None = None
     most: float | None = None
     of_longest: float | None = None  # The most is this part of --max-duration.
@@ -72,6 +74,9 @@ class CaptureRequest:
 
     host: Annotated[str | Sequence[str], Option("A worker's gRPC address. Repeatable.", "HOST:PORT", env=True)] = ()
     _: KW_ONLY
+    pod: Annotated[
+        str | Sequence[str], Option("A pod, or deployment/NAME, to reach through kubectl. Repeatable.", "NAME")
+    ] = ()
     duration: Annotated[
         Time | float, _time("How long to record; a bare number is in ms.", env=True, sent=True, of_longest=1)
     ] = 3000
@@ -99,6 +104,21 @@ class CaptureRequest:
         _time("How long the worker may collect. Default: 30s and ten windows.", env=True, sent=True, most=_DAY),
     ] = None
     max_duration: Annotated[Time, _time("Refuse longer captures.", env=True)] = f"{limits.CAPTURE_SECONDS:.0f}s"
+    max_growth: Annotated[
+        str | None,
+        Option(
+            "Refuse a window that would grow the worker by more. Default: what its limit leaves, if that can be seen.",
+            "SIZE",
+            env=True,
+            sent=True,
+            unit="size",
+            least=limits.MIB,
+            most=1024 * 1024 * limits.GIB,
+        ),
+    ] = None
+    despite_rejections: Annotated[
+        bool, Option("Record on, even while the server is out of threads and rejects calls.", env=True, sent=True)
+    ] = False
 
     sidecar: Annotated[
         str | bool, Option("Capture through the sidecar at this URL.", "URL", topic="sidecar", env=True)
@@ -115,11 +135,13 @@ class CaptureRequest:
     worker_server_name: Annotated[str | None, _tls("The name on the worker's certificate.", "NAME")] = None
 
     selector: Annotated[str | None, Option("Profile the ready pods with these labels.", "K=V", topic="fleet")] = None
-    namespace: Annotated[str | None, Option("The namespace of --selector.", "N", topic="fleet")] = None
+    namespace: Annotated[str | None, Option("The pods' namespace.", "N", topic="fleet")] = None
+    context: Annotated[str | None, Option("kubectl's context.", "X", topic="fleet")] = None
+    container: Annotated[str | None, Option("The server's container, if it is not found.", "C", topic="fleet")] = None
     port: Annotated[
         int | None,
         Option(
-            "The workers' port. Default: a pod's port named grpc, else 8500.", "N", topic="fleet", least=1, most=65535
+            "The workers' port. Default: what a pod's spec says, else 8500.", "N", topic="fleet", least=1, most=65535
         ),
     ] = None
     all_addresses: Annotated[
@@ -164,10 +186,12 @@ class CaptureRequest:
             if option.least is not None and (number := self._number(name)) is not None:
                 _check_limits(name, number, option.least, option.most_for(self._longest))
         hunt_settings = self.give_up_after is not None or self.trace_share is not None
-        one_worker = not (self.selector or self.all_addresses or len(self.hosts) > 1)
+        pods = self.pods
+        many_pods = self.selector or not all(pod.startswith("pod/") for pod in pods)
+        one_worker = not (many_pods or self.all_addresses or len(self.hosts) + len(pods) > 1)
         for wrong, message, fix in (
             (
-                self.sidecar_url and not one_worker,
+                self.sidecar_url and (pods or not one_worker),
                 "--sidecar stands for one worker",
                 "leave it out: each worker's own sidecar is found anyway",
             ),
@@ -177,9 +201,9 @@ class CaptureRequest:
                 "write {host} in it where each worker's own address goes",
             ),
             (
-                self.namespace and not self.selector,
-                "--namespace has no effect without --selector",
-                "add --selector app=serving",
+                (self.namespace or self.context or self.container) and not (self.selector or pods),
+                "--namespace, --context and --container have no effect without --selector or --pod",
+                "add --pod deployment/serving",
             ),
             (
                 hunt_settings and not self.hunt,
@@ -205,18 +229,18 @@ class CaptureRequest:
         for name, option in OPTIONS.items():
             if option.sent and (value := body.get(body_key(name))) is not None and (hunting or option.topic != "hunt"):
                 unit = option.unit
-                given[name] = f"{value:f}ms" if unit == "time" else f"{value * 100:f}%" if unit == "share" else value
+                given[name] = _AS_TEXT[unit](value) if unit else value
         if hunting:
             given["host_tracer_level"] = max(given.get("host_tracer_level", 2), 2)
         return cls(**given, max_duration=timedelta(seconds=longest))
 
     def body(self) -> dict[str, Any]:
-        """What a sidecar is sent."""
+        """What a sidecar is sent. A flag that is off is left out, as an older sidecar may not know it."""
         given = vars(self) | {"name": self.run, "labels": self.run_labels}
         return {
             body_key(name): body_number(name, self._number(name) or 0) if option.unit else given[name]
             for name, option in OPTIONS.items()
-            if option.sent and given[name] is not None
+            if option.sent and given[name] is not None and given[name] is not False
         }
 
     @cached_property
@@ -233,6 +257,15 @@ class CaptureRequest:
         return [
             part for given in ([self.host] if isinstance(self.host, str) else self.host) for part in given.split(",")
         ]
+
+    @property
+    def pods(self) -> list[str]:
+        given = [self.pod] if isinstance(self.pod, str) else self.pod
+        return [parse_resource(part) for text in given for part in text.split(",")]
+
+    @property
+    def growth_limit(self) -> int | None:
+        return cast(int | None, self._number("max_growth"))
 
     @property
     def sidecar_url(self) -> str | None:
@@ -262,7 +295,7 @@ class CaptureRequest:
 
     @cached_property
     def window(self) -> float:
-        """The length of each window, in seconds."""
+        """The length of each window, in seconds. A hunt shortens those that would take too much memory."""
         if self.hunt is None:
             return self._number("duration") or 0
         threshold = self.hunt.threshold
@@ -274,9 +307,9 @@ class CaptureRequest:
         """Collecting a busy window has taken as long again as the window itself."""
         return self._number("timeout") or 30 + 10 * self.window
 
-    def for_receipt(self) -> dict[str, Any]:
+    def for_receipt(self, seconds: float) -> dict[str, Any]:
         return {
-            "duration_ms": round(self.window * 1000),
+            "duration_ms": round(seconds * 1000),
             "host_tracer_level": self.host_tracer_level,
             "device_tracer_level": self.device_tracer_level,
             "python_tracer_level": self.python_tracer_level,
@@ -292,6 +325,8 @@ class CaptureRequest:
             return option.unset
         if option.unit == "time":
             return parse_time(value, flag_of(name), bare_ms=name == "duration")
+        if option.unit == "size":
+            return parse_size(value, flag_of(name))
         return parse_share(value, flag_of(name)) if option.unit == "share" else cast(int, value)
 
 
@@ -305,7 +340,7 @@ def flag_of(name: str) -> str:
 
 
 def body_key(name: str) -> str:
-    return f"{name}_ms" if OPTIONS[name].unit == "time" else name
+    return name + {"time": "_ms", "size": "_bytes"}.get(OPTIONS[name].unit or "", "")
 
 
 def body_number(name: str, number: float) -> float:
@@ -320,7 +355,7 @@ def _check_limits(name: str, number: float, least: float, most: float | None) ->
     if least <= number <= (number if most is None else most):
         return
     option = OPTIONS[name]
-    show = {"time": format_time, "share": "{:.1%}".format, None: "{}".format}[option.unit]
+    show = {"time": format_time, "share": "{:.1%}".format, "size": format_size, None: "{}".format}[option.unit]
     allowed = f"{show(least)} or more" if most is None else f"from {show(least)} to {show(most)}"
     hint = ", or raise --max-duration, on a sidecar too" if option.of_longest and number > least else ""
     raise UsageError(f"{flag_of(name)} is {show(number)}, which is outside its limits", f"give {allowed}{hint}")

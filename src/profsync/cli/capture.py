@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,12 @@ from profsync.results import CaptureResult, HostResult
 from profsync.units import format_count, format_time
 
 _LIKELY_SECONDS = 30
-_WAYS = {"reply": "from the worker's reply", "spool": "from the spool", "sidecar": "through the sidecar"}
+_WAYS = {
+    "kubectl": "through kubectl",
+    "reply": "from the worker's reply",
+    "spool": "from the spool",
+    "sidecar": "through the sidecar",
+}
 
 
 def command(*, as_json: bool, no_sidecar: bool, **given: Any) -> None:
@@ -36,18 +42,18 @@ def command(*, as_json: bool, no_sidecar: bool, **given: Any) -> None:
         raise UsageError("--sidecar and --no-sidecar contradict each other", "give one of them")
     if (duration := given["duration"]).isdecimal() and 0 < int(duration) <= _LIKELY_SECONDS:
         output.warn(f"--duration {duration} is in milliseconds; for seconds, write {duration}s")
-    given["host"] = given["host"] or ()
+    given["host"], given["pod"] = given["host"] or (), given["pod"] or ()
     given["labels"] = names.parse_labels(given["labels"] or ())
     given["sidecar"] = given["sidecar"] or not no_sidecar
     with _steered() as control:
         result = Fleet(CaptureRequest(**given), control).capture()
-    output.finish(result, as_json, _render)
+    output.finish(result, as_json, lambda result: _render(result, control.notices))
 
 
 def _options() -> Iterator[tuple[str, Any, Any]]:
     """The request's fields as options, topic by topic: each one's name, annotation and default."""
     for name in sorted(OPTIONS, key=lambda name: get_args(Topic).index(OPTIONS[name].topic)):
-        if name in ("host", "labels"):
+        if name in ("host", "pod", "labels"):
             yield name, Annotated[list[str] | None, requested(name)], None
         elif name == "sidecar":
             yield name, Annotated[str | None, requested(name)], None
@@ -80,7 +86,7 @@ vars(command)["__signature__"] = Signature(_PARAMETERS)
 @contextmanager
 def _steered() -> Iterator[Control]:
     """Show progress, and turn signals into a stop and then a cancel."""
-    control, done = Control(), threading.Event()
+    control, done = Control(is_watched=sys.stderr.isatty()), threading.Event()
 
     def on_signal(number: int, frame: object) -> None:
         if not control.has_begun:
@@ -91,10 +97,13 @@ def _steered() -> Iterator[Control]:
             control.stop()
 
     def show() -> None:
-        told = False
+        told, warned = False, 0
         with output.progress(control.phase.text) as update:
             while not done.wait(0.1):
                 update(control.phase.share, control.phase.text)
+                for host, text in control.notices[warned:]:
+                    output.warn(f"{host}: {text}")
+                    warned += 1
                 if control.stopping and not told:
                     output.note("ending early and keeping the trace; press Ctrl-C again to cancel")
                     told = True
@@ -111,11 +120,12 @@ def _steered() -> Iterator[Control]:
             signal.signal(number, handler)
 
 
-def _render(result: CaptureResult) -> None:
+def _render(result: CaptureResult, said: list[tuple[str, str]]) -> None:
     many = len(result.hosts) > 1
     for host in result.hosts:
         for warning in host.warnings:
-            output.warn(f"{host.host}: {warning}" if many else warning)
+            if (host.host, warning) not in said:
+                output.warn(f"{host.host}: {warning}" if many else warning)
         if many and host.error and host.error != result.error and host.error.code is not Code.NO_SLOW_REQUEST:
             output.failure(host.host, host.error)
     kept = [host for host in result.hosts if host.error is None]

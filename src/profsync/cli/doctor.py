@@ -1,23 +1,34 @@
 """`profsync doctor`"""
 
 from collections import Counter
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from profsync.capturing.request import CaptureRequest
 from profsync.cli import options, output
+from profsync.cli.capture import requested
 from profsync.cli.options import setting
 from profsync.doctor.examine import examine
 from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.results import DoctorResult
 from profsync.units import format_count
-from profsync.workers.address import Tls, parse_address
+from profsync.workers.address import parse_address
 
 _MOST_OF_A_KIND = 5
 
 
 def command(
     host: Annotated[str | None, setting("--host", "Check this worker, with a short capture.", "HOST:PORT")] = None,
+    pod: Annotated[list[str] | None, requested("pod")] = None,
+    selector: Annotated[str | None, requested("selector")] = None,
+    namespace: Annotated[str | None, requested("namespace")] = None,
+    context: Annotated[str | None, requested("context")] = None,
+    container: Annotated[str | None, requested("container")] = None,
+    port: Annotated[int | None, requested("port")] = None,
+    sample: Annotated[int | None, requested("sample")] = None,
+    sidecar_ca: Annotated[Path | None, requested("sidecar_ca")] = None,
     spool: Annotated[str | None, setting("--spool", "The folder where the worker should write.", "DIR")] = None,
     logdir: Annotated[str | None, setting("--logdir", "Check this logdir. With no other option: ./logs.", "L")] = None,
     worker_spool: options.WorkerSpool = None,
@@ -35,13 +46,31 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Find out why there is no trace viewer. The logdir is left as it was."""
+    request = CaptureRequest(
+        pod=pod or (),
+        selector=selector,
+        namespace=namespace,
+        context=context,
+        container=container,
+        port=port,
+        sample=sample,
+        sidecar_ca=sidecar_ca,
+        worker_spool=worker_spool,
+        worker_tls=worker_tls,
+        worker_ca=worker_ca,
+        worker_cert=worker_cert,
+        worker_key=worker_key,
+        worker_server_name=worker_server_name,
+    )
+    pods = request if pod or selector else None
     with output.progress("checking"):
         result = examine(
             host=parse_address(host) if host else None,
-            tls=Tls.from_options(worker_tls, worker_ca, worker_cert, worker_key, worker_server_name),
+            pods=pods,
+            tls=request.tls,
             spool=spool,
             worker_spool=worker_spool,
-            logdir=logdir if logdir or host or spool or tensorboard_logdir else DEFAULT_LOGDIR,
+            logdir=logdir if logdir or host or pods or spool or tensorboard_logdir else DEFAULT_LOGDIR,
             tensorboard_logdir=tensorboard_logdir,
             plugin_version=plugin_version,
         )

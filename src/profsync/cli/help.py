@@ -8,7 +8,10 @@ from typing import Any
 from typer.core import TyperCommand
 
 EXAMPLES = {
-    "capture": ("--host localhost:8500 --duration 3s --label release=v2", "--host pod:8500 --until-slower-than 100ms"),
+    "capture": (
+        "--host localhost:8500 --duration 3s --label release=v2",
+        "--pod deployment/serving --until-slower-than 100ms",
+    ),
     "serve": ("--spool /tmp/tensorboard --logdir s3://bucket/logs --trigger 'p99>100ms'",),
     "inject": ("serving.yaml --image example.com/profsync:0.1.0 --logdir s3://bucket/logs",),
     "sync": ("s3://bucket/logs ./logs --watch",),
@@ -27,6 +30,7 @@ _GROUPS = {
     "Waiting for a slow request": "until-slower-than give-up-after trace-share",
     "Finding the workers": "selector namespace port all-addresses sample container context",
     "What is recorded": "*-tracer-level attempts timeout max-duration cooldown metrics-url",
+    "Sparing the worker": "max-growth despite-rejections",
     "Through a sidecar": "sidecar sidecar-ca no-sidecar",
     "Capturing by itself": "trigger trigger-* notify-*",
     "The HTTP API and page": "listen token-file no-auth allow-host tls-* tensorboard-url",

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from profsync import names
+from profsync.capturing.request import CaptureRequest
 from profsync.child import default_memory_cap
 from profsync.cli import lifetime, options
 from profsync.cli.options import setting
@@ -50,6 +51,9 @@ def command(
     ] = None,
     max_json_size: options.MaxJsonSize = options.DEFAULT_MAX_JSON_SIZE,
     max_duration: options.MaxDuration = "60s",
+    max_growth: Annotated[
+        str | None, setting("--max-growth", "Refuse a window that would grow the worker by more.", "SIZE")
+    ] = None,
     cooldown: Annotated[str, setting("--cooldown", "Refuse captures for this long after one.", "TIME")] = "0s",
     grace: options.Grace = "20s",
     trigger: Annotated[str | None, setting("--trigger", "Hunt when latency is high: 'p99>100ms'.", "RULE")] = None,
@@ -120,6 +124,7 @@ def command(
         child_memory=parse_size(child_memory, "--child-memory") if child_memory else default_memory_cap(),
         max_json_bytes=parse_size(max_json_size, "--max-json-size"),
         max_duration=parse_time(max_duration, "--max-duration", at_least=0.01),
+        max_growth=CaptureRequest(max_growth=max_growth or None).growth_limit,
         cooldown=parse_time(cooldown, "--cooldown"),
         grace=parse_time(grace, "--grace"),
         trigger=trigger_settings,

@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from profsync.capturing.request import CaptureRequest
 from profsync.doctor import viewer
 from profsync.doctor.files import Files
+from profsync.doctor.pod import examine_pods
 from profsync.doctor.worker import examine_worker
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError
 from profsync.logdir.catalog import read_logdir
@@ -24,6 +26,7 @@ from profsync.workers.address import Address, Tls
 def examine(
     *,
     host: Address | None,
+    pods: CaptureRequest | None = None,
     tls: Tls | None,
     spool: str | None,
     worker_spool: str | None,
@@ -35,6 +38,8 @@ def examine(
     outcomes: list[str | Diagnosis] = []
     if host:
         outcomes += examine_worker(host, tls, folder)
+    if pods:
+        outcomes += examine_pods(pods)
     if logdir:
         outcomes += _examine_logdir(logdir, str(folder.path), plugin_version or viewer.installed_plugin())
     if spool:

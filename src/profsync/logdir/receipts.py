@@ -109,12 +109,13 @@ def _hour(now: float) -> str:
     return time.strftime("%Y-%m-%dT%H", time.gmtime(now))
 
 
-def claim_slot(store: Store, budget: int, pod: str, now: float) -> bool:
-    """Take one of this UTC hour's slots. Return False if all are taken."""
+def claim_slot(store: Store, budget: int, pod: str, now: float) -> str | None:
+    """Take one of this UTC hour's slots, and return its key. None if all are taken."""
     taken = store.list(_SLOTS).files
     slot = encode(Slot(pod=pod, time=timestamp(now)))
     names = (f"{_hour(now)}.{number}.json" for number in range(budget))
-    return any(name not in taken and store.claim(f"{_SLOTS}/{name}", slot) for name in names)
+    keys = (f"{_SLOTS}/{name}" for name in names if name not in taken)
+    return next((key for key in keys if store.claim(key, slot)), None)
 
 
 def remove_old_slots(store: Store, now: float) -> None:

@@ -37,6 +37,7 @@ class Config:
     max_json_bytes: int
 
     max_duration: float
+    max_growth: int | None
     cooldown: float
     grace: float
     trigger: TriggerSettings | None

@@ -9,10 +9,9 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from profsync import names
@@ -109,6 +108,12 @@ class Jobs:
         if len(self.unshipped()) >= _MOST_SPOOLED:
             raise ProfsyncError(Code.SPOOL_FULL, f"{_MOST_SPOOLED} captures wait in the spool on {self.pod}", fix)
 
+    def is_out_of_threads(self) -> bool:
+        """Any other trouble with the worker is left for a capture to find."""
+        with suppress(CaptureError), closing(self._connect()) as worker:
+            return worker.is_out_of_threads()
+        return False
+
     def start(
         self,
         request: CaptureRequest,
@@ -159,14 +164,17 @@ class Jobs:
                 del self._jobs[old.id]
         threading.Thread(target=job.carry_out, args=(host, record), name="capture", daemon=True).start()
 
-    def _record(self, job: Job, request: CaptureRequest, start: Start | None, keep_worst: bool) -> Recording:
-        dropped = self._journal.counts()["dropped_files"]
+    def _connect(self) -> GrpcWorker:
         try:
-            worker = GrpcWorker(
-                self._config.worker, self._config.worker_tls, inline=False, max_reply_bytes=_REPLY_BYTES
-            )
+            return GrpcWorker(self._config.worker, self._config.worker_tls, inline=False, max_reply_bytes=_REPLY_BYTES)
         except UsageError as error:  # The sidecar's own files are at fault, and not the caller.
             raise CaptureError(Code.TLS_FAILED, f"the sidecar on {self.pod}: {error.message}", error.fix) from error
+
+    def _record(self, job: Job, request: CaptureRequest, start: Start | None, keep_worst: bool) -> Recording:
+        dropped = self._journal.counts()["dropped_files"]
+        if (most := self._config.max_growth) and most < (request.growth_limit or math.inf):
+            request = replace(request, name=request.run, max_growth=str(most))
+        worker = self._connect()
         try:
             recorder = Recorder(worker, self.spool, request, job.id, self._host, self._config.metrics_url)
             return take(recorder, job.control, start, self._examine, keep_worst=keep_worst)
@@ -182,11 +190,11 @@ class Jobs:
             self._cool_at = time.monotonic() + self._config.cooldown
             worker.close()
 
-    def _examine(self, trace: Path, threshold_ms: float, is_unwanted: Callable[[], bool]) -> Any:
+    def _examine(self, recording: Recording, threshold_ms: float, is_unwanted: Callable[[], bool]) -> Any:
         return self._child.call(
             "profsync.analysis.slowest:slowest_request",
-            trace,
-            timeout=time_for(trace.stat().st_size),
+            recording.trace,
+            timeout=time_for(recording.trace.stat().st_size),
             cancelled=is_unwanted,
             threshold_ms=threshold_ms,
         )

@@ -19,11 +19,13 @@ from profsync.logdir.receipts import claim_slot, timestamp
 from profsync.store.base import Store
 from profsync.threads import in_background
 from profsync.units import format_time, parse_time
+from profsync.workers.base import MORE_THREADS
 from profsync.workers.metrics import Histograms, bound_at_or_above, fetch_page, parse_latency, records_latency
 
 if TYPE_CHECKING:
     from profsync.shipping.journal import Journal
     from profsync.sidecar.config import Config
+    from profsync.sidecar.job import Job
     from profsync.sidecar.jobs import Jobs
     from profsync.sidecar.notify import Notifier
 
@@ -135,7 +137,8 @@ class Trigger:
         self._recent = RecentRequests(settings.rule.threshold, settings.window)
         self._state: TriggerState = "no_metrics"
         self._counts = (0, 0)
-        self._claim: Future[bool] | None = None
+        self._claim: Future[str | None] | None = None
+        self._spent: tuple[Job, str] | None = None
         self._fired = 0
         self._last_fired: str | None = None
         self._cool_at = -math.inf
@@ -169,6 +172,7 @@ class Trigger:
             stopping.wait(min(self._settings.window / 5, _LONGEST_POLL))
 
     def _decide(self) -> TriggerState:
+        self._refund()
         settings, problem, now = self._settings, self._read_page(), time.monotonic()
         requests, slow = self._counts = self._recent.counts(now)
         if problem:
@@ -184,17 +188,30 @@ class Trigger:
             self._jobs.check_free()  # Before a slot is spent.
         except ProfsyncError:
             return "blocked"
-        if not self._claim_slot():
+        if self._jobs.is_out_of_threads():
+            message = "the trigger is holding back, since the worker is out of gRPC threads"
+            self._journal.error(Problem(Code.BUSY, message, MORE_THREADS), topic="trigger")
+            return "blocked"
+        if not (slot := self._claim_slot()):
             return "out_of_budget"
 
         reason = f"{slow} of {requests} requests took longer than {format_time(settings.rule.bound)}"
         job = self._jobs.start(self._hunt({"trigger": settings.rule.text, "reason": reason}), keep_worst=True)
+        self._spent = (job, slot)
         log.warning("trigger %s fired: %s", settings.rule.text, reason)
         if self._notifier:
             self._notifier.follow(job, settings.rule.text, reason)
         self._fired, self._last_fired, self._cool_at = self._fired + 1, timestamp(time.time()), now + settings.cooldown
         self._recent.forget()
         return "cooling_down"
+
+    def _refund(self) -> None:
+        """A hunt that found the worker busy, and so kept nothing, gives its slot back."""
+        if self._spent and self._spent[0].ended.is_set():
+            (job, slot), self._spent = self._spent, None
+            if (error := job.result().error) and error.code is Code.BUSY:
+                in_background("slot", lambda: self._logdir.delete(slot))
+                self._cool_at = min(self._cool_at, time.monotonic() + self._settings.window)
 
     def _read_page(self) -> Problem | None:
         url = self._config.metrics_url
@@ -209,7 +226,7 @@ class Trigger:
         message = f"the trigger cannot fire, since {url} has no request_latency"
         return Problem(Code.WORKER_TOO_OLD, message, "use TF Serving 2.5 or later, or set --metrics-url to its page")
 
-    def _claim_slot(self) -> bool:
+    def _claim_slot(self) -> str | None:
         budget, pod = self._settings.budget, self._jobs.pod
         self._claim = self._claim or in_background("slot", lambda: claim_slot(self._logdir, budget, pod, time.time()))
         if not wait([self._claim], CLAIM_SECONDS).done:

@@ -7,6 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from profsync.errors import CaptureError, Code
+from profsync.workers.server import Server
+
+Via = Literal["reply", "spool", "kubectl"]
+
+MORE_THREADS = "raise the server's --grpc_max_threads, of which a capture takes one"
+
+
+class OutOfThreads(CaptureError):
+    """A window holds one of the server's few gRPC threads. If it was `refused`, it cost the server nothing."""
+
+    refused: bool
+
+
+def out_of_threads(message: str, *, refused: bool) -> OutOfThreads:
+    error = OutOfThreads(Code.BUSY, message, MORE_THREADS + ("" if refused else "; or give --despite-rejections"))
+    error.refused = refused
+    return error
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -46,12 +65,16 @@ class Collected:
     """One host's files, by suffix. A trace is among them, but no one has checked it yet."""
 
     files: dict[str, Path]
-    via: Literal["reply", "spool"]
+    via: Via
     warnings: tuple[str, ...] = ()
+    server: Server | None = None
 
 
 class Session(Protocol):
     """A window that is being recorded."""
+
+    def is_rejecting(self) -> bool:
+        """Has the server run out of threads? It never blocks: each call asks, and tells the answer to the last."""
 
     def stop(self) -> bool:
         """End the window now and keep its data. Return False if this worker cannot."""
@@ -71,6 +94,11 @@ class Worker(Protocol):
 
     name: str
 
+    @property
+    def server(self) -> Server | None:
+        """What was last seen of its container."""
+
     def start(self, window: Window) -> Session: ...
 
-    def close(self) -> None: ...
+    def close(self) -> tuple[str, ...]:
+        """Return a warning for anything that it had to leave on the worker."""

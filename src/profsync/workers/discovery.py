@@ -1,24 +1,51 @@
-"""Finding workers: by address, behind a headless Service, or by label through the Kubernetes API."""
+"""Finding workers: by address, behind a headless Service, or in pods, through kubectl or the Kubernetes API."""
 
 from __future__ import annotations
 
 import re
+import shlex
 import socket
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from profsync.errors import CaptureError, Code, UsageError, missing_extra
-from profsync.workers.address import WORKER_PORT, Address
+from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address
+from profsync.workers.podspec import SIDECAR, Spec, find_server
+from profsync.workers.server import Server, parse_flags
+
+if TYPE_CHECKING:
+    from profsync.workers.kubectl import Kubectl
 
 _TERM = re.compile(r"\s*([A-Za-z0-9./_-]+)\s*==?\s*([A-Za-z0-9._-]*)\s*")
+_RESOURCE = re.compile(r"(?:([A-Za-z][A-Za-z0-9.]*)/)?([a-z0-9][a-z0-9.-]{0,252})")
+_SCALES = {"m": 1e-3, "": 1.0} | {
+    ending: float(base**power)
+    for power, letter in enumerate("kMGTPE", start=1)
+    for ending, base in ((letter, 1000), (f"{letter.upper()}i", 1024))
+}
+
+
+@dataclass(frozen=True)
+class Pod:
+    """What a pod's spec says of its server. `folders` are where it might write, the best first."""
+
+    name: str
+    container: str
+    port: int
+    server: Server
+    folders: tuple[str, ...]
+    token_secret: str | None = None
 
 
 @dataclass(frozen=True)
 class Target:
-    """A worker to profile. `service` is the name that led to this address, and is the one on its certificate."""
+    """A worker to profile. `service` is the name that led to this address, and is the one on its certificate.
+
+    `sidecar_port` is set if its pod declares a sidecar.
+    """
 
     address: Address
-    pod: str | None = None
+    pod: Pod | None = None
     sidecar_port: int | None = None
     service: str | None = None
 
@@ -46,41 +73,137 @@ def parse_selector(selector: str) -> dict[str, str]:
     return {term[1]: term[2] for term in terms if term}
 
 
-def ready_pods(selector: str, namespace: str | None, port: int | None, *, page_size: int = 200) -> list[Target]:
-    """List the ready pods with these labels. Ports named `grpc` and `profsync` are used where a pod declares them."""
+def parse_resource(text: str) -> str:
+    """Return `KIND/NAME` for what --pod was given."""
+    if match := _RESOURCE.fullmatch(text.strip()):
+        return f"{match[1] or 'pod'}/{match[2]}"
+    raise UsageError(f"--pod is {text!r}, which is not a name", "write it like serving-7d9f-x2k or deployment/serving")
+
+
+def ready_pods(
+    selector: str, namespace: str | None, port: int | None, container: str | None = None, *, page_size: int = 200
+) -> list[Target]:
+    """List the ready pods with these labels, as a pod does, with no kubectl."""
     labels: dict[str, Any] = parse_selector(selector)
     try:
         from lightkube import Client
-        from lightkube.resources.core_v1 import Pod
+        from lightkube.resources import core_v1
     except ImportError as error:
-        raise missing_extra("k8s", "--selector") from error
+        raise missing_extra("k8s", "--selector with no kubectl") from error
 
     try:
         client = Client(namespace=namespace) if namespace else Client()
-        pods = client.list(Pod, labels=labels, chunk_size=page_size)
-        workers = [_target_in(pod, port) for pod in pods if _is_ready(pod)]
+        pods = [pod.to_dict() for pod in client.list(core_v1.Pod, labels=labels, chunk_size=page_size)]
     except Exception as error:  # lightkube lets its HTTP client's and YAML parser's own errors through.
-        raise CaptureError(
-            Code.DISCOVERY_FAILED,
-            f"cannot list pods: {str(error)[:400] or type(error).__name__}",
-            "check KUBECONFIG and --namespace, and that this account may list pods (deploy/k8s has a Role for it)",
-        ) from error
-    if not workers:
-        raise CaptureError(
-            Code.UNREACHABLE,
-            f"no ready pod in the namespace {client.namespace} has the labels {selector}",
-            f"compare with: kubectl get pods -n {client.namespace} -l {selector}",
-        )
-    return workers
+        raise _cannot_list(str(error)[:400] or type(error).__name__) from error
+    return _ready(pods, selector, [f"--namespace={client.namespace}"], port, container)
 
 
-def _is_ready(pod: Any) -> bool:
-    conditions = (pod.status and pod.status.podIP and pod.status.conditions) or ()
-    return not pod.metadata.deletionTimestamp and any(c.type == "Ready" and c.status == "True" for c in conditions)
+def selected_pods(kubectl: Kubectl, selector: str, port: int | None, container: str | None) -> list[Target]:
+    selector = ",".join(f"{key}={value}" for key, value in parse_selector(selector).items())
+    try:
+        pods = kubectl.get("pods", f"--selector={selector}")["items"]
+    except CaptureError as error:
+        raise _cannot_list(error.message) from error
+    return _ready(pods, selector, kubectl.flags, port, container)
 
 
-def _target_in(pod: Any, port: int | None) -> Target:
-    containers = (*pod.spec.containers, *(pod.spec.initContainers or ()))
-    ports = {declared.name: declared.containerPort for container in containers for declared in container.ports or ()}
-    address = Address(pod.status.podIP, port or ports.get("grpc", WORKER_PORT))
-    return Target(address, pod.metadata.name, ports.get("profsync"))
+def named_pods(kubectl: Kubectl, name: str, port: int | None, container: str | None) -> list[Target]:
+    """A pod, which need only be running, or the ready pods of a workload."""
+    found = kubectl.get(parse_resource(name))
+    if found.get("kind") == "Pod":
+        if (phase := found["status"].get("phase")) != "Running":
+            raise CaptureError(Code.UNREACHABLE, f"the pod {name} is {phase}, and not running", "name another pod")
+        return [target_in(found, port, container)]
+    if not (selector := _selector_of(found.get("spec", {}).get("selector") or {})):
+        raise UsageError(f"{name} selects no pods", "give --pod a pod, a Deployment, a StatefulSet or a Service")
+    pods = [pod for pod in kubectl.get("pods", f"--selector={selector}")["items"] if _belongs(pod, found)]
+    return _ready(pods, selector, kubectl.flags, port, container)
+
+
+def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
+    spec, name = pod["spec"], pod["metadata"]["name"]
+    found = find_server(spec, container)
+    if found is None:
+        raise CaptureError(Code.UNREACHABLE, f"the pod {name} has no server", "name the container with --container")
+    server = next(each for each in spec["containers"] if each["name"] == found.container)
+    port = port or found.port or WORKER_PORT
+    everyone = [*spec["containers"], *spec.get("initContainers", [])]
+    declared = [
+        each["containerPort"] for one in everyone for each in one.get("ports", []) if each.get("name") == SIDECAR
+    ]
+    declared += [SIDECAR_PORT for one in everyone if one["name"] == SIDECAR]
+    volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
+    secret = volumes.get(f"{SIDECAR}-token", {}).get("secret", {}).get("secretName")
+    described = Pod(name, found.container, port, _described(server), _folders(server, volumes), secret)
+    return Target(Address(pod["status"].get("podIP") or name, port), described, next(iter(declared), None))
+
+
+def _cannot_list(cause: str) -> CaptureError:
+    fix = "check KUBECONFIG and --namespace, and that this account may list pods (deploy/k8s has a Role for it)"
+    return CaptureError(Code.DISCOVERY_FAILED, f"cannot list pods: {cause}", fix)
+
+
+def _ready(pods: list[Any], selector: str, flags: list[str], port: int | None, container: str | None) -> list[Target]:
+    if targets := [target_in(pod, port, container) for pod in pods if _is_ready(pod)]:
+        return targets
+    compare = shlex.join(["kubectl", "get", "pods", *flags, f"--selector={selector}"])
+    fix = f"compare with: {compare}; --pod NAME also takes a pod that is not ready"
+    raise CaptureError(Code.UNREACHABLE, f"no ready pod has the labels {selector}", fix)
+
+
+def _is_ready(pod: Spec) -> bool:
+    status = pod.get("status", {})
+    ready = any((each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", []))
+    return ready and bool(status.get("podIP")) and not pod["metadata"].get("deletionTimestamp")
+
+
+def _selector_of(selector: Spec) -> str:
+    """A Service's selector is its labels alone."""
+    labels = selector.get("matchLabels", {} if "matchExpressions" in selector else selector)
+    forms = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
+    rules = [
+        forms[rule["operator"]].format(rule["key"], ",".join(rule.get("values", [])))
+        for rule in selector.get("matchExpressions", [])
+    ]
+    return ",".join([*(f"{key}={value}" for key, value in labels.items()), *rules])
+
+
+def _belongs(pod: Spec, workload: Spec) -> bool:
+    """A canary's pods often match the main Deployment's selector too."""
+    name, metadata = workload["metadata"]["name"], pod["metadata"]
+    if workload["kind"] == "Deployment":
+        name += f"-{metadata.get('labels', {}).get('pod-template-hash')}"
+    elif workload["kind"] not in ("StatefulSet", "DaemonSet", "ReplicaSet"):
+        return True
+    return all(owner["name"] == name for owner in metadata.get("ownerReferences", []) if owner.get("controller"))
+
+
+def _described(container: Spec) -> Server:
+    resources = container.get("resources", {})
+    memory = _quantity(resources.get("limits", {}).get("memory"))
+    return Server(
+        image=container.get("image"),
+        flags=parse_flags([*container.get("command", []), *container.get("args", [])]),
+        cpu_request=_quantity(resources.get("requests", {}).get("cpu")),
+        cpu_limit=_quantity(resources.get("limits", {}).get("cpu")),
+        memory_limit=round(memory) if memory else None,
+    )
+
+
+def _quantity(text: object) -> float | None:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?(?:e[0-9]{1,2})?)([A-Za-z]*)", str(text))
+    return round(float(match[1]) * _SCALES[match[2]], 3) if match and match[2] in _SCALES else None
+
+
+def _folders(container: Spec, volumes: dict[str, Spec]) -> tuple[str, ...]:
+    """Never a volume that outlives the pod, an emptyDir that evicts it when full, or the sidecar's spool."""
+    mounts = {mount["mountPath"].rstrip("/"): mount["name"] for mount in container.get("volumeMounts", [])}
+
+    def is_scratch(path: str) -> bool:
+        empty = volumes.get(mounts[path], {}).get("emptyDir")
+        is_spool = mounts[path].startswith(f"{SIDECAR}-")
+        return empty is not None and not is_spool and (empty.get("medium") == "Memory" or not empty.get("sizeLimit"))
+
+    paths = dict.fromkeys(["/tmp", "/var/tmp", *(path for path in mounts if path != "/dev/shm"), "/dev/shm"])
+    return tuple(path for path in paths if path not in mounts or is_scratch(path))

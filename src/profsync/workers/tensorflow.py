@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from profsync.errors import CaptureError, Code
 from profsync.names import safe_name
 from profsync.units import format_time
 from profsync.workers.address import Address, Tls, why_unreachable
-from profsync.workers.base import Collected, Window
+from profsync.workers.base import Collected, Window, out_of_threads
 
 _MESSAGES = messages.declare(
     "profsync.profiler",
@@ -46,6 +47,7 @@ _MESSAGES = messages.declare(
 
 _SERVICE = "/tensorflow.ProfilerService/"
 _CONNECT_SECONDS = 5.0
+_STOP_SECONDS = 0.7  # Terminate needs a thread too, so it is tried for this long.
 # Only 2.2 and 2.3 read this list, and they report an empty window only if it has the trace viewer.
 _TOOLS = (
     "trace_viewer",
@@ -66,18 +68,34 @@ _DISK = re.compile(
 class ProfileCall:
     """The Session of one `Profile` call."""
 
-    def __init__(self, channel: Any, future: Any, address: Address, window: Window) -> None:
+    def __init__(self, channel: Any, future: Any, address: str, window: Window) -> None:
+        self.wrote_nothing = False  # Known for sure, once it has ended.
+        self._question: Any = None
         self._channel = channel
         self._future = future
         self._address = address
         self._window = window
 
+    def is_rejecting(self) -> bool:
+        last = self._question
+        if last is not None and not last.done():
+            return False
+        if last is not None and last.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return True
+        self._question = _ask_for_a_thread(self._channel)
+        return False
+
     def stop(self) -> bool:
         request = _MESSAGES["Terminate"](session_id=self._window.run).SerializeToString()
-        try:
-            self._channel.unary_unary(f"{_SERVICE}Terminate")(request, timeout=2)
-        except grpc.RpcError:  # 2.2 has no such method.
-            return False
+        deadline = time.monotonic() + _STOP_SECONDS
+        while not self._future.done():
+            try:
+                self._channel.unary_unary(f"{_SERVICE}Terminate")(request, timeout=2)
+                break
+            except grpc.RpcError as error:  # 2.2 has no such method.
+                if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED or time.monotonic() > deadline:
+                    return False
+            time.sleep(0.001)
         return True
 
     def cancel(self) -> None:
@@ -99,7 +117,7 @@ class ProfileCall:
             return {}
         sent = {safe_name(tool.name.decode(errors="replace")): tool.data for tool in reply.tool_data}
         if xspace := reply.xspace:
-            sent["xplane.pb"] = xspace
+            sent["xplane.pb"], self.wrote_nothing = xspace, True
         return self._collect(sent, too_old=bool(reply.encoded_trace))
 
     def _collect(
@@ -120,7 +138,8 @@ class ProfileCall:
             Code.LEFT_ON_WORKER,
             f"{address} recorded a trace, but left it on its own disk, in "
             f"{window.destination.worker_root}/{doubled}{window.run}/",
-            "run the sidecar beside it (docs/kubernetes.md), or share that folder and pass --spool",
+            "in Kubernetes, use `profsync capture --pod NAME`, which copies it out; "
+            "or run the sidecar beside it, or share that folder and pass --spool",
         )
 
     def _explain(self, status: grpc.StatusCode, details: str) -> CaptureError:
@@ -129,6 +148,9 @@ class ProfileCall:
             return CaptureError(
                 Code.BUSY, f"{address} is already being profiled", "wait for that capture to end, and try again"
             )
+        if status is grpc.StatusCode.RESOURCE_EXHAUSTED and not _DISK.search(details):
+            self.wrote_nothing = True
+            return out_of_threads(f"{address} has no gRPC thread free, and is rejecting calls", refused=True)
         if status is grpc.StatusCode.UNIMPLEMENTED:
             return CaptureError(
                 Code.NO_PROFILER,
@@ -157,15 +179,23 @@ class ProfileCall:
         return CaptureError(Code.WORKER_FAILED, f"{address} answered {status.name}: {details}", "see the worker's log")
 
 
+def _ask_for_a_thread(channel: Any) -> Any:
+    """A rejected call shows in no trace, metric or log. Workers declare this method and do nothing in it."""
+    return channel.unary_unary(f"{_SERVICE}Monitor").future(b"", timeout=2)
+
+
 class GrpcWorker:
     """A Worker at an address. Making it raises CaptureError unless a gRPC server answers there.
 
     With `inline`, a worker that can put the trace in its reply is asked to.
     """
 
-    def __init__(self, address: Address, tls: Tls | None, *, inline: bool, max_reply_bytes: int = -1) -> None:
-        self.name = str(address)
-        self._address = address
+    server = None
+
+    def __init__(
+        self, address: Address, tls: Tls | None, *, inline: bool, max_reply_bytes: int = -1, name: str | None = None
+    ) -> None:
+        self.name = name or str(address)
         self._inline = inline
         options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", max_reply_bytes),
@@ -213,7 +243,11 @@ class GrpcWorker:
         )
         method = self._channel.unary_unary(f"{_SERVICE}Profile", response_deserializer=_MESSAGES["Reply"].FromString)
         future = method.future(request.SerializeToString(), timeout=window.seconds + window.timeout)
-        return ProfileCall(self._channel, future, self._address, window)
+        return ProfileCall(self._channel, future, self.name, window)
 
-    def close(self) -> None:
+    def is_out_of_threads(self) -> bool:
+        return _ask_for_a_thread(self._channel).code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+
+    def close(self) -> tuple[str, ...]:
         self._channel.close()
+        return ()

@@ -145,13 +145,13 @@ def _timeout(case: Case, queue: _Queue, server: _Server) -> Iterator[Trouble]:
     hit, wait = np.unique(queue.tasks["round"][waiting]).tolist(), float(np.median(waits[waiting]))
     setting = time(float(f"{server.timeout:.2g}"))
     advice = (
-        f"set batch_timeout_micros to {timeout / 1000:.0f}: replaying these arrivals gives a median of {time(p50)} in "
-        f"place of {time(p50_now)}"
+        f"set {case.setting('batch_timeout_micros')} to {timeout / 1000:.0f}: replaying these arrivals gives a "
+        f"median of {time(p50)} in place of {time(p50_now)}"
     )
     if np.median(np.unique(queue.tasks["batch"], return_counts=True)[1]) >= case.most_in_flight > 1:
         advice += (
             f". Every batch holds all {case.most_in_flight} callers, so it cannot fill: if more are waiting, raise "
-            "--grpc_max_threads, and if not, they will call more often"
+            f"{case.setting('--grpc_max_threads')}, and if not, they will call more often"
         )
     yield Trouble(
         code="batch_wait",
@@ -190,7 +190,8 @@ def _padding(case: Case, queue: _Queue, server: _Server, varied: bool) -> Iterat
         f"{time(mean_now - mean)} to {case.some(queue.rounds.tolist())}",
         evidence=f"batches of {np.median(queue.rows):g} rows (at most {queue.rows.max()}) were padded to "
         f"{wording.listed([str(size) for size in server.allowed], 6, 'or')}",
-        advice=f"add small sizes to allowed_batch_sizes, as in {value}: replaying these arrivals gives {expected}",
+        advice=f"add small sizes to {case.setting('allowed_batch_sizes')}, as in {value}: "
+        f"replaying these arrivals gives {expected}",
         hit=queue.rounds.tolist(),
         extra=mean_now - mean,
         experiment=Experiment("allowed_batch_sizes", value, ms(p50), ms(mean)),
@@ -206,7 +207,8 @@ def _threads(case: Case, queue: _Queue) -> Iterator[Trouble]:
             subject="num_batch_threads",
             headline=f"the batch threads are saturated: {case.some(queue.rounds.tolist())} queued for {time(wait)}",
             evidence=f"the {queue.threads} seen were busy {wording.share(queue.busy)} of the time",
-            advice="raise num_batch_threads or max_batch_size if cores or the GPU are free, else add replicas",
+            advice=f"raise {case.setting('num_batch_threads')} or {case.setting('max_batch_size')} if cores or the "
+            "GPU are free, else add replicas",
             hit=queue.rounds.tolist(),
             extra=wait,
         )

@@ -134,6 +134,11 @@ class Case:
         """Arrivals in a nanosecond."""
         return (self.facts.count - 1) / max(int(self.start[-1] - self.start[0]), 1)
 
+    def setting(self, name: str) -> str:
+        """Return a setting's name, with the value in force where the capture saw it: `max_batch_size (now 32)`."""
+        value = self.facts.server.in_force(name.lstrip("-")) if self.facts.server else None
+        return f"{name} (now {value})" if value else name
+
     def some(self, rounds: Sequence[int]) -> str:
         """Return `4 of 81 requests`, or `4 of 20 requests of resnet` where that is one of several groups."""
         group = self.group_of(rounds)

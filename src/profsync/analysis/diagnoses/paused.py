@@ -29,6 +29,7 @@ _UNLIKELY = 0.02
 _ALIKE = 1.35  # Pauses with one cause last about as long as each other.
 _QUOTA_PERIOD = 100 * NS_PER_MS  # Linux lets a throttled cgroup go on at the start of the next period.
 _FEWEST_ON_THE_BEAT = 5
+_POOLS = ("--tensorflow_intra_op_parallelism", "--tensorflow_inter_op_parallelism")
 _PASSIVE = {("wait", IDLE), ("wait", EXECUTOR), ("wait", BATCH_WAIT)}
 
 
@@ -54,7 +55,7 @@ def paused(case: Case) -> Iterator[Trouble]:
     empty = [each for each in silences if each.burst and not each.caught]
     caught = [each for each in caught if not _is_one_slow_part(case, each, caught, empty)]
     on_the_beat = _is_on_the_beat(caught)
-    if not on_the_beat:
+    if not (on_the_beat or _is_throttling(case, caught)):
         caught = [each for each in caught if each.length >= _LONG]
     sure = [each for each in empty if each.surprise >= math.log(case.facts.count) + _SURPRISING]
     empty = [each for each in empty if each in sure or _alike(each, caught) or (_alike(each, sure) and sure[1:])]
@@ -76,17 +77,20 @@ def paused(case: Case) -> Iterator[Trouble]:
         evidence += f"; the pauses end on the {time(_QUOTA_PERIOD)} beat of a CPU limit"
     elif len(pauses) > 2:
         evidence += f"; about every {time(float(np.median(np.diff([each.start for each in pauses]))))}"
+    throttled = _is_throttling(case, pauses)
+    counted, advice = _cpu_limit(case, throttled)
     # A loop has one thread, so code that leaves no events, or a wait for another process, is as silent.
     untraced = case.unit == "step" and not on_the_beat and not any(each.inside for each in caught)
     often = "once" if len(pauses) == 1 else f"{len(pauses)} times"
+    how = "was throttled" if throttled else "stood still"
     yield Trouble(
         code="paused",
-        firm=bool(caught) and (len(pauses) > 1 or length > 4 * PREEMPTION) and not untraced,
-        headline=f"the {'server' if case.unit == 'request' else 'process'} stood still {often}, for about "
+        firm=throttled or (bool(caught) and (len(pauses) > 1 or length > 4 * PREEMPTION) and not untraced),
+        subject="cpu_limit" if throttled else None,
+        headline=f"the {'server' if case.unit == 'request' else 'process'} {how} {often}, for about "
         f"{time(length)}, which delayed {len(hit) + held_back:,} of {format_count(case.facts.count, case.unit)}",
-        evidence=evidence,
-        advice="look for CPU throttling (nr_throttled in the server's cpu.stat), and raise the limit, or set "
-        "--tensorflow_intra_op_parallelism and --tensorflow_inter_op_parallelism near it; else look for swapping",
+        evidence=evidence + counted,
+        advice=advice,
         hit=hit,
         during=[(each.start, each.end) for each in pauses],
         extra=length if caught else None,
@@ -94,6 +98,30 @@ def paused(case: Case) -> Iterator[Trouble]:
         unseen=held_back,
         hides=max(each.length for each in pauses),
     )
+
+
+def _is_throttling(case: Case, pauses: Sequence[_Silence]) -> bool:
+    """Whether the container's own count accounts for them. It covers most of the window, and a period holds one."""
+    counted = case.facts.server.throttling if case.facts.server else None
+    if not (counted and pauses) or 2 * counted.throttled_periods < len(pauses):
+        return False
+    lengths = [each.length for each in pauses]
+    return statistics.median(lengths) <= _ALIKE * _QUOTA_PERIOD and 2 * counted.throttled_ms * NS_PER_MS >= sum(lengths)
+
+
+def _cpu_limit(case: Case, throttled: bool) -> tuple[str, str]:
+    """Return what the container's count adds to the evidence, and the advice."""
+    server, pools = case.facts.server, " and ".join(map(case.setting, _POOLS))
+    if not (server and server.cpu_limit and server.throttling):
+        look = "look for CPU throttling (nr_throttled in the server's cpu.stat)"
+        return "", f"{look}, and raise the limit, or set {pools} near it; else look for swapping"
+    counted = f"; the container used up its CPU limit {server.throttling.words}"
+    if throttled:
+        return (
+            counted,
+            f"raise the CPU limit (now {server.cpu_limit:g}), or set {pools} to {math.ceil(server.cpu_limit)}",
+        )
+    return f"{counted}, which does not account for them", "look for swapping, a stopped process, or a starved node"
 
 
 def _silences(case: Case) -> Iterator[_Silence]:

@@ -20,7 +20,6 @@ _POOL_BUSY = 0.6  # While requests are open. Handing ops from thread to thread t
 _ALWAYS_BUSY = 0.85  # The request threads, which need a moment between requests.
 _FEWEST_IN_BURSTS = 5
 _BACKLOG = 0.15  # Other trouble for this share of the time explains any queue.
-_MORE = "add replicas, or raise {} if cores are free"
 _INTER_OP = "--tensorflow_inter_op_parallelism"
 
 
@@ -35,6 +34,16 @@ def saturated(case: Case) -> Iterator[Trouble]:
         yield trouble
     else:
         yield from _bursts(case)
+
+
+def _more(case: Case, threads: str) -> str:
+    server = case.facts.server
+    if server and server.cpu_limit and server.throttling and server.throttling.throttled_periods:
+        return (
+            f"add replicas, or raise the CPU limit (now {server.cpu_limit:g}): it was used up "
+            f"{server.throttling.words}, so more threads would not help"
+        )
+    return f"add replicas, or raise {case.setting(threads)} if cores are free"
 
 
 def _pool(case: Case) -> Trouble | None:
@@ -59,7 +68,7 @@ def _pool(case: Case) -> Trouble | None:
         f"{format_count(len(threads), 'thread')}, the median one waited {time(wait)} of its {time(usual.latency)}",
         evidence=f"{name} was busy {wording.share(busy)} of the time in which a request was open. Any queue before the "
         "runtime is in no trace, so clients may have waited far longer",
-        advice=_MORE.format(_INTER_OP if name == "tf_Compute" else "the pool's size"),
+        advice=_more(case, _INTER_OP if name == "tf_Compute" else "the pool's size"),
         hit=hit.tolist(),
         extra=wait,
     )
@@ -81,7 +90,7 @@ def _request_threads(case: Case) -> Trouble | None:
         "far longer than the trace shows",
         evidence="each thread took its next request at once. The queue before the runtime is in no trace, and a load "
         f"test with {format_count(threads, 'client')} would look the same",
-        advice="compare the clients' latency with this one; if it is higher, " + _MORE.format("--grpc_max_threads"),
+        advice="compare the clients' latency with this one; if it is higher, " + _more(case, "--grpc_max_threads"),
         hit=range(facts.count),
         extra=None,
         cost=0 if any(each.firm for each in case.troubles) else float(facts.latency.sum()),
@@ -111,7 +120,7 @@ def _bursts(case: Case) -> Iterator[Trouble]:
         subject=bigger or _INTER_OP.lstrip("-"),
         headline=f"{case.some(rounds_of(queued))} queued for a thread {behind}, and took {took(queued)}",
         evidence="their own ops took the usual time, and other requests' ops ran while they waited",
-        advice=f"serve {bigger} from replicas of its own" if bigger else _MORE.format(_INTER_OP),
+        advice=f"serve {bigger} from replicas of its own" if bigger else _more(case, _INTER_OP),
         hit=rounds_of(queued),
         during=intervals_of(queued),
         extra=statistics.median(each.added[each.top] for each in queued),

@@ -1,0 +1,38 @@
+"""How much a real worker grows with the events that it traces, with glibc's own number of arenas and with one."""
+
+import tempfile
+from pathlib import Path
+
+import profsync
+from benchmarks import harness
+from profsync.capturing import memory
+from tests.support.workers import Worker
+
+ESTIMATES = {
+    "tf-2.2": memory.OLD_BYTES_PER_EVENT,
+    "tf-2.15": memory.BYTES_PER_EVENT,
+    "tf-newest": memory.BYTES_PER_EVENT,
+}
+
+
+def status_bytes(worker, key):
+    (line,) = [line for line in Path(f"/proc/{worker.pid}/status").read_text().splitlines() if line.startswith(key)]
+    return int(line.split()[1]) * 1024
+
+
+def measure(generation, wrapper):
+    with tempfile.TemporaryDirectory() as folder, Worker(generation, wrapper=wrapper) as worker:
+        worker.serve(clients=4, rate=200, layers=100, rows=1).wait_for_requests(200)
+        before = status_bytes(worker, "VmRSS")
+        for duration in ["1s"] * 5 + ["10s"]:
+            places = {"spool": f"{folder}/spool", "logdir": f"{folder}/logs", "sidecar": False}
+            (host,) = profsync.capture(worker.address, duration=duration, **places).hosts
+        return [(status_bytes(worker, key) - before) / host.events for key in ("VmHWM", "VmRSS")]
+
+
+def main():
+    for generation, estimate in ESTIMATES.items():
+        for arenas, wrapper in (("", ()), (", one arena", ("env", "MALLOC_ARENA_MAX=1"))):
+            peak, kept = measure(generation, wrapper)
+            name = f"{generation}{arenas}, growth for each event"
+            harness.report(name, peak, "B", at_most=estimate, note=f"{kept:.0f} B are not given back")

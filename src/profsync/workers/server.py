@@ -1,0 +1,126 @@
+"""What a run stores of its server: image, flags, CPUs, limits and throttling. docs/storage.md has the format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from profsync.units import format_time
+
+RECEIPT_KEY = "server"
+
+# Only these are stored, and only with a number or a truth value, since any other word may be a secret.
+FLAGS = (
+    "enable_batching",
+    "enable_model_warmup",
+    "enable_per_model_batching_parameters",
+    "enable_profiler",
+    "file_system_poll_wait_seconds",
+    "flush_filesystem_caches",
+    "grpc_max_threads",
+    "num_load_threads",
+    "num_request_iterations_for_warmup",
+    "num_unload_threads",
+    "per_process_gpu_memory_fraction",
+    "port",
+    "rest_api_num_threads",
+    "rest_api_port",
+    "rest_api_timeout_in_ms",
+    "tensorflow_inter_op_parallelism",
+    "tensorflow_intra_op_parallelism",
+    "tensorflow_session_parallelism",
+    "xla_cpu_compilation_enabled",
+    "xla_gpu_compilation_enabled",
+)
+_BATCHING = ("max_batch_size", "batch_timeout_micros", "num_batch_threads", "max_enqueued_batches")
+_NUMBER = r"-?[0-9]{1,12}(?:\.[0-9]{1,6})?"
+_THREADS_PER_CPU = 4
+
+
+@dataclass(frozen=True)
+class Throttling:
+    """In `seconds` of the window, the container ran in `periods` of its CPU quota, and used up some of them.
+
+    `throttled_ms` is summed over CPUs, so it can exceed the time that passed.
+    """
+
+    seconds: float
+    periods: int
+    throttled_periods: int
+    throttled_ms: float
+
+    @property
+    def words(self) -> str:
+        return f"in {self.throttled_periods:,} of {self.periods:,} periods over {format_time(self.seconds)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """None is what could not be seen, or is not set. CPU is in cores, and memory in bytes.
+
+    `cpus` are those that it may run on, by which TensorFlow sizes its pools, whatever the limit.
+    """
+
+    image: str | None = None
+    flags: dict[str, str] = field(default_factory=dict)
+    batching: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    cpus: int | None = None
+    cpu_request: float | None = None
+    cpu_limit: float | None = None
+    memory_limit: int | None = None
+    memory_used: int | None = None
+    throttling: Throttling | None = None
+
+    def number(self, flag: str) -> int | None:
+        """A flag's value, unless it leaves the choice to the server."""
+        text = self.flags.get(flag, "")
+        return int(text) or None if re.fullmatch("[0-9]{1,12}", text) else None
+
+    @property
+    def grpc_threads(self) -> int | None:
+        """What TF Serving would have."""
+        return self.number("grpc_max_threads") or (self.cpus and _THREADS_PER_CPU * self.cpus)
+
+    def in_force(self, setting: str) -> str | None:
+        """The value of a flag or a batching parameter, in words, if it is known."""
+        if values := self.batching.get(setting):
+            return ",".join(map(str, values))
+        if setting.endswith("_op_parallelism"):
+            given = (self.flags.get(name, "0") for name in (setting, "tensorflow_session_parallelism"))
+            default = f"{self.cpus}, one for each CPU" if self.cpus else None
+            return next((value for value in given if value != "0"), default)
+        if setting == "grpc_max_threads" and self.cpus and not self.number(setting):
+            return f"{self.grpc_threads}, by default"
+        return self.flags.get(setting)
+
+    def for_receipt(self) -> dict[str, Any]:
+        """The entry to add to a receipt's `capture`, as JSON gives it back."""
+        return {RECEIPT_KEY: msgspec.json.decode(msgspec.json.encode(self))}
+
+
+def stored_server(capture: Mapping[str, Any]) -> Server | None:
+    """Read it back from a receipt's `capture`. None if it has none, or none that makes sense."""
+    try:
+        return msgspec.convert(capture.get(RECEIPT_KEY), Server)
+    except msgspec.ValidationError:
+        return None
+
+
+def parse_flags(words: Iterable[str]) -> dict[str, str]:
+    """The flags of a command line, also within a shell's script."""
+    flag = rf"""(?<![^\s"'])--({"|".join(FLAGS)})(?:=["']?({_NUMBER}|true|false))?(?![^\s"';])"""
+    return {name: value or "true" for name, value in re.findall(flag, " ".join(words))}
+
+
+def parse_batching(lines: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """The numbers in a --batching_parameters_file."""
+    text = " ".join(line.partition("#")[0] for line in lines)
+    setting = rf"\b({'|'.join(_BATCHING)})\s*:?\s*[{{<]\s*value\s*:\s*([0-9]{{1,12}})"
+    found: dict[str, tuple[int, ...]] = {name: (int(value),) for name, value in re.findall(setting, text)}
+    lists = re.findall(r"\ballowed_batch_sizes\s*:\s*(\[[0-9,\s]*\]|[0-9]+)", text)
+    sizes = tuple(map(int, re.findall("[0-9]{1,12}", " ".join(lists))))[:64]
+    return found | ({"allowed_batch_sizes": sizes} if sizes else {})

@@ -1,0 +1,246 @@
+"""`--pod`, on the real kubelet, as a user who has only the documented Role."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from profsync.workers.metrics import stored_metrics
+from profsync.workers.server import stored_server
+from tests.support import images
+from tests.support.cluster import MANIFESTS, PATCH, server_deployment
+from tests.support.environments import program
+from tests.support.folders import receipt
+from tests.support.processes import PROFSYNC, answers, run_profsync, wait_until
+from tests.support.workers import SLOW_OP
+
+pytestmark = pytest.mark.usefixtures("cluster_images")
+
+# Every large answer of exec loses its end, as on real clusters, and the one from a later offset also has a wrong byte.
+CUTTING = """
+case "$*" in
+  exec*piece*)
+    echo "$*" | tail -n 1 >>"$0.pieces"
+    if [ "$(wc -l <"$0.pieces")" = 7 ]; then {kubectl} "$@" | tr '\\010' '\\011'
+    else {kubectl} "$@" | head -c 40000; fi;;
+  *) exec {kubectl} "$@";;
+esac
+"""
+
+
+class OnCall:
+    """Someone with a laptop, kubectl and the Role, in a namespace that has one server."""
+
+    def __init__(self, namespace, folder):
+        self.namespace, self.logs, self.kubectl = namespace, folder / "logs", folder / "bin/kubectl"
+        namespace.apply(MANIFESTS / "on-call")
+        namespace.kubectl("create", "serviceaccount", "me")
+        namespace.kubectl(
+            "create", "rolebinding", "me", "--role=profsync-on-call", f"--serviceaccount={namespace.name}:me"
+        )
+        self.kubectl.parent.mkdir()
+        self.wrap_kubectl('exec {kubectl} "$@"')
+        self.env = {
+            "PATH": f"{self.kubectl.parent}{os.pathsep}{os.environ['PATH']}",
+            "KUBECONFIG": str(namespace.kubeconfig_of("me")),
+            "KUBECACHEDIR": str(namespace.cluster.node.folder / "cache"),
+            "PROFSYNC_SPOOL": str(folder / "spool"),
+            "PROFSYNC_POD": "not-this-one",
+        }
+        self.cwd = folder
+
+    def wrap_kubectl(self, script):
+        self.kubectl.write_text("#!/bin/sh\n" + script.format(kubectl=program("kubectl")))
+        self.kubectl.chmod(0o755)
+
+    def run(self, *args, status=0, **env):
+        return run_profsync(*args, "--json", status=status, env=self.env | env, cwd=self.cwd).json
+
+    def capture(self, pod, *flags, **options):
+        return self.run("capture", "--pod", pod, *flags, **options)
+
+    def stored(self, result):
+        return receipt(self.logs, result["hosts"][0]["host"], f"plugins/profile/{result['run']}")["capture"]
+
+    def lose(self, resource):
+        role = self.namespace.get("role/profsync-on-call")
+        rules = [
+            rule | {"resources": [each for each in rule["resources"] if each != resource]} for rule in role["rules"]
+        ]
+        self.namespace.patch("role/profsync-on-call", {"rules": [rule for rule in rules if rule["resources"]]})
+
+    def forwards(self):
+        """Its kubectl processes that are still running."""
+        processes = psutil.process_iter(["cmdline", "cwd"])
+        return [one for one in processes if one.info["cwd"] == str(self.cwd) and "port-forward" in one.info["cmdline"]]
+
+
+@pytest.fixture
+def deploy(cluster, tmp_path):
+    def deploy(generation, *, replicas=1, patch=None, **container):
+        namespace, deployment = cluster.new_namespace(), server_deployment()
+        deployment["spec"]["replicas"] = replicas
+        deployment["spec"]["template"]["spec"]["containers"][0] |= container
+        namespace.claim_models(generation)
+        if patch:
+            deployment = namespace.kubectl(
+                "patch", "--local", "-f", "-", "--patch-file", patch, "--output=json", input=json.dumps(deployment)
+            ).json
+        namespace.create(deployment)
+        return OnCall(namespace, tmp_path), *namespace.rolled_out()
+
+    return deploy
+
+
+def litter(pod):
+    find = ["find", "/tmp", "/var/tmp", "/dev/shm", "-ignore_readdir_race", "-path", "*profsync*"]
+    return pod.exec(*find, container="serving").stdout.split()
+
+
+def serve(pod, **settings):
+    with pod.http(8501) as server:
+        server.post("/settings", json=settings).raise_for_status()
+
+
+@pytest.mark.parametrize("generation", ["tf-2.2", "tf-2.15", "tf-newest"])
+def test_a_pod_with_a_read_only_root_is_captured_and_hunted_and_left_as_it_was(deploy, generation):
+    me, pod = deploy(
+        generation,
+        securityContext={"readOnlyRootFilesystem": True},
+        args=["--enable_batching", "--grpc_max_threads=8", "--api_key=hunter2"],
+        env=[{"name": "PASSWORD", "value": "hunter2"}],
+    )
+
+    result = me.capture(pod.name, "--duration", "1s")
+
+    assert [(host["host"], host["via"], host["events"] > 100) for host in result["hosts"]] == [
+        (pod.name, "kubectl", True)
+    ]
+    stored = me.stored(result)
+    server = stored_server(stored)
+    assert (server.image, server.memory_limit, server.cpus) == (images.SERVER, 2**30, len(os.sched_getaffinity(0)))
+    assert (server.flags, server.cpu_request) == ({"enable_batching": "true", "grpc_max_threads": "8"}, 0.1)
+    assert 2**27 < server.memory_used < 2**30
+    assert stored_metrics(stored).models[0].succeeded > 10
+    assert "hunter2" not in str(stored)
+
+    serve(pod, slow_every=100, slow_ms=250)
+    (host,) = me.capture("deployment/serving", "--until-slower-than", "200ms")["hosts"]
+    while host["hunt"]["kept"] != "slow_request" or SLOW_OP not in host["hunt"]["verdict"]:  # A busy machine's own.
+        (host,) = me.capture("deployment/serving", "--until-slower-than", "200ms")["hosts"]
+
+    assert (host["via"], host["hunt"]["worst_ms"] > 200) == ("kubectl", True)
+    wait_until(lambda: not litter(pod), "an empty pod", timeout=10, interval=0.5)
+    assert (pod.is_ready_and_never_restarted(), me.forwards(), (me.cwd / "spool").exists()) == (True, [], False)
+
+
+def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
+    me, pod = deploy("tf-2.15")
+    serve(pod, layers=60)
+
+    me.wrap_kubectl(CUTTING)
+    result = me.capture(pod.name, "--duration", "2s", "--max-growth", "1GiB")
+    offsets = [int(line.split()[-2]) for line in me.kubectl.with_suffix(".pieces").read_text().splitlines()]
+    assert offsets[:8] == [0, 0, 0, 0, 0, 32768, 65536, 65536]
+    report = me.run("report", me.logs / "plugins/profile" / result["run"])
+    assert (report["hosts"][0]["requests"]["count"] > 20, litter(pod)) == (True, [])
+
+    me.wrap_kubectl('case "$*" in exec*piece*) echo "error: connection reset" >&2; exit 1;; esac; exec {kubectl} "$@"')
+    error = me.capture(pod.name, "--duration", "200ms", status=1)["error"]
+    assert (error["code"], "connection reset" in error["message"], litter(pod)) == ("kubectl_failed", True, [])
+
+    def begin(marker, *flags):
+        """Return a capture once it has run the script that holds `marker`."""
+        seen = me.kubectl.with_suffix(".seen")
+        seen.unlink(missing_ok=True)
+        stall = "sleep 100" if marker == "piece" else ":"
+        me.wrap_kubectl(f'case "$*" in exec*{marker}*) : >{seen}; {stall};; esac; exec {{kubectl}} "$@"')
+        command = [*PROFSYNC, "capture", "--pod", pod.name, "--max-growth", "100GiB", *flags]
+        process = start_process(command, env=me.env, cwd=me.cwd)
+        process.wait_until(seen.exists)
+        return process
+
+    stopped = begin("uptime", "--duration", "60s", "--name", "stopped")
+    pod.wait_for_requests(30)
+    os.killpg(stopped.pid, signal.SIGINT)  # As a terminal does, to kubectl too.
+    assert (stopped.wait(30), "ended early" in stopped.log, litter(pod)) == (0, True, [])
+
+    cancelled = begin("piece", "--duration", "300ms", "--name", "cancelled")
+    assert litter(pod)
+    os.killpg(cancelled.pid, signal.SIGINT)
+    cancelled.wait_for_log("again to cancel")
+    os.killpg(cancelled.pid, signal.SIGINT)
+    assert (cancelled.wait(30), litter(pod), (me.logs / "plugins/profile/cancelled").exists()) == (130, [], False)
+
+    killed = begin("uptime", "--duration", "60s")
+    assert me.forwards()
+    killed.send(signal.SIGKILL)
+    wait_until(lambda: not me.forwards(), "the end of its forwards")
+    me.wrap_kubectl('exec {kubectl} "$@"')
+    assert (me.capture(pod.name, "--duration", "300ms")["state"], litter(pod)) == ("succeeded", [])
+
+
+def test_several_pods_the_doctor_and_each_thing_that_can_be_missing(deploy):
+    ports = [{"name": "grpc", "containerPort": 8500}, {"name": "profsync", "containerPort": 8510}]
+    me, pod, other = deploy("tf-2.15", replicas=2, ports=ports)
+
+    def failure(*flags, status=1, name=pod.name):
+        error = me.capture(name, "--no-sidecar", "--duration", "200ms", *flags, status=status)["error"]
+        return error["code"], f"{error['message']}; {error['fix']}"
+
+    hosts = me.run("capture", "--selector", "app=serving", "--duration", "500ms")["hosts"]
+    assert {host["host"]: host["via"] for host in hosts} == {pod.name: "kubectl", other.name: "kubectl"}
+    assert all("declares a sidecar" in host["warnings"][0] for host in hosts)
+    assert len(me.capture("deploy/serving", "--sample", "1", "--no-sidecar", "--duration", "300ms")["hosts"]) == 1
+
+    examined = me.run("doctor", "--pod", pod.name)
+    assert f"a test capture of {pod.name} arrived through kubectl" in examined["passed"]
+    assert "sidecar_unreachable" in [finding["code"] for finding in examined["findings"]]
+
+    serve(pod, layers=100, rate=200, rows=1)
+    code, said = failure("--duration", "9m", "--max-duration", "1h")
+    assert (code, "left under its limit of 1 GiB" in said, "use --duration" in said) == ("limit_exceeded", True, True)
+
+    for flags, status, name, code, words in [
+        ((), 3, "serving-gone", "unreachable", '"serving-gone" not found'),
+        (("--port", "8599"), 3, pod.name, "unreachable", "nothing listens on port 8599"),
+        (("--container", "web"), 2, pod.name, "usage", "one of: serving"),
+        (("--worker-spool", "/models"), 1, pod.name, "spool_unwritable", "can write to none of /models"),
+    ]:
+        found, said = failure(*flags, status=status, name=name)
+        assert (found, words in said) == (code, True), said
+
+    other.exec("sh", "-c", 'rm "$(command -v sh)"', container="serving")
+    code, said = failure(name=other.name)
+    assert (code, "has no shell" in said) == ("no_shell", True), said
+    for resource in ("pods/exec", "pods/portforward", "pods"):
+        me.lose(resource)
+        code, said = failure()
+        assert (code, f"on {resource}:" in said) == ("forbidden", True), said
+    assert litter(pod) == litter(other) == []
+
+
+def test_a_worker_that_replies_with_its_trace_needs_no_exec(deploy):
+    me, pod = deploy("tf-newest")
+    me.lose("pods/exec")
+    result = me.capture(pod.name, "--duration", "500ms")
+    server = stored_server(me.stored(result))
+    assert (result["hosts"][0]["via"], server.image, server.cpus, litter(pod)) == ("kubectl", images.SERVER, None, [])
+
+
+def test_a_pod_with_a_sidecar_is_captured_through_it_and_the_run_comes_here(deploy):
+    me, pod = deploy("tf-2.15", patch=PATCH)
+    assert "kubectl get secret profsync-token" in me.capture(pod.name, status=1)["error"]["fix"]
+    me.namespace.kubectl("create", "secret", "generic", "profsync-token", "--from-literal=token=sesame")
+    with pod.http(8510, headers={"Authorization": "Bearer sesame"}) as client:
+        wait_until(lambda: answers(client, "/v1/status"), "the token")
+
+    result = me.capture(pod.name, "--duration", "500ms", PROFSYNC_TOKEN="sesame")
+
+    assert (result["hosts"][0]["via"], stored_server(me.stored(result)).image) == ("sidecar", images.SERVER)
+    assert (
+        f"{pod.name} has a sidecar, which answers"
+        in me.run("doctor", "--pod", pod.name, PROFSYNC_TOKEN="sesame")["passed"]
+    )
