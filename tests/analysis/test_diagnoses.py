@@ -85,6 +85,12 @@ def test_one_stall_that_catches_several_requests_in_the_main_op_is_not_firm(tmp_
     assert "high" not in [confidence for _, confidence in told(host_of(tmp_path, spans))]
 
 
+@pytest.mark.parametrize(("stall", "confidence"), [(40, "low"), (100, "high")])
+def test_one_stall_while_other_requests_go_on_is_firm_if_no_machine_would_cause_it(tmp_path, stall, confidence):
+    host = host_of(tmp_path, served(lambda index: LAYERS | ({"net/layer_1/expand": stall} if index == 70 else {})))
+    assert told(host) == [("slow_op", confidence)]
+
+
 def stopped(spans, times, length):
     """Stop the process at each of these times: what is running is stretched, and what follows is put off."""
 

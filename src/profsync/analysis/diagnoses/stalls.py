@@ -129,7 +129,9 @@ def _confidence(
         return "low" if by_chance < 10 * _BEYOND_CHANCE and extra >= 2 * PREEMPTION else None
     recurs = episodes > 1 or (key == ("wait", OUTSIDE) and _is_rest(case, hits[0].round))  # Any op can stall once.
     often = episodes >= _OFTEN or (recurs and heard and extra * episodes >= 4 * PREEMPTION)
-    return "high" if often and not could_be_load else "low"
+    # A hunt's window has one slow request. No machine that is otherwise calm leaves one thread waiting for this long.
+    stark = heard and share <= _MOST_OF_IT and extra >= CLEAR_OF_NOISE * max(PREEMPTION, 3 * case.noise(hits, 1))
+    return "high" if stark or (often and not could_be_load) else "low"
 
 
 def _others_ran(case: Case, excess: Excess, key: Key) -> bool:
