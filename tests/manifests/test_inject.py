@@ -236,6 +236,7 @@ def test_what_would_go_wrong_later_gets_a_warning(inject, manifest, words):
         ("a: 1\nb: {{ .Values.b }}\n", "not YAML or JSON at line 2"),
         ("a: \0", "not YAML or JSON"),
         ("kind: x".encode("utf-16"), "not UTF-8"),
+        (yaml.safe_dump(workload()).replace("\n", "\r"), "cannot be edited safely"),
         ("[" * 200, "nested"),
         ("&a {kind: List, items: [*a]}", "refers to itself"),
         ("{apiVersion: apps/v1, kind: Deployment, spec: {replicas: 1}}", "lacks 'template'"),

@@ -197,7 +197,8 @@ class _Editor:
     def _dash_before(self, index: int) -> int:
         """An item may begin some lines below its dash, after comments."""
         while not (dash := re.match(r"[- ]*-(?=\s|$)", self._text[self._line_start(index) : index])):
-            index = self._line_start(index) - 1
+            if (index := self._line_start(index) - 1) < 0:  # Its lines end in something other than a line feed.
+                raise Unwritable
         return self._line_start(index) + dash.end() - 1
 
     def _line_start(self, index: int) -> int:
