@@ -91,7 +91,9 @@ def test_a_planted_slowdown_ends_in_one_message_that_names_it(namespace, open_fo
     assert (diagnosis["code"], "feature_lookup" in report["verdict"]) == ("slow_op", True)
     for words in (f"{pod.name} is slow", report["verdict"], diagnosis["advice"], f"/logs/plugins/profile/{run_name}"):
         assert words in message["text"]
-    assert message["blocks"][-1]["text"]["text"].startswith("<http://tensorboard.invalid/")
+    links = message["blocks"][-1]["text"]["text"]
+    assert links.startswith(f"<http://tensorboard.invalid/data/plugin/profsync/index.html#report={run_name}|")
+    assert f"host={pod.name}" in links
     assert SECRET not in pod.log() + json.dumps(injected)
     assert pod.is_ready_and_never_restarted()
 

@@ -1,13 +1,15 @@
 import html
 import shlex
+import threading
 import types
 
 import pytest
 
 from profsync.errors import Code, Problem
 from profsync.results import CaptureResult, HostResult, HuntResult
+from profsync.shipping.journal import Journal
 from profsync.sidecar import notify
-from tests.support.processes import free_port, run_profsync
+from tests.support.processes import free_port, run_profsync, wait_until
 from tests.support.services import check_metrics
 from tests.support.webhook import SECRET, Webhook
 
@@ -49,6 +51,21 @@ def test_with_no_report_the_message_has_the_hunts_verdict_and_says_why():
     assert "The hunt's verdict.\nThere is no full report: out of memory" in text
 
 
+def test_a_server_that_stays_out_of_threads_is_told_of_once():
+    def job(code):
+        result = CaptureResult("id", "failed", "run", Problem(code, code.value, "fix"))
+        return types.SimpleNamespace(run="run", result=lambda: result)
+
+    with Webhook() as webhook:
+        notifier = notify.Notifier(notify.Webhook(webhook.url), "pod-a", None, None, Journal())
+        for code in (Code.BUSY, Code.BUSY, Code.UNREACHABLE, Code.BUSY):
+            notifier.follow(job(code), "p99>1s", "reason")
+            wait_until(lambda: "notify" not in [thread.name for thread in threading.enumerate()], "the message")
+
+    told = [message["text"].splitlines()[1] for message in webhook.messages]
+    assert told == ["The capture failed: busy", "The capture failed: unreachable"]
+
+
 def test_a_passing_trouble_is_sat_out_and_a_wish_to_wait_is_heeded_within_a_bound(waits, monkeypatch):
     monkeypatch.setattr(notify, "TRY_SECONDS", 1.0)
     with Webhook(503, 429, None) as webhook:
@@ -88,15 +105,13 @@ def test_in_a_pod_a_bad_url_does_not_end_the_sidecar(spool, logs, start_sidecar)
     assert SECRET not in sidecar.log
 
 
-def test_the_messages_commands_give_the_report_from_a_bucket(worker, spool, s3, start_sidecar, tmp_path):
+def test_the_messages_command_gives_the_report_from_a_bucket(worker, spool, s3, start_sidecar, tmp_path):
     serving = worker(clients=4, rate=100, slow_every=8, slow_ms=300)
     with Webhook() as webhook:
         flags = [*TRIGGER, "--metrics-url", serving.metrics_url, "--notify-url", webhook.url + "\n"]
         sidecar = start_sidecar(spool, s3.url, *flags, host=serving.address)
         (message,) = sidecar.wait_until(lambda: webhook.messages)
-    _, verdict, *_, fetch, report = html.unescape(message["text"]).splitlines()
-
-    run_profsync(*shlex.split(fetch)[1:], cwd=tmp_path)
+    _, verdict, *_, report = html.unescape(message["text"]).splitlines()
 
     assert run_profsync(*shlex.split(report)[1:], "--json", cwd=tmp_path).json["verdict"] == verdict
     assert "feature_lookup" in verdict

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import html
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 
 from profsync.errors import Code, Problem, UsageError, problem_of
 from profsync.logdir.layout import PROFILE, join
-from profsync.logdir.location import is_url
 from profsync.names import command_line, printable
 from profsync.results import CaptureResult
 from profsync.shipping.journal import Journal
@@ -31,6 +32,7 @@ TRY_SECONDS = 10.0
 
 _LONGEST_WAIT = 60.0
 _REPORT_SECONDS = 120.0
+_BUSY_QUIET_SECONDS = 3600.0
 _MOST_PENDING = 4
 _DIAGNOSES = 3
 _BLOCK_LENGTH = 3000  # Slack refuses a message that has a longer block.
@@ -55,14 +57,18 @@ class Webhook:
 
 
 class Notifier:
-    """Each message has a thread, which nothing waits for. `report_of` takes the name of a run."""
+    """Each message has a thread, which nothing waits for. `viewer` is TensorBoard's URL."""
 
-    def __init__(self, webhook: Webhook, pod: str, report_of: Callable[[str], Report], journal: Journal) -> None:
+    def __init__(
+        self, webhook: Webhook, pod: str, viewer: str | None, report_of: Callable[[str], Report], journal: Journal
+    ) -> None:
         self._webhook = webhook
         self._pod = pod
+        self._viewer = viewer
         self._report_of = report_of
         self._journal = journal
         self._room = threading.Semaphore(_MOST_PENDING)
+        self._busy_told_at = -math.inf
 
     def follow(self, job: Job, rule: str, reason: str) -> None:
         """Post one message, once the job has a trace or has failed."""
@@ -77,8 +83,12 @@ class Notifier:
             job.ended.wait(1)  # With the logdir down it never ends, and is called `spooled`.
         if result.state == "cancelled":
             return
+        if result.error and result.error.code is Code.BUSY:  # Such a hunt spends no budget, and is soon tried again.
+            if time.monotonic() - self._busy_told_at < _BUSY_QUIET_SECONDS:
+                return
+            self._busy_told_at = time.monotonic()
         try:
-            problem = post(self._webhook, message(headline, result, self._report(result)))
+            problem = post(self._webhook, message(headline, result, self._report(result), self._viewer))
         except Exception as error:
             problem = problem_of(error)
         if problem:
@@ -101,7 +111,9 @@ class Notifier:
         self._journal.error(Problem(problem.code, f"no one was told of the run {run}: {problem.message}", problem.fix))
 
 
-def message(headline: str, result: CaptureResult, report: Report | Problem | None) -> dict[str, Any]:
+def message(
+    headline: str, result: CaptureResult, report: Report | Problem | None, viewer: str | None = None
+) -> dict[str, Any]:
     """`blocks` is what Slack shows. `text` says the same, for its notifications and for other receivers."""
     paragraphs = [[headline]]
     if isinstance(report, Problem):
@@ -116,9 +128,13 @@ def message(headline: str, result: CaptureResult, report: Report | Problem | Non
     if result.error:
         what = "The capture failed" if result.state == "failed" else "Note"
         paragraphs.append([f"{what}: {result.error.message}", f"Fix: {result.error.fix}"])
-    published = [host for host in result.hosts if host.logdir and not host.error]
-    paragraphs += [_report_commands(str(host.logdir), result.run) for host in published]
-    links = [f"<{_escaped(host.trace_url).replace('|', '%7C')}|Open the trace>" for host in published if host.trace_url]
+    links = []
+    for host in result.hosts:
+        if host.logdir and not host.error:
+            paragraphs.append([command_line("report", join(host.logdir, PROFILE, result.run))])
+        if viewer and host.trace_url:
+            page = f"{viewer}/data/plugin/profsync/index.html#{urlencode({'report': result.run})}"
+            links.append(f"{_link(page, 'Open the report')} or {_link(host.trace_url, 'the trace')}")
 
     texts = [_shortened("\n".join(map(_escaped, lines))) for lines in paragraphs]
     # Only the links are markup, so that an op's name cannot become a link, a mention or bold type.
@@ -132,11 +148,8 @@ def message(headline: str, result: CaptureResult, report: Report | Problem | Non
     }
 
 
-def _report_commands(logdir: str, run: str) -> list[str]:
-    folder = join(logdir, PROFILE, run)
-    if not is_url(logdir):
-        return [command_line("report", folder)]
-    return [command_line("sync", folder, "logs"), command_line("report", join("logs", PROFILE, run))]
+def _link(url: str, words: str) -> str:
+    return f"<{_escaped(url).replace('|', '%7C')}|{words}>"
 
 
 def _escaped(text: str) -> str:

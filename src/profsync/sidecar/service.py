@@ -92,12 +92,13 @@ class Sidecar:
         if not self.config.notify_url:
             return None
         try:
-            return Notifier(Webhook.parse(self.config.notify_url), self.jobs.pod, self._report_of, self.journal)
+            webhook = Webhook.parse(self.config.notify_url)
         except UsageError as error:
             if not self.config.in_kubernetes:
                 raise
             self.journal.error(error.problem)  # It comes from a Secret, which nothing has checked.
             return None
+        return Notifier(webhook, self.jobs.pod, self.config.tensorboard_url, self._report_of, self.journal)
 
     def _report_of(self, run: str) -> Report:
         return dict(json.loads(self.runs.report(Run("", run), None, as_html=False)))
