@@ -78,9 +78,11 @@ def from_a_folder(top, newest):
             harness.tree(sidecar.pid)[0].memory_info().rss / harness.MIB,
             "MiB",
         )
-    with TabViewer(top / "logs") as board:
-        seconds = seconds_to_first_page(board.http, f"{board.tab}/v1/overview", newest)
-    harness.report("20,000 runs in a folder, a new tab's first page", seconds, "s", at_most=1)
+    cold = []
+    for _ in range(3):
+        with TabViewer(top / "logs") as board:
+            cold.append(seconds_to_first_page(board.http, f"{board.tab}/v1/overview", newest))
+    harness.report("20,000 runs in a folder, a new tab's first page", cold, "s", at_most=1)
 
 
 def from_s3(top, newest):
@@ -88,6 +90,9 @@ def from_s3(top, newest):
         options = {name.lower(): value for name, value in bucket.env.items() if name != "AWS_ALLOW_HTTP"}
         store = from_url(bucket.url, config=options, client_options={"allow_http": True})
         list(pool.map(lambda each: [obstore.put(store, *file) for file in run_files(*each).items()], history()))
+        with Sidecar(top / "spool", bucket.url, env=bucket.env) as sidecar:
+            seconds = sidecar.http.get("/v1/runs?limit=500").raise_for_status().elapsed.total_seconds()
+            harness.report("20,000 runs in S3, a new sidecar's /v1/runs?limit=500", seconds, "s")
         with Sidecar(top / "spool", bucket.url, env=bucket.env) as sidecar:
             cold = seconds_to_first_page(sidecar.http, "/v1/overview", newest)
             harness.report("20,000 runs in S3, a new sidecar's first page", cold, "s")

@@ -219,11 +219,9 @@ def test_the_list_keeps_itself_up_to_date_and_tells_of_faults_in_place(site, new
     last = row(frame, f"{extra.name}/old90")
     last.get_by_role("button", name="Files").click()
     file = last.get_by_role("button", name="h.overview_page.pb")
-    file.scroll_into_view_if_needed()
-    put(extra, "plugins/profile/old90/other.overview_page.pb", b"x", age=10**9 + 90)
-    (extra / "plugins/profile/old90/h.overview_page.pb").unlink()
+    page.route("**/files/*", lambda route: route.abort())
     file.click()
-    expect(last.get_by_text("There is no such file")).to_be_in_viewport()
+    expect(last.get_by_text("does not answer")).to_be_in_viewport()
 
 
 def test_the_tab_is_read_only_and_stays_inside_the_logdir(site, tmp_path):

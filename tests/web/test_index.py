@@ -131,3 +131,22 @@ def test_a_run_is_analysed_once_until_it_changes_and_never_ahead_if_big_or_durin
     assert b"4 requests" in runs.report(Run("", "small"), None, as_html=True)
     runs.report(Run("", "big"), None, as_html=False)
     assert summaries()["big"].p50_ms == 1
+
+
+def test_where_a_listing_is_slow_the_last_one_serves_and_the_sidecars_own_runs_do_not_wait(logs, monkeypatch):
+    monkeypatch.setattr(index, "_QUICK", 0)
+    monkeypatch.setattr(index, "_REST", 60)
+    put_run(logs, "first", START, TRACE)
+    captures = Captures()
+    runs = Runs(FolderStore(logs), ChildRunner(limits.GIB), limits.JSON_BYTES, captures)
+
+    def listed():
+        return [info.run for info in runs.page(None, None, 50).runs]
+
+    assert listed() == ["first"]
+    for name in ("own", "others"):
+        put_run(logs, name, START + 1, TRACE)
+    captures.published = lambda: [Run("", "own"), Run("", "pruned")]
+    assert listed() == ["own", "first"]
+    monkeypatch.setattr(index, "_STALE", 0)
+    assert listed() == ["own", "others", "first"]

@@ -54,7 +54,7 @@ def test_a_hunt_shows_its_name_time_and_worst_latency_in_every_tab(new_page, spo
         for each in (page, second):
             expect(each.locator("#outcome")).to_contain_text(said)
         screenshot(second, "sidecar-hunting-390")
-        second.get_by_role("button", name="Stop and keep").click()
+        second.get_by_role("button", name="Stop").click()
         expect(page.locator("#outcome")).to_contain_text("Fix: wait for a lower latency")
         assert "--" not in page.locator("#sidecar").text_content()
 
@@ -109,6 +109,7 @@ def test_each_trouble_is_shown_while_it_lasts_and_no_longer(new_page, spool, log
 
         logs.unlink()
         expect(page.locator("#outcome")).to_contain_text("Captured waits")
+        expect(page.get_by_text("still in the sidecar's spool")).to_have_count(0)
         expect(page.locator(".banner:visible, .bad:visible")).to_have_count(0)
         page.context.set_offline(True)
         expect(page.get_by_text("The sidecar does not answer")).to_be_visible()

@@ -112,7 +112,8 @@ def run_routes(runs: Runs) -> APIRouter:
     in_logdir, from_logdir = _Threads(8, 10, "the logdir"), _Threads(8, 120, "the logdir")
     in_spool = _Threads(4, 60, "the spool")
     reporting = _Threads(2, 300, "the report")
-    listing = _Threads(2, 30, "the list of runs")
+    listing = _Threads(4, 30, "the logdir")  # A first listing of a big bucket takes longer than any one read.
+    overviews = _Threads(2, 30, "the list of runs")
     sending: list[int] = []
 
     def threads_for(run: Run) -> _Threads:
@@ -131,7 +132,7 @@ def run_routes(runs: Runs) -> APIRouter:
     ) -> Response:
         """The page's list: the newest runs that match, each with its report in brief once that is known."""
         query = index.Query(text, dict(pair.split("=", 1) for pair in label or ()), limit)
-        return await answer(listing, lambda: ascii_json(runs.overview(query)))
+        return await answer(overviews, lambda: ascii_json(runs.overview(query)))
 
     @router.get("/runs", response_model=RunPage)
     async def list_runs(
@@ -140,7 +141,7 @@ def run_routes(runs: Runs) -> APIRouter:
         limit: Annotated[int, Query(ge=1, le=MOST_ROWS)] = 50,
     ) -> Response:
         """The logdir's runs, in falling order of name."""
-        return await answer(in_logdir, lambda: ascii_json(runs.page(prefix, after, limit)))
+        return await answer(listing, lambda: ascii_json(runs.page(prefix, after, limit)))
 
     @router.get("/runs/{run}", response_model=RunInfo)
     async def get_run(run: NamedRun) -> Response:

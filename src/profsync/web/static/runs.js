@@ -11,7 +11,7 @@ const filter = { text: "", labels: [] };
 let limit = PAGE;
 let listed = [];
 let chosen = []; // At most two, which a filter may hide.
-const drawn = new Map(); // By run: its tbody, and the JSON that it shows.
+const drawn = new Map(); // By run: its tbody, and the run as it shows it.
 
 function filterQuery() {
   return new URLSearchParams([...(filter.text ? [["text", filter.text]] : []), ...filter.labels.map((pair) => ["label", pair])]);
@@ -81,14 +81,22 @@ function drawRows() {
   }
   let before = $("#runs thead");
   for (const run of listed) {
-    const { body, json } = drawn.get(run.run) ?? { body: element("tbody", {}, element("tr")) };
-    drawn.set(run.run, { body, json: JSON.stringify(run) });
-    if (json !== JSON.stringify(run)) body.firstChild.replaceWith(row(run, body));
+    const { body, was } = drawn.get(run.run) ?? { body: element("tbody", {}, element("tr")) };
+    drawn.set(run.run, { body, was: run });
+    if (JSON.stringify(was) !== JSON.stringify(run)) redraw(body, row(run, body));
+    if (body.children[1] && (was.size !== run.size || was.spooled !== run.spooled)) readDetails(run, body.children[1].firstChild);
     if (before.nextElementSibling !== body) before.after(body);
     before = body;
   }
   $("#runs").hidden = !listed.length;
   drawChosen();
+}
+
+function redraw(body, fresh) {
+  const controls = (tr) => [...tr.querySelectorAll("a, button, input")];
+  const focused = controls(body.firstChild).indexOf(document.activeElement);
+  body.firstChild.replaceWith(fresh);
+  controls(fresh)[focused]?.focus({ preventScroll: true });
 }
 
 function row(run, body) {
@@ -124,13 +132,17 @@ function verdict({ summary, pending, size: bytes }) {
   return element("span", { className: "soft" }, pending ? "Waiting to be analysed…" : `A big run, of ${size(bytes)}: open its report to analyse it.`);
 }
 
-// What goes wrong here is told here, beside the click.
-async function toggleDetails(run, body, toggle) {
+function toggleDetails(run, body, toggle) {
   const open = body.children[1];
   toggle.ariaExpanded = !open;
   if (open) return open.remove();
   const cell = element("td", { colSpan: 6 }, element("p", { className: "soft" }, "Reading…"));
   body.append(element("tr", { className: "details" }, cell));
+  readDetails(run, cell);
+}
+
+// What goes wrong here is told here, beside the click.
+async function readDetails(run, cell) {
   try {
     const info = await ask(runPath(run.run));
     const warnings = info.warnings.map((warning) => element("li", { className: "soft" }, warning));

@@ -44,6 +44,7 @@ const tell = (className, ...parts) => show($("#outcome"), element("span", { clas
 
 function showProgress({ id, run, elapsed_seconds: elapsed, seconds, until_slower_than_ms: threshold, worst_ms: worst }) {
   followed = id;
+  show($("#stop"), threshold ? "Stop" : "Stop and keep"); // A hunt keeps only what it was waiting for.
   const isTimed = elapsed < seconds;
   if (isTimed) $("#progress").value = elapsed / seconds;
   else $("#progress").removeAttribute("value");
@@ -69,7 +70,7 @@ async function showOutcome(id) {
   const report = element("a", { href: reportAddress(run) }, "Open its report");
   if (state === "cancelled") tell("", `${run} was cancelled, and nothing was kept.`);
   else if (state === "spooled") tell("", `${run} is safe in the spool, and will be shipped once the logdir takes it. `, report);
-  else if (error) tell("bad", explain(error, { ofCapture: true }));
+  else if (error) tell(error.code === "no_slow_request" ? "" : "bad", explain(error, { ofCapture: true }));
   else {
     const [{ events, hunt, warnings }] = hosts;
     const notes = [hunt?.verdict, ...warnings.map((warning) => `Note: ${warning}.`)].filter(Boolean).map((text) => `${text} `);
