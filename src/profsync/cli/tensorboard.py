@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import platform
 import socket
 import subprocess
@@ -57,7 +58,15 @@ def running(logdir: Path, port: int | None) -> Iterator[Viewer]:
     command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", f"--port={port}"]
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([*command, "--load_fast=false"], stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
+        # It is killed, and so cannot remove what the tab was analysing.
+        tempfile.TemporaryDirectory(prefix="profsync-view-", ignore_cleanup_errors=True) as scratch,
+        subprocess.Popen(
+            [*command, "--load_fast=false"],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"TMPDIR": scratch},
+        ) as process,
     ):
         try:
             viewer = Viewer(f"http://127.0.0.1:{port}", process, log)
