@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from asyncio import sslproto
 from concurrent import futures
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,7 @@ class Api:
 
     def _settings(self) -> uvicorn.Config:
         cert, key = self._config.tls_cert, self._config.tls_key
+        sslproto.SSLProtocol.max_size = 4 * KIB  # asyncio would keep a read buffer of 256 KiB for each TLS connection.
         settings = uvicorn.Config(
             self._app,
             loop="asyncio",
