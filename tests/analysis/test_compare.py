@@ -307,3 +307,27 @@ def test_strict_gate_fails_only_where_noise_could_hide_a_rise(tmp_path, wobble, 
     assert (result.error and result.error.code) is code
     assert result.verdict.startswith("Too noisy to tell" if code else "No change")
     assert report(new, against=base, fail_if_slower="10%").error is None
+
+
+def keras(name, wide=1.0, small=1.0):
+    """Layers of a few large ops and many small ones."""
+    ops = {f"{name}/layer_{n}/dense_{m}": wide if n == 1 else 1 for n in range(4) for m in range(2)}
+    return ops | {f"{name}/layer_{n}/norm_{m}": 0.02 * small for n in range(4) for m in range(10)}
+
+
+def test_wider_layer_is_found_though_the_export_has_another_name_and_small_ops_ran_slower(against):
+    result = against(traffic(40, keras("functional_2", wide=2, small=2)), traffic(40, keras("functional_1"), seed=1))
+    assert result.comparison.scopes[0].name == "layer_1"
+    assert result.error.code is Code.SLOWER_THAN_BASE
+
+
+def test_time_that_moves_between_a_layers_ops_is_no_change(against):
+    shuffled = keras("net") | {"net/layer_2/dense_0": 1.7, "net/layer_2/dense_1": 0.3}
+    assert against(traffic(40, shuffled), traffic(40, keras("net"), seed=1)).comparison.change == "same"
+
+
+def test_base_of_another_model_is_called_that_and_fails_a_strict_gate(tmp_path):
+    base, new = write(tmp_path / "base", traffic(40, keras("net"))), write(tmp_path / "new", traffic(40))
+    result = report(new, against=base, fail_if_slower="10%", fail_if_unclear=True)
+    assert result.verdict.startswith("These share almost no ops")
+    assert (result.comparison.confidence, result.error.code) == ("low", Code.TOO_NOISY)

@@ -107,6 +107,11 @@ def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
     assert host.verdict.startswith("The server stood still 3 times, for about 8")
 
 
+def test_holes_in_one_callers_steady_calls_may_be_pauses(tmp_path):
+    spans = stopped(served(count=200, every=8), [407, 807, 1207], 150)
+    assert told(host_of(tmp_path, spans)) == [("paused", "low")]
+
+
 def test_calls_of_a_compiled_function_are_requests_and_those_that_compile_are_named(tmp_path):
     spans = []
     for index in range(40):

@@ -149,5 +149,6 @@ def _scopes(facts: Facts) -> tuple[ScopeTime, ...]:
         for path, self_time in scopes.rolled_up(times, scopes.layers(times)).items():
             share = round(self_time / max(whole.total(), 1), 4)
             if len(path) == 1 or share >= _LEAST_INNER_SCOPE:
-                found.append(ScopeTime(scopes.name_of(path), ms(self_time), share, len(path), name))
+                parent = path[0] if path[1:] else None
+                found.append(ScopeTime(scopes.name_of(path), ms(self_time), share, len(path), name, parent))
     return tuple(sorted(found, key=lambda scope: (-scope.self_ms, scope.depth)))

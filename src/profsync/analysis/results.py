@@ -212,6 +212,7 @@ class ScopeTime:
     share: float
     depth: int
     group: str | None
+    parent: str | None = None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from profsync.units import format_count, format_time
 _NAME_LENGTH = 80
 _LEAST_SHOWN, _WASTED = 0.005, 0.3  # Of a device's time.
 MODEL_ID = "set enable_session_metadata in --platform_config_file, which records model_id"
+_STALL_MS = 25  # On a busy machine this lands in any op, and naming that one would mislead.
 _MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
 
 
@@ -90,6 +91,21 @@ def op_name(op: OpTime) -> str:
 
 def scope_name(scope: ScopeTime) -> str:
     return f"{shorten(scope.name)} of {scope.group}" if scope.group else shorten(scope.name)
+
+
+def layers(host: HostReport) -> list[tuple[ScopeTime, str]]:
+    """Return the outermost scopes, whose shares add up, each with its name and that of its largest part."""
+    rows = []
+    for scope in (each for each in host.scopes if each.depth == 1):
+        inner = next((each for each in host.scopes if (each.parent, each.group) == (scope.name, scope.group)), None)
+        rows.append((scope, scope_name(scope) + (f" ({share(inner.share)} in {shorten(inner.name)})" if inner else "")))
+    return rows
+
+
+def grown_part(host: HostReport, slow: SlowRequest) -> str:
+    median = next((group.requests.p50_ms or 0 for group in host.groups if group.name == slow.group), 0)
+    spread = slow.cause.extra_ms < _MAIN_SHARE * (slow.latency_ms - median) and slow.latency_ms > 2 * median
+    return f"{'many, the most ' * spread}{phrase(slow.cause)}"
 
 
 def has_layers(host: HostReport) -> bool:
@@ -166,7 +182,9 @@ def host_verdict(host: HostReport) -> str:
     median = next(group.requests.p50_ms or 0 for group in host.groups if group.name == slowest.group)
     told = max((diagnosis.extra_ms or 0 for diagnosis in host.diagnoses[:1]), default=0)
     if slowest.latency_ms > 2 * (median + told):  # What cost the most in all need not be the worst request's cause.
-        if not slowest.diagnosis:
+        if not slowest.diagnosis and slowest.latency_ms - median < _STALL_MS:
+            sentences.append(f"The slowest took {time(slowest.latency_ms)}, as a brief stall of the machine would.")
+        elif not slowest.diagnosis:
             sentences.append(request_verdict(slowest, host.unit, median, ordinary=False, named=bool(groups)))
         elif slowest.diagnosis != host.diagnoses[0].code:
             sentences.append(next(each.summary for each in host.diagnoses if each.code == slowest.diagnosis))

@@ -162,14 +162,14 @@ def _batch_sizes(host: HostReport) -> Iterator[_Table]:
 def _slowest(host: HostReport, title: str = "part that grew") -> _Table:
     rows = []
     for each in host.slowest:
-        cause = f"{wording.phrase(each.cause)} ({time(each.cause.total_ms)})"
+        cause = f"{wording.grown_part(host, each)} ({time(each.cause.total_ms)})"
         cause = f"[{each.diagnosis}] {cause}" if each.diagnosis else cause
         rows.append([time(each.latency_ms), wording.offset(each.offset_ms), f"+{time(each.cause.extra_ms)}", cause])
     return _Table(["slowest", "viewer at", "extra", title], rows)
 
 
 def _totals(host: HostReport) -> Iterator[_Table]:
-    layers = [[time(each.self_ms), wording.share(each.share), wording.scope_name(each)] for each in host.scopes]
+    layers = [[time(each.self_ms), wording.share(each.share), name] for each, name in wording.layers(host)]
     yield _Table(
         ["device time" if host.kernels else "self time", "share", "layer"], layers if wording.has_layers(host) else []
     )

@@ -13,7 +13,7 @@ from profsync.analysis.breakdown import Key
 from profsync.analysis.columns import ms
 from profsync.analysis.comparing import sentences
 from profsync.analysis.comparing.judge import Judgement, judge
-from profsync.analysis.comparing.sample import GroupSample, Sample, counterpart
+from profsync.analysis.comparing.sample import GroupSample, Sample, counterpart, likeness, named_as
 from profsync.analysis.groups import ALWAYS_TRACED_NS
 from profsync.analysis.results import Comparison, GroupChange, Latency, OpChange, Outlier, ScopeChange
 from profsync.analysis.totals import latency_of
@@ -21,6 +21,7 @@ from profsync.analysis.totals import latency_of
 # A group is compared from 3 rounds a side, can fail the gate from 5, and is judged with high confidence from 10.
 FEWEST_COMPARED, FEWEST_TO_FAIL, FEWEST_ROUNDS = 3, 5, 10
 _OUTLIER = 0.25
+_LEAST_LIKENESS = 0.02
 _MOST_CHANGES = 50
 _MOST_OUTLIERS = 10
 _URGENCY = ("same", "unclear", "faster", "slower")
@@ -35,6 +36,11 @@ class _Pair:
     @property
     def count(self) -> int:
         return min(len(self.base.latency), len(self.new.latency))
+
+    @property
+    def alike(self) -> bool:
+        """Whether they are plainly one model. One that was compiled anew can share no op with its earlier self."""
+        return not self.new.parts or likeness(self.base, self.new) >= _LEAST_LIKENESS
 
 
 def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: bool = False) -> Comparison:
@@ -68,7 +74,7 @@ def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: boo
         groups=(*groups, *lone),
         scopes=tuple(sorted(layers, key=lambda each: (each.group != first.name, -abs(each.delta_ms)))[:_MOST_CHANGES]),
     )
-    return dataclasses.replace(comparison, verdict=sentences.verdict(comparison, main.judgement.tail))
+    return dataclasses.replace(comparison, verdict=sentences.verdict(comparison, main.judgement.tail, main.alike))
 
 
 def _pairs(base: Sample, sample: Sample, machine_counts: bool) -> tuple[list[_Pair], list[GroupChange]]:
@@ -76,7 +82,7 @@ def _pairs(base: Sample, sample: Sample, machine_counts: bool) -> tuple[list[_Pa
     pairs, lone, taken = [], [], set()
     for group in sample.groups:
         index = 0 if len(base.groups) == len(sample.groups) == 1 else counterpart(group, base.groups)
-        others = [] if index is None else [base.groups[index]]
+        others = [] if index is None else [named_as(base.groups[index], group)]
         taken.add(index)
         if others and min(len(others[0].latency), len(group.latency)) >= FEWEST_COMPARED:
             pairs.append(_Pair(others[0], group, judge(others[0], group, machine_counts=machine_counts)))
@@ -107,7 +113,7 @@ def _group_change(pair: _Pair, base: Sample, sample: Sample) -> GroupChange:
         found.change,
         _latency([pair.base], base),
         _latency([pair.new], sample),
-        "high" if pair.count >= FEWEST_ROUNDS and found.change != "unclear" else "low",
+        "high" if pair.count >= FEWEST_ROUNDS and pair.alike and found.change != "unclear" else "low",
         found.percentile,
         *(round(float(share), 4) for share in (found.slower_by, found.low, found.high, found.rise)),
     )

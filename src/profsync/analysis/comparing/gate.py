@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from profsync.analysis.comparing import sentences
 from profsync.analysis.comparing.compare import FEWEST_ROUNDS, FEWEST_TO_FAIL
+from profsync.analysis.comparing.judge import SAME_WITHIN
 from profsync.analysis.results import Comparison, Finding, GroupChange
 from profsync.analysis.wording import listed, shorten
 from profsync.errors import Code, Problem
@@ -25,7 +26,9 @@ class Gate:
         for group in comparison.groups:
             if group.change == "slower" and (group.rise or 0) > self.allowance and _count(group) >= FEWEST_TO_FAIL:
                 allowed = f"slower than the base by more than the {self.allowance * 100:g}% allowed"
-                message = f"{_name(comparison, group, ' is ')}{allowed}: {sentences.movement(group)}"
+                even = f"{group.rise:.0%} at equal machine speed and load"
+                figures = even if sentences.evened(group) else sentences.movement(group)
+                message = f"{_name(comparison, group, ' is ')}{allowed}: {figures}"
                 return Problem(Code.SLOWER_THAN_BASE, message, "start with the largest change in the report")
         # A gate that cannot judge must not pass.
         if sum(_count(group) for group in comparison.groups if group.slower_by is not None) < FEWEST_ROUNDS:
@@ -47,9 +50,15 @@ class Gate:
                 continue
             if group.change in ("unclear", "slower") and _count(group) < FEWEST_TO_FAIL:
                 yield f"{name}{comparison.unit}s are too few"
-            elif group.high is not None and group.high > self.allowance and group.percentile == "p50":
-                yield f"{name}median may have risen by {group.high:.0%}"
+            elif group.change != "faster" and group.percentile == "p50" and (high := _most(group)) > self.allowance:
+                yield f"{name}median may have {'doubled' if high > 1 else f'risen by {high:.0%}'}"
+            elif group.confidence == "low" and group.change != "unclear" and _count(group) >= FEWEST_ROUNDS:
+                yield f"{name}ops are not the base's"
         yield from sentences.tail_rises(comparison, self.allowance)
+
+
+def _most(group: GroupChange) -> float:
+    return min(group.high or 0, SAME_WITHIN) if group.change == "same" else group.high or 0
 
 
 def _count(group: GroupChange) -> int:

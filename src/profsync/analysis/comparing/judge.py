@@ -21,11 +21,12 @@ from profsync.trace.model import Column
 
 _DRAWS, _CONFIDENCE = 2000, 0.99
 # What no resampling of one pair can show is how two processes differ that run the same code. These bound that.
-_LAYER_DRIFT = math.log(1.2)  # One layer against the others, as from where its memory happens to lie.
-_MACHINE_DRIFT = math.log(2.5)  # All of them at once, as when neighbours take the caches and the cores' other threads.
-_LOAD_DRIFT = math.log(4)  # What waiting for a core stretches too: a whole round, or a layer's median.
+_LAYER_DRIFT = math.log(1.15)  # One layer against the others, as from where its memory happens to lie.
+_LOAD_DRIFT = math.log(4)  # All of them at once, or one's median, on the busiest machine.
 _TIME_SLICE_NS = 4e6  # On a busy machine, an op this long loses its core even in its fastest runs.
 _QUANTILE = {FASTEST: 0.25, MEDIAN: 0.5}  # Of the stretches: whole ones are disturbed too.
+SAME_WITHIN = 0.1
+_STARK = 3  # Drifts.
 _NOTABLE = 0.05  # Of a round's time.
 _FEWEST_GAUGES = 4
 _MACHINES_FAULT = ("paused", "saturated")
@@ -62,7 +63,7 @@ def judge(base: GroupSample, new: GroupSample, *, machine_counts: bool) -> Judge
         # That is, unless the machine moved the other way by so much that its speed cannot be taken out.
         rise = measured if throughout and own * measured > 0 else own
         found = replace(found, change="slower" if own > 0 else "faster", rise=rise)
-    elif max(high, -low) > 2 * _NOTABLE:
+    elif max(high, -low) > SAME_WITHIN and not (abs(measured) <= SAME_WITHIN and inside.held_still()):
         found = replace(found, change="unclear")
 
     if _rise(base, new, 99) > max(1, 3 * found.rise) and (tail := _new_tail(base, new, machine_counts)):
@@ -112,9 +113,18 @@ def _beyond(before: Column, after: Column, level: int, drift: float) -> Column:
     return moved
 
 
-def _drift(before: Column, after: Column, most: float) -> float:
+def _weighted_median(values: Column, weights: Column) -> Column:
+    """Along the last axis, which is kept."""
+    order = np.argsort(values, axis=-1)
+    middle = (np.cumsum(weights[order], axis=-1) < weights.sum() / 2).sum(axis=-1, keepdims=True)
+    found: Column = np.take_along_axis(np.take_along_axis(values, order, -1), middle, -1)
+    return np.maximum(found, 1e-3)
+
+
+def _drift(before: Column, after: Column) -> float:
     """A machine that held steady through both captures is not believed to have moved far between them."""
-    return min(_LAYER_DRIFT + max(float(np.ptp(np.log(np.maximum(each, 1e-3)))) for each in (before, after)), most)
+    wander = max(float(np.ptp(np.log(np.maximum(each, 1e-3)))) for each in (before, after))
+    return min(_LAYER_DRIFT + wander, _LOAD_DRIFT)
 
 
 def _throughout(base: GroupSample, new: GroupSample, speeds: Sequence[Column], machine_counts: bool) -> bool:
@@ -123,9 +133,9 @@ def _throughout(base: GroupSample, new: GroupSample, speeds: Sequence[Column], m
     if machine_counts:
         moved = _beyond(before, after, MEDIAN, _LAYER_DRIFT)
     else:
-        moved = _beyond(before, after, FASTEST, _drift(before, after, _LOAD_DRIFT))
+        moved = _beyond(before, after, FASTEST, _drift(before, after))
         if speeds:
-            moved += _beyond(speeds[0], speeds[1], FASTEST, _drift(speeds[0], speeds[1], _MACHINE_DRIFT))
+            moved += _beyond(speeds[0], speeds[1], FASTEST, _drift(speeds[0][FASTEST], speeds[1][FASTEST]))
     return bool(moved[0] * _rise(base, new, 50) > 0)
 
 
@@ -148,8 +158,10 @@ class _Parts:
         self.speeds, self.even = [], self.raw
         if gauges.sum() >= _FEWEST_GAUGES:
             usual = np.array([_level(self.raw[0], level)[gauges] for level in (FASTEST, MEDIAN)])[:, None]
-            ratios = (times[..., gauges] / usual for times in self.raw)
-            self.speeds = [np.maximum(np.median(each, axis=2, keepdims=True), 1e-3) for each in ratios]
+            # A busy machine slows small ops more than large ones, so each counts by its time, but none for all.
+            weights = fastest.min(axis=0)[gauges]
+            weights = np.minimum(weights, np.sort(weights)[-_FEWEST_GAUGES])
+            self.speeds = [_weighted_median(times[..., gauges] / usual, weights) for times in self.raw]
             # What the short ops lose on average, a long one loses every time.
             short = gauges & (fastest.max(axis=0) < _TIME_SLICE_NS / 4)
             means = np.array([side.over(self.keys, side.mean) for side in (base, new)])
@@ -159,7 +171,14 @@ class _Parts:
 
         times = _level(self.even[0], FASTEST)
         overhead = min(np.percentile(side.latency - side.running, 5) for side in (base, new))
+        self.median = min(float(np.median(side.latency)) for side in (base, new))
         self.whole = float(max(times.sum(), times[self.is_op].sum() + overhead, 1))
+
+    def held_still(self) -> bool:
+        """Whether the fastest times are surely as they were, however much the waits for a core wandered."""
+        before, after = (times.sum(axis=2, keepdims=True) for times in self.raw)
+        _, low, high = _shifts(before, after, FASTEST)
+        return bool(self.keys) and max(high[0], -low[0]) <= math.log1p(SAME_WITHIN)
 
     def changed(self) -> tuple[list[Key], list[tuple[str, Sequence[Key]]], float]:
         """Return the parts and the layers that moved against the rest, and the share by which that moves a round."""
@@ -169,10 +188,17 @@ class _Parts:
         members: defaultdict[Key, list[int]] = defaultdict(list)
         for index, (kind, name) in enumerate(self.keys):
             members[kind, paths[name][0] if kind == "op" else name].append(index)
-        by_part = self._moves([[index] for index in range(len(self.keys))])
-        by_layer = dict(zip(members, self._moves(list(members.values())), strict=True))
-        # An op can be far slower in a layer that hardly is.
-        own = sum(delta or by_part[members[layer]].sum() for layer, delta in by_layer.items()) / self.whole
+        layered, singly = list(members.values()), [[index] for index in range(len(self.keys))]
+        by_layer = dict(zip(members, self._moves(layered, 1), strict=True))
+        by_part, mildly = self._moves(singly, _STARK), self._moves(singly, 1)
+        seen, even = (_level(after, FASTEST) - _level(before, FASTEST) for before, after in (self.raw, self.even))
+        own = 0.0
+        for indexes, delta in zip(layered, by_layer.values(), strict=True):
+            # An op can be far slower in a layer that hardly is, but time that only moves between its ops is no change.
+            ops = by_part[indexes].sum()
+            ops *= ops * seen[indexes].sum() > 0 and ops * even[indexes].sum() > ops**2 / 2
+            own += max(delta, ops, key=abs) / self.whole
+            by_part[indexes] = np.where(mildly[indexes] * delta > 0, mildly[indexes], by_part[indexes] * bool(ops))
         least = 0 if abs(own) >= _NOTABLE else _NOTABLE * self.whole
         layers: list[tuple[str, Sequence[Key]]] = [
             (layer[1], [self.keys[index] for index in members[layer]])
@@ -181,18 +207,20 @@ class _Parts:
         ]
         return list(compress(self.keys, abs(by_part) > least)), layers, own
 
-    def _moves(self, sums: Sequence[Sequence[int]]) -> Column:
-        """Return the time by which each sum of parts moved beyond doubt, or 0."""
+    def _moves(self, sums: Sequence[Sequence[int]], drifts: int) -> Column:
+        """Return the time by which each sum of parts moved beyond doubt, and by so many drifts, or else 0."""
         order, starts = np.concatenate(sums), np.cumsum([0, *map(len, sums[:-1])])
         raw, even = (
             [np.add.reduceat(times[..., order], starts, axis=2) for times in sides] for sides in (self.raw, self.even)
         )
         totals = [times.sum(axis=2) for times in raw]
-        least = _LAYER_DRIFT if self.speeds else _drift(totals[0], totals[1], _MACHINE_DRIFT)
+        least = _LAYER_DRIFT if self.speeds else _drift(totals[0], totals[1])
         moves = np.zeros(len(sums))
-        for level, drift in ((FASTEST, least), (MEDIAN, _LOAD_DRIFT)):
+        for level, drift in ((FASTEST, max(least, drifts * _LAYER_DRIFT)), (MEDIAN, _LOAD_DRIFT)):
             seen, delta = (_level(after, level) - _level(before, level) for before, after in (raw, even))
-            sized = np.flatnonzero((abs(delta) > self.whole / 1000) & (abs(delta) > 2 * abs(moves)))
+            # An op that wakes another thread can lose its core in most requests, so a median has to count by itself.
+            size = self.whole / 1000 if level == FASTEST else self.median / 2
+            sized = np.flatnonzero((abs(delta) > size) & (abs(delta) > 2 * abs(moves)))
             if len(sized):
                 sure = sized[_beyond(even[0][..., sized], even[1][..., sized], level, drift) * seen[sized] > 0]
                 moves[sure] = delta[sure]

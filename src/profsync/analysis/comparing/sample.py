@@ -10,11 +10,11 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profsync.analysis import frameworks
+from profsync.analysis import frameworks, scopes
 from profsync.analysis.breakdown import Key, break_down
 from profsync.analysis.columns import spread
 from profsync.analysis.diagnoses.case import Case
@@ -129,17 +129,34 @@ def _is_telling_wait(name: str) -> bool:
     return name == BATCH_WAIT or name.startswith(SPAN_WAIT)
 
 
+def named_as(group: GroupSample, other: GroupSample) -> GroupSample:
+    """Give its ops the other's outermost scope. That is the model's name, which Keras numbers anew for each export."""
+    old, new = (
+        scopes.common_scope(
+            {name: time for (kind, name), time in zip(each.parts, each.mean, strict=True) if kind == "op"}
+        )
+        for each in (group, other)
+    )
+    if not old or not new or old == new:
+        return group
+    parts = [(kind, new + name[len(old) :] if name.startswith(f"{old}/") else name) for kind, name in group.parts]
+    return replace(group, parts=parts)
+
+
+def likeness(group: GroupSample, other: GroupSample) -> float:
+    """Return the share of time in parts that both have, on the side where that is less."""
+    return min(
+        float(each.mean[[part in among for part in each.parts]].sum() / max(each.mean.sum(), 1))
+        for each, among in ((group, set(other.parts)), (other, set(group.parts)))
+    )
+
+
 def counterpart(group: GroupSample, others: Sequence[GroupSample]) -> int | None:
     """Return the one that is the same model: it runs much the same ops, or has the name, whatever the version."""
     scores = []
     for other in others:
-        ours, theirs = (set(each.parts) for each in (group, other))
-        shared = [
-            each.mean[[part in among for part in each.parts]].sum() / max(each.mean.sum(), 1)
-            for each, among in ((group, theirs), (other, ours))
-        ]
         named = _VERSION.sub("", group.name) == _VERSION.sub("", other.name)
-        scores.append(min(shared) + named / 2 + (group.name == other.name) / 4)
+        scores.append(likeness(named_as(other, group), group) + named / 2 + (group.name == other.name) / 4)
     return int(np.argmax(scores)) if max(scores, default=0) >= 0.5 else None
 
 

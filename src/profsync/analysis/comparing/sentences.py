@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from profsync.analysis.results import Comparison, Diagnosis, GroupChange, OpChange, Outlier, Unit
+from profsync.analysis.results import Comparison, Diagnosis, GroupChange, OpChange, Outlier, ScopeChange, Unit
 from profsync.analysis.wording import listed, phrase, sentence, share, shorten, time, times
 
 _FAR_FROM_MEASURED = 0.1
 
 
-def verdict(comparison: Comparison, tail: Diagnosis | None) -> str:
-    """`tail` is the diagnosis behind a change in p99."""
+def verdict(comparison: Comparison, tail: Diagnosis | None, alike: bool) -> str:
+    """`tail` is the diagnosis behind a change in p99. `alike` says whether both sides run some of the same ops."""
     main, others = comparison.groups[0], comparison.groups[1:]
     told = [_judgement(comparison, tail)]
-    if main.confidence == "low" and main.change != "unclear":
+    if not alike:
+        told.insert(0, "These share almost no ops: check that the base is the same model.")
+    elif main.confidence == "low" and main.change != "unclear":
         counts = f"{main.latency.count:,} {comparison.unit}s against {main.base_latency.count:,}"
         told.append(f"With only {counts}, confidence is low.")
     for change, words in (
@@ -55,11 +57,12 @@ def outlier_verdict(outliers: Sequence[Outlier]) -> str:
     return text
 
 
-def movement(group: GroupChange) -> str:
+def movement(group: GroupChange, verb: str = "") -> str:
     before, after = group.base_latency, group.latency
-    if group.percentile == "p99":
-        return f"p99 {time(after.p99_ms)} against {time(before.p99_ms)}"
-    return f"median {time(after.p50_ms)} against {time(before.p50_ms)}"
+    name, old, new = ("p99", before.p99_ms, after.p99_ms)
+    if group.percentile == "p50":
+        name, old, new = ("median", before.p50_ms, after.p50_ms)
+    return " ".join(filter(None, (name, verb, time(new), "against", time(old))))
 
 
 def tail_rises(comparison: Comparison, allowance: float = 0) -> Iterator[str]:
@@ -80,35 +83,54 @@ def _of(comparison: Comparison, form: str) -> str:
 
 def _judgement(comparison: Comparison, tail: Diagnosis | None) -> str:
     main, of = comparison.groups[0], _of(comparison, " in {}")
-    but = f" But {_change(comparison.ops[0], comparison.unit)}." if comparison.ops else ""
+    changes = {op.change for op in comparison.ops}
+    slower = [op for op in comparison.ops if op.delta_ms > 0 and not changes >= {"appeared", "vanished"}]  # Or renamed.
+    but = f" But {_change(slower[0], comparison.unit)}." if slower else ""
     if main.change == "same":
         return f"No change from the base{of}: {movement(main)}.{but}"
     if main.change == "unclear":
         low, high = main.low or 0, main.high or 0
         why = f"and chance allows anything from {low:+.0%} to {high:+.0%}. Capture for longer"
+        if high > 0.5:
+            why = "and it wandered widely within the captures. Capture for longer, on a quiet machine"
         if low * high > 0:
-            why = "but no layer moved against the others, as on a machine of another speed or load"
+            why = "but no layer clearly moved against the others, as on a machine of another speed or load"
         return f"Too noisy to tell{of}: {movement(main)}, {why}.{but}"
     reason = _reason(comparison)
     if tail and tail.code != "slow_op":
         reason = f"{'in the base, ' * (main.change == 'faster')}{tail.summary[0].lower()}{tail.summary[1:-1]}"
     lead = _of(comparison, "{} is ") + _against(main, "the base")
-    return f"{lead}: {reason}." if comparison.groups[1:] else sentence(f"{lead}: {reason}")
+    text = f"{lead}: {reason}." if comparison.groups[1:] else sentence(f"{lead}: {reason}")
+    return (
+        f"{text} As measured, with the machine's changes in it, the {movement(main, 'is')}." if evened(main) else text
+    )
+
+
+def evened(group: GroupChange) -> bool:
+    """Whether the change that is left without the machine's is far from the one measured."""
+    rise, measured = group.rise or 0, group.slower_by or 0
+    return rise * measured <= 0 or abs(rise - measured) > _FAR_FROM_MEASURED * (1 + measured)
 
 
 def _against(group: GroupChange, base: str) -> str:
     """Return `25% slower than BASE`, `3.2 times as slow as BASE` or `40% faster than BASE`, and the figures."""
-    rise, measured = group.rise or 0, group.slower_by or 0
-    evened = abs(rise - measured) > _FAR_FROM_MEASURED * (1 + measured)
-    rise = rise if evened or rise * measured <= 0 else measured
+    rise = (group.rise if evened(group) else group.slower_by) or 0
     how = f"{times(rise + 1)} as slow as" if rise >= 0.95 else f"{share(abs(rise))} {group.change} than"
-    return f"{how} {base} {'at equal machine speed and load ' * evened}({movement(group)})"
+    if evened(group):
+        return f"{how} {base}, at equal machine speed and load"
+    return f"{how} {base}{' in the tail' * (group.percentile == 'p99')} ({movement(group)})"
 
 
 def _change(change: OpChange, unit: str | None) -> str:
     if change.change in ("appeared", "vanished"):
         return f"{phrase(change)} {change.change}, at {time(abs(change.delta_ms))} a {unit}"
     return f"{phrase(change)} takes {time(change.ms)} a {unit} against {time(change.base_ms)}"
+
+
+def _takes(layer: ScopeChange, unit: str | None) -> str:
+    if not layer.base_ms or not layer.ms:
+        return f"is {'new' if layer.ms else 'gone'}, at {time(abs(layer.delta_ms))} a {unit}"
+    return f"takes {time(layer.ms)} a {unit} against {time(layer.base_ms)}"
 
 
 def _reason(comparison: Comparison) -> str:
@@ -118,11 +140,7 @@ def _reason(comparison: Comparison) -> str:
     layers = [each for each in comparison.scopes if each.delta_ms * sign > 0 and each.group == comparison.group]
     told = [(abs(each.delta_ms), _change(each, comparison.unit)) for each in ops]
     if layers and comparison.percentile == "p50" and (not ops or (ops[0].kind == "op" and "/" in ops[0].name)):
-        whole = f"a {comparison.unit} against"
-        told = [
-            (abs(each.delta_ms), f"layer {shorten(each.name)} takes {time(each.ms)} {whole} {time(each.base_ms)}")
-            for each in layers
-        ]
+        told = [(abs(each.delta_ms), f"layer {shorten(each.name)} {_takes(each, comparison.unit)}") for each in layers]
     if told:
         large = [text for size, text in told[:2] if size >= told[0][0] / 4]
         return ", and ".join(large) + (f" ({len(told) - 2} more changed)" if told[2:] and large[1:] else "")

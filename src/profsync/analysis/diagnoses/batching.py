@@ -16,6 +16,7 @@ from profsync.analysis.columns import NS_PER_MS, ms
 from profsync.analysis.diagnoses.case import Case, Trouble, time
 from profsync.analysis.results import Experiment
 from profsync.trace.model import Column
+from profsync.units import format_count
 
 _FEWEST_BATCHES = 3
 _MOST_TASKS = 5000
@@ -188,7 +189,8 @@ def _padding(case: Case, queue: _Queue, server: _Server, varied: bool) -> Iterat
         subject="allowed_batch_sizes",
         headline=f"{wording.share(share)} of the rows computed are padding, which added {'' if varied else 'up to '}"
         f"{time(mean_now - mean)} to {case.some(queue.rounds.tolist())}",
-        evidence=f"batches of {np.median(queue.rows):g} rows (at most {queue.rows.max()}) were padded to "
+        evidence=f"batches of {format_count(int(np.median(queue.rows)), 'row')} (at most {queue.rows.max()}) were "
+        "padded to "
         f"{wording.listed([str(size) for size in server.allowed], 6, 'or')}",
         advice=f"add small sizes to {case.setting('allowed_batch_sizes')}, as in {value}: "
         f"replaying these arrivals gives {expected}",

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from profsync.analysis import wording
+from profsync.analysis import frameworks, wording
 from profsync.analysis.breakdown import Excess, Explainer
 from profsync.analysis.columns import NS_PER_MS, Cover, ms
 from profsync.analysis.facts import Facts
@@ -26,7 +26,8 @@ _MOST_EXAMINED = 200
 _NEIGHBOURS, _WORST_MACHINE = 7, 5  # On each side in time. If they all grew more than this, it was not the machine.
 _OVERSHADOWED = 2.5  # A round that ran beside one with this many times its extra work was probably slowed by that one.
 _LEAST_VICTIM = 0.1  # Of the trouble's length. A smaller delay during it is ordinary noise.
-_LEAST_GUESS = 0.2  # Of the costliest diagnosis. An unsure one that cost less is not worth the reader's time.
+_CHANCE_OF_A_GUESS = 0.4
+_LEAST_GUESS = 0.1  # Of the costliest diagnosis. An unsure one that cost less is not worth the reader's time.
 _MOST_DIAGNOSES, _MOST_OFFSETS = 10, 10
 
 Interval = tuple[int, int]
@@ -134,6 +135,10 @@ class Case:
         """Arrivals in a nanosecond."""
         return (self.facts.count - 1) / max(int(self.start[-1] - self.start[0]), 1)
 
+    @cached_property
+    def is_tensorflow(self) -> bool:
+        return frameworks.is_tensorflow(self.facts.source.trace)
+
     def setting(self, name: str) -> str:
         """Return a setting's name, with the value in force where the capture saw it: `max_batch_size (now 32)`."""
         value = self.facts.server.in_force(name.lstrip("-")) if self.facts.server else None
@@ -165,6 +170,9 @@ class Case:
             fits = (extra > _LEAST_VICTIM * min(length, trouble.extra or length)) & (extra < 2 * length)
             drained = self._next_usual(finish) if self._next_usual(finish) < finish + 3 * length else finish
             behind |= (start < max(drained, finish + length / 2)) & (end > begin) & fits
+        # One that did much more work itself has a cause of its own, and with one caller nothing queues in the trace.
+        busy = [each.round for each in self.suspects() if each.own > max(2 * PREEMPTION, 0.8 * each.extra)]
+        behind &= ~np.isin(slow, busy) & (self.most_in_flight > 1)
         victims = slow[behind & (extra > self.explainer.median[slow] / 2)]
         self.charged[victims] = number
         self.troubles.append(trouble)
@@ -184,7 +192,7 @@ class Case:
     @cached_property
     def ranked(self) -> dict[int, Diagnosis]:
         """The diagnoses by the numbers of their troubles, the costliest first."""
-        costs = [self.cost_of(trouble) for trouble in self.troubles]
+        costs = [self.cost_of(trouble) * (1 if trouble.firm else _CHANCE_OF_A_GUESS) for trouble in self.troubles]
         order = sorted(range(len(costs)), key=lambda number: -costs[number])
         kept = [each for each in order if self.troubles[each].firm or costs[each] >= _LEAST_GUESS * costs[order[0]]]
         return {number: self._diagnosis(number) for number in kept[:_MOST_DIAGNOSES]}

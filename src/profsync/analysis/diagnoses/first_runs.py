@@ -47,8 +47,8 @@ def compiling(case: Case) -> Iterator[Trouble]:
         headline=f"compiling added {time(extra)} to {case.some(hit.tolist())}, {at_times(case.start[hit].tolist())}",
         evidence=f"they spent {time(float(np.median(compiled)))} in {wording.listed(list(names), 2)}, which runs "
         "when a function meets a new shape, type or Python value",
-        advice="pad inputs to a few shapes and warm each at start; give a tf.function an input_signature, and pass "
-        "tensors in place of Python numbers",
+        advice="pad inputs to a few shapes and warm each at start, and pass arrays in place of Python numbers"
+        + "; give a tf.function an input_signature" * case.is_tensorflow,
         hit=hit.tolist(),
         during=list(zip(case.start[hit].tolist(), case.end[hit].tolist(), strict=True)),
         extra=extra,
@@ -71,7 +71,7 @@ def cold_start(case: Case) -> Iterator[Trouble]:
             "TensorFlow folded the graph's constants just before, as it does on a graph's first run. That set-up is "
             f"not in the {case.unit}'s span, so callers waited longer than the trace shows, by up to {time(hidden)}"
         )
-    added = f"at least {time(extra)}" if extra else "a time that the trace does not show"
+    added = f"at least {time(extra)}" if extra else f"up to {time(hidden)}, outside the spans,"
     yield Trouble(
         code="cold_start",
         firm=bool(folded) or float(seen.max()) > 4 * PREEMPTION,
@@ -138,7 +138,7 @@ def model_load(case: Case) -> Iterator[Trouble]:
     colds = [each for each in case.troubles if each.code == "cold_start"]
     cold = [each for trouble in colds for each in trouble.hit if not during or case.start[each] > during[0][0]]
     what = f"version {counted[0].version}" if counted and counted[0].version is not None else "a model version"
-    when = f"from {ms(during[0][0]):,.0f} to {ms(during[-1][1]):,.0f} ms" if during else "around this capture"
+    when = f"at least from {ms(during[0][0]):,.0f} to {ms(during[-1][1]):,.0f} ms" if during else "around this capture"
     effects = [f"delayed {case.some(delayed.tolist())}"] if len(delayed) else []
     effects += [f"had no warmup, so {format_count(len(cold), 'request')} then started cold"] if cold else []
     types = dict.fromkeys(frameworks.split_op(facts.source.labels[each])[1] for each in restoring["label"] if each >= 0)
@@ -147,7 +147,7 @@ def model_load(case: Case) -> Iterator[Trouble]:
         f"the server counted a load of {load.path}, which took {wording.time(load.ms)}" for load in counted[:2]
     ]
     advice = [_WARMUP] if cold else []
-    if len(delayed) or not cold:
+    if len(delayed):
         advice.append(
             "give restoring a thread pool of its own, with session_run_load_threadpool_index in "
             "--platform_config_file, or bring new versions in on new pods"
@@ -155,11 +155,11 @@ def model_load(case: Case) -> Iterator[Trouble]:
     extra = float(np.median(case.extra[delayed])) if len(delayed) else None
     yield Trouble(
         code="model_load",
-        firm=bool(effects),
+        firm=True,
         subject=counted[0].path if counted else None,
         headline=f"{what} loaded {when}, and {' and '.join(effects) or 'the trace shows no request that it delayed'}",
         evidence="; ".join(evidence),
-        advice="; ".join(advice),
+        advice="; ".join(advice) or "nothing, unless clients saw trouble then",
         hit=[*delayed.tolist(), *cold],
         during=during,
         queues=False,

@@ -44,7 +44,7 @@ def input_size(case: Case) -> Iterator[Trouble]:
         if growth := _by_rows(case, excess) if sized else _by_ops(case, excess):
             by_group[int(case.facts.group[excess.round])].append(growth)
     for number, found in by_group.items():
-        found = [each for each in found if each.proved] or [each for each in found if each.broad] or found
+        found = [each for each in found if each.proved] or sorted(found, key=lambda each: not each.broad)
         largest = statistics.median(sorted(each.factor for each in found)[-_RECURS:])
         found = [each for each in found if each.proved or each.broad or _BIGGER * each.factor >= largest]
         excesses, best = [each.excess for each in found], found[0]
@@ -67,7 +67,7 @@ def input_size(case: Case) -> Iterator[Trouble]:
             code="input_size",
             firm=best.proved or (not maybe_version and extra > PREEMPTION and (best.broad or factor > 2 * _BIGGER)),
             headline=f"{cause} made {case.some(rounds_of(excesses))} take {took(excesses)}",
-            evidence=f"in the slowest, {best.evidence}",
+            evidence=f"in one, {best.evidence}",
             advice=advice,
             hit=rounds_of(excesses),
             during=intervals_of(excesses),

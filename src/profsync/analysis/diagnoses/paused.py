@@ -25,6 +25,7 @@ _EXPLAINS = 0.6  # Of a part's extra time. If the silence is less, the part was 
 _MISSED_ARRIVALS = 5  # Chance alone leaves a gap of this many usual ones about once in 150.
 # Random arrivals make some gap with a burst after it this surprising, beyond the log of their number, in 1 trace in 12.
 _SURPRISING = 6
+_HOLE, _FEWEST_CALLS = 5, 30
 _UNLIKELY = 0.02
 _ALIKE = 1.35  # Pauses with one cause last about as long as each other.
 _QUOTA_PERIOD = 100 * NS_PER_MS  # Linux lets a throttled cgroup go on at the start of the next period.
@@ -42,11 +43,16 @@ class _Silence:
     caught: Sequence[int] = ()
     inside: frozenset[Key] = frozenset()
     burst: int = 0  # The arrivals that it held back.
+    idle: float = 0  # How much of it the server can have been merely waiting for a request.
     surprise: float = 0  # Minus the logarithm of the chance of such a gap, and then such a burst.
 
     @property
     def length(self) -> int:
         return self.end - self.start
+
+    @property
+    def least(self) -> float:
+        return max(self.length - self.idle, self.length / 2)
 
 
 def paused(case: Case) -> Iterator[Trouble]:
@@ -65,12 +71,13 @@ def paused(case: Case) -> Iterator[Trouble]:
     if not pauses or (not caught and (alone or 2 * held_back > case.facts.count)):  # Or it is all bursts.
         return
 
-    length, longest = statistics.median(each.length for each in pauses), max(caught or empty, key=lambda e: e.length)
+    length = statistics.median(each.length for each in caught or empty)
+    longest = max(caught or empty, key=lambda each: each.length)
     hit = sorted({round_ for each in caught for round_ in each.caught})
     evidence = f"no thread started or ended anything from {ms(longest.start):,.0f} to {ms(longest.end):,.0f} ms, "
-    evidence += f"with {format_count(len(longest.caught), case.unit)} open" if caught else "and then a burst came"
+    evidence += f"with {format_count(len(longest.caught), case.unit)} open" if caught else "though calls were due"
     if caught and empty:
-        evidence += f"; {len(empty)} more such silences caught none, and each ended in a burst"
+        evidence += f"; it was as silent {format_count(len(empty), 'more time')} with none open, though calls were due"
     if not caught:
         evidence += "; none was open, so it may have been the clients or the network that stood still"
     if on_the_beat:
@@ -114,7 +121,8 @@ def _cpu_limit(case: Case, throttled: bool) -> tuple[str, str]:
     server, pools = case.facts.server, " and ".join(map(case.setting, _POOLS))
     if not (server and server.cpu_limit and server.throttling):
         look = "look for CPU throttling (nr_throttled in the server's cpu.stat)"
-        return "", f"{look}, and raise the limit, or set {pools} near it; else look for swapping"
+        fewer = f"set {pools} near it" if case.is_tensorflow else "use no more threads than it has cores"
+        return "", f"{look}, and raise the limit, or {fewer}; else look for swapping"
     counted = f"; the container used up its CPU limit {server.throttling.words}"
     if throttled:
         return (
@@ -137,12 +145,18 @@ def _silences(case: Case) -> Iterator[_Silence]:
     surprise = missed + np.minimum(bunched, missed)
     unlikely = (missed >= 3) & (bunched >= 2) & (surprise >= math.log(case.facts.count) + 2) & (ends - starts >= _LONG)
     burst = np.where(unlikely & (starts > case.start[0]), missed, 0)
+    if case.most_in_flight == 1 and case.facts.count > _FEWEST_CALLS:
+        # One caller that waits for each answer makes no burst. It leaves a hole, far wider than nine gaps in ten.
+        wider = (ends - starts) / max(np.percentile(np.diff(case.start), 90), 1)
+        holes = (wider > _HOLE) & (ends - starts > 4 * PREEMPTION) & (starts > case.start[0]) & (burst == 0)
+        if holes.sum() > 1 and 3 * (ends - starts)[holes].sum() < case.extent:
+            burst[holes], surprise[holes] = 1, math.log(case.facts.count) + _SURPRISING
     slow = {each.round: each for each in case.unexplained()}
     for index in np.flatnonzero((opened > 0) | (burst > 0))[:_MOST_SILENCES].tolist():
         start, end = int(starts[index]), int(ends[index])
         rounds = case.open_during(start, end).tolist()
         if not rounds:
-            yield _Silence(start, end, burst=int(burst[index]), surprise=surprise[index])
+            yield _Silence(start, end, burst=int(burst[index]), idle=2 / case.rate, surprise=surprise[index])
         elif any(each in slow for each in rounds) and (2 * case.extra[rounds] > end - start).mean() >= 0.5:
             parts = [(excess, _part_at(excess, start, end)) for excess in map(case.explainer.excess, rounds[:20])]
             inside = frozenset(key for _, key in parts if key not in _PASSIVE)
@@ -201,7 +215,7 @@ def _is_one_slow_part(case: Case, silence: _Silence, caught: Sequence[_Silence],
 
 
 def _alike(silence: _Silence, others: Sequence[_Silence]) -> list[_Silence]:
-    return [each for each in others if 1 / _ALIKE <= each.length / silence.length <= _ALIKE]
+    return [each for each in others if each.least <= _ALIKE * silence.length and silence.least <= _ALIKE * each.length]
 
 
 def _is_on_the_beat(silences: Sequence[_Silence]) -> bool:

@@ -68,7 +68,7 @@ def _pool(case: Case) -> Trouble | None:
         f"{format_count(len(threads), 'thread')}, the median one waited {time(wait)} of its {time(usual.latency)}",
         evidence=f"{name} was busy {wording.share(busy)} of the time in which a request was open. Any queue before the "
         "runtime is in no trace, so clients may have waited far longer",
-        advice=_more(case, _INTER_OP if name == "tf_Compute" else "the pool's size"),
+        advice=_more(case, _INTER_OP) if name == "tf_Compute" else "add replicas, or give this one more cores",
         hit=hit.tolist(),
         extra=wait,
     )

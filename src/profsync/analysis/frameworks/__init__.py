@@ -196,6 +196,11 @@ def is_tf_serving(trace: Trace) -> bool:
     return any(track.name.startswith("grpcpp_sync") or serves_rest(track.name) for track in trace.tracks)
 
 
+def is_tensorflow(trace: Trace) -> bool:
+    """JAX's threads are named tf_XLA too."""
+    return any(name.name.startswith(("SessionRun", "ExecutorState::", "EagerExecute", "Tfrt")) for name in trace.names)
+
+
 def is_compute_thread(name: str) -> bool:
     return bool(_COMPUTE_THREAD.match(name))
 
