@@ -51,6 +51,7 @@ class Trouble:
     subject: str | None = None
     during: Sequence[Interval] = ()
     queues: bool = True  # Whether the slow rounds during those are its victims.
+    takes_cores: bool = True
     began: Sequence[int] = ()  # Where to look in the viewer, if not at the start of those.
     cost: float = 0
     unseen: int = 0
@@ -170,9 +171,10 @@ class Case:
             fits = (extra > _LEAST_VICTIM * min(length, trouble.extra or length)) & (extra < 2 * length)
             drained = self._next_usual(finish) if self._next_usual(finish) < finish + 3 * length else finish
             behind |= (start < max(drained, finish + length / 2)) & (end > begin) & fits
-        # One that did much more work itself has a cause of its own, and with one caller nothing queues in the trace.
-        busy = [each.round for each in self.suspects() if each.own > max(2 * PREEMPTION, 0.8 * each.extra)]
-        behind &= ~np.isin(slow, busy) & (self.most_in_flight > 1)
+        if not trouble.takes_cores:  # Then one whose own ops took far longer has a cause of its own.
+            busy = [each.round for each in self.suspects() if each.own > max(2 * PREEMPTION, 0.8 * each.extra)]
+            behind &= ~np.isin(slow, busy)
+        behind &= len(slow) > 0 and self.most_in_flight > 1  # With one caller, nothing queues in the trace.
         victims = slow[behind & (extra > self.explainer.median[slow] / 2)]
         self.charged[victims] = number
         self.troubles.append(trouble)

@@ -102,6 +102,7 @@ def paused(case: Case) -> Iterator[Trouble]:
         during=[(each.start, each.end) for each in pauses],
         extra=length if caught else None,
         cost=len(hit) * length + held_back * length / 2,
+        takes_cores=False,
         unseen=held_back,
         hides=max(each.length for each in pauses),
     )
