@@ -96,7 +96,7 @@ def test_a_host_that_waits_for_a_busy_device_is_not_the_cause(tmp_path):
     host = host_of(tmp_path, repeat(lambda loop: (kernels(loop, 10, 2000), loop.item())))
     assert said(host) == []
     assert host.typical[0].name == "gemm"
-    assert sum(op.self_ms for op in host.ops) < 1
+    assert sum(op.self_ms - op.device_wait_ms for op in host.ops) < 1 < host.ops[0].self_ms
 
 
 def test_idle_time_after_a_wait_is_the_waits_cost(tmp_path):

@@ -127,7 +127,10 @@ class Batching:
 
 @dataclass(frozen=True)
 class OpTime:
-    """`self_ms` and `max_ms` are the host's time, and `device_ms` that of the kernels that it launched."""
+    """`self_ms` and `max_ms` are the host's time, and `device_ms` that of the kernels that it launched.
+
+    `device_wait_ms` is the part of `self_ms` in which it only waited for a device.
+    """
 
     name: str
     type: str
@@ -135,6 +138,11 @@ class OpTime:
     self_ms: float
     max_ms: float
     device_ms: float = 0
+    device_wait_ms: float = 0
+
+    @property
+    def host_ms(self) -> float:
+        return max(self.self_ms - self.device_wait_ms, 0)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class ByLabel:
     """How often the events of each label ran, for how long in all and at most, and how long their kernels did."""
 
     def __init__(self, size: int) -> None:
-        self.count, self.total, self.longest, self.launched = np.zeros((4, size), np.int64)
+        self.count, self.total, self.longest, self.launched, self.waited = np.zeros((5, size), np.int64)
 
     def add(self, label: Column, time: Column) -> None:
         self.count += np.bincount(label, minlength=len(self.count))
@@ -65,7 +65,9 @@ class Totals:
         self._first, self._last = min(self._first, int(events.start.min())), max(self._last, int(events.end.max()))
         ops, kernels = attribution.rows(Role.OP, Role.DATASET), attribution.rows(Role.KERNEL)
         spans = attribution.rows(Role.SPAN)
-        self.ops.add(events.label[ops], self_time[ops])
+        waited = self._waited(attribution)[ops] if self._source.has_kernels else np.zeros(len(ops), np.int64)
+        self.ops.add(events.label[ops], self_time[ops] + waited)
+        self.ops.waited += np.bincount(events.label[ops], waited, len(self.ops.count)).astype(np.int64)
         self.kernels.add(events.label[kernels], self_time[kernels])
         self.spans.add(events.label[spans], events.duration(spans))
         if self._source.has_kernels:
@@ -85,6 +87,16 @@ class Totals:
         if attribution.rounds.plan and attribution.rounds.plan.unit == "step":
             requests = attribution.requests[attribution.settled[attribution.requests]]
             self.requests = np.append(self.requests, events.duration(requests))
+
+    def _waited(self, attribution: Attribution) -> Column:
+        """Return, by row, the time in which an op itself waited for a device. No diagnosis blames it for that."""
+        events = attribution.events
+        waits = np.flatnonzero(events.for_purpose(Purpose.SYNC) & ~events.having(Role.OP, Role.KERNEL))
+        holder = at(
+            nearest(events.parent, events.having(Role.OP) | events.for_purpose(Purpose.SYNC)), events.parent[waits]
+        )
+        waited: Column = np.bincount(holder[holder >= 0], events.duration(waits[holder >= 0]), len(events))
+        return waited.astype(np.int64)
 
     def _add_launched(self, attribution: Attribution, kernels: Column) -> None:
         events, time = attribution.events, attribution.self_time[kernels]
@@ -107,7 +119,7 @@ class Totals:
     def largest_ops(self, most: int) -> tuple[OpTime, ...]:
         labels = self._source.labels
         return tuple(
-            OpTime(*frameworks.split_op(labels[label]), count, total, longest, launched)
+            OpTime(*frameworks.split_op(labels[label]), count, total, longest, launched, ms(self.ops.waited[label]))
             for label, count, total, longest, launched in self.ops.largest(most)
         )
 

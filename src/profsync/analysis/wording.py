@@ -86,6 +86,8 @@ def fit(text: str, length: int) -> str:
 
 def op_name(op: OpTime) -> str:
     name = plain_name(op.name)
+    if 2 * op.device_wait_ms > op.self_ms:
+        return f"{name} (waiting for a device)"
     return name if op.type in ("", name.rpartition("/")[2]) else f"{name} ({op.type})"
 
 
@@ -209,11 +211,12 @@ def _largest_layer(host: HostReport) -> str | None:
 def _verdict_without_rounds(host: HostReport) -> str:
     if not host.events:
         return "The trace holds no events."
-    lead, ops, kernels, spans = "The trace shows no requests or steps", host.ops, host.kernels, host.spans
+    lead, kernels, spans = "The trace shows no requests or steps", host.kernels, host.spans
+    ops = sorted(host.ops, key=lambda op: -op.host_ms)
     if kernels:
         return f"{lead}. Its largest kernel is {shorten(kernels[0].name)} ({time(kernels[0].total_ms)})."
     if ops:
-        return f"{lead}. Its largest op is {shorten(ops[0].name)} ({time(ops[0].self_ms)})."
+        return f"{lead}. Its largest op is {shorten(ops[0].name)} ({time(ops[0].host_ms)})."
     if spans:
         return f"{lead}. Its largest span is {shorten(spans[0].name)} ({time(spans[0].total_ms)})."
     return f"{lead}, and no ops."

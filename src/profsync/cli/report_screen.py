@@ -174,7 +174,7 @@ def _totals(host: HostReport) -> Iterator[_Table]:
         ["device time" if host.kernels else "self time", "share", "layer"], layers if wording.has_layers(host) else []
     )
     launching = wording.launching_ops(host)
-    ops = [[time(op.device_ms), time(op.self_ms), f"{op.count:,}", wording.op_name(op)] for op in launching]
+    ops = [[time(op.device_ms), time(op.host_ms), f"{op.count:,}", wording.op_name(op)] for op in launching]
     yield _Table(["device time", "host time", "calls", "op"], ops, detail=True)
     ops = [[time(op.self_ms), f"{op.count:,}", time(op.max_ms), wording.op_name(op)] for op in host.ops]
     on_the_host = "  host time" if host.kernels else ""

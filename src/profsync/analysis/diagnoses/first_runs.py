@@ -74,7 +74,7 @@ def cold_start(case: Case) -> Iterator[Trouble]:
     added = f"at least {time(extra)}" if extra else f"up to {time(hidden)}, outside the spans,"
     yield Trouble(
         code="cold_start",
-        firm=bool(folded) or float(seen.max()) > 4 * PREEMPTION,
+        firm=bool(folded and (extra or case.unit == "request")) or float(seen.max()) > 4 * PREEMPTION,
         subject=case.facts.groups[case.facts.group[hit[0]]].name if len(case.facts.groups) > 1 else None,
         headline=f"a cold start added {added} to {case.some(hit)}, {at_times(case.start[hit].tolist())}",
         evidence=evidence,

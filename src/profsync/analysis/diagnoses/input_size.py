@@ -13,6 +13,7 @@ import numpy as np
 
 from profsync.analysis import scopes, wording
 from profsync.analysis.breakdown import Breakdown, Excess, Key
+from profsync.analysis.columns import Cover
 from profsync.analysis.diagnoses.case import PREEMPTION, Case, Trouble, intervals_of, rounds_of, time, took
 from profsync.analysis.groups import ALWAYS_TRACED_NS
 from profsync.analysis.rounds import Basis
@@ -45,6 +46,11 @@ def input_size(case: Case) -> Iterator[Trouble]:
             by_group[int(case.facts.group[excess.round])].append(growth)
     for number, found in by_group.items():
         found = [each for each in found if each.proved] or sorted(found, key=lambda each: not each.broad)
+        sure = Cover.of(*np.array(intervals_of([each.excess for each in found if each.broad]), int).reshape(-1, 2).T)
+        beside = sure.within(*np.array(intervals_of([each.excess for each in found])).T) > 0
+        found = [
+            each for each, near in zip(found, beside, strict=True) if each.broad or not near
+        ]  # It only shared cores.
         largest = statistics.median(sorted(each.factor for each in found)[-_RECURS:])
         found = [each for each in found if each.proved or each.broad or _BIGGER * each.factor >= largest]
         excesses, best = [each.excess for each in found], found[0]
