@@ -7,6 +7,7 @@ import logging
 import tempfile
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from profsync import __version__
 from profsync.child import ChildRunner
@@ -21,12 +22,14 @@ from profsync.sidecar.config import Config
 from profsync.sidecar.drain import Home
 from profsync.sidecar.http.server import Api
 from profsync.sidecar.jobs import Jobs
-from profsync.sidecar.notify import Notifier, Report, Webhook
 from profsync.sidecar.status import logdir_check, worker_check
 from profsync.sidecar.trigger import Trigger
 from profsync.store.folder import FolderStore
 from profsync.threads import in_background
 from profsync.web.runs import Runs
+
+if TYPE_CHECKING:
+    from profsync.sidecar.notify import Notifier, Report
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +94,8 @@ class Sidecar:
     def _notifier(self) -> Notifier | None:
         if not self.config.notify_url:
             return None
+        from profsync.sidecar.notify import Notifier, Webhook  # Its HTTP client takes several MiB.
+
         try:
             webhook = Webhook.parse(self.config.notify_url)
         except UsageError as error:
