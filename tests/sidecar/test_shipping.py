@@ -196,8 +196,8 @@ def test_a_folder_of_another_uid_is_named_as_the_reason_for_not_removing():
     with tempfile.TemporaryDirectory() as top:
         os.chmod(top, 0o777)
         put(top, f"spool/{RUN}/h.xplane.pb", XPLANE)
-        # Imported first, since that user may not be able to read this Python.
-        code = "import os; from profsync import sync; os.seteuid(65534); "
+        # A dry run first imports all it needs, since that user may not be able to read this Python.
+        code = "import os; from profsync import sync; sync('spool', 'logs', dry_run=True); os.seteuid(65534); "
         code += "print(sync('spool', 'logs', remove_shipped=True))"
         said = run([sys.executable, "-c", code], cwd=top).stdout
         assert "belongs to uid 0 and profsync runs as uid 65534" in said
