@@ -29,6 +29,7 @@ def main():
         (pod,) = namespace.rolled_out()
         with pod.http(8501) as worker:
             worker.post("/settings", json={"clients": 2, "rate": 300, "layers": 100, "rows": 1})
+        pod.wait_for_requests(300)
         path = f"{environments.program('kubectl').parent}{os.pathsep}{os.environ['PATH']}"
         os.environ.update(PATH=path, KUBECONFIG=str(namespace.kubeconfig), KUBECACHEDIR=f"{top}/cache")
 

@@ -24,6 +24,8 @@ _PIECE_BYTES = 8 * limits.MIB
 _SMALLEST_PIECE = 16 * limits.KIB
 _PIECE_SECONDS = 60.0
 _PAUSES = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)  # Between the tries of one piece.
+_FRESH = 2.0  # For this long after a reading, a window too short to count throttling in needs no other.
+_TOO_SHORT = 0.5
 _NO_LIMIT = 2**60  # cgroup v1 has no word for it.
 
 # Scripts print lines of `KEY TEXT`. These functions start no process, as the container may be short of CPU.
@@ -117,6 +119,7 @@ class Container:
         self.obstacle: CaptureError | None = None
         self._kubectl = kubectl
         self._delay: float | None = None  # How long an exec takes, if one works.
+        self._read_at = time.monotonic()
         try:
             self._look([folder] if folder else list(pod.folders))
         except CaptureError as error:
@@ -129,12 +132,14 @@ class Container:
         """
         if self._delay is None or not (self.server.cpu_limit or self.server.memory_limit):
             return self.server
+        if seconds <= _TOO_SHORT and time.monotonic() < self._read_at + _FRESH:
+            return self.server
         span = max(seconds - self._delay, seconds / 2)
         try:
             lines = self._lines(_MEASURE, f"{after:.2f}", f"{span:.2f}", timeout=after + span + 10, unwanted=unwanted)
         except CaptureError:
             return self.server
-        self.server = _with_memory(self.server, lines)
+        self.server, self._read_at = _with_memory(self.server, lines), time.monotonic()
         return replace(self.server, throttling=_throttling(lines) if self.server.cpu_limit else None)
 
     def copy(self, root: str, run: str, host: str, unwanted: threading.Event) -> Iterator[tuple[str, bytes]]:
