@@ -96,6 +96,37 @@ def test_a_mended_secret_is_read_after_a_refusal(bucket, monkeypatch, tmp_path):
     assert (store.list("").files, bucket.refused) == ({}, [403])
 
 
+@pytest.mark.parametrize("mounted", [False, True])
+def test_settings_may_end_in_a_newline(bucket, monkeypatch, tmp_path, mounted):
+    for name, value in (bucket.s3_env | {"AWS_REGION": "us-east-1", "AWS_PAGER": "less"}).items():
+        monkeypatch.setenv(name, f"{value}\n")
+        put(tmp_path, name, f"{value}\n".encode())
+    if mounted:
+        monkeypatch.setenv("PROFSYNC_BUCKET_SECRET", str(tmp_path))
+    open_store(S3).put("key", [b"x"], replace=True)
+    assert bucket.objects == {"logs/key": b"x"}
+
+
+@pytest.mark.parametrize(("url", "name"), [(S3, "AWS_PAGER"), (GCS, "GOOGLE_CLOUD_PROJECT")])
+def test_a_secret_that_comes_late_may_hold_other_tools_variables(bucket, monkeypatch, tmp_path, url, name):
+    monkeypatch.setenv("PROFSYNC_BUCKET_SECRET", str(tmp_path))
+    put(tmp_path, name, b"other")
+    open_store(url).put("key", [b"x"], replace=True)
+    assert bucket.objects == {"logs/key": b"x"}
+
+
+@pytest.mark.parametrize("name", ["AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID"])
+def test_a_setting_that_panics_the_client_is_an_outage_until_it_is_mended(bucket, monkeypatch, tmp_path, name):
+    monkeypatch.setenv("PROFSYNC_BUCKET_SECRET", str(tmp_path))
+    wrong = {"AWS_ENDPOINT_URL": bucket.url.removeprefix("http://"), "AWS_ACCESS_KEY_ID": "two\nlines"}
+    secret, store = put(tmp_path, name, wrong[name].encode()), open_store(S3)
+    for call in (store.list, store.read, store.delete, store.folder_entries, lambda key: store.claim(key, b"x")):
+        with pytest.raises(LogdirError, match="no valid request"):
+            call("key")
+    secret.unlink()
+    assert store.claim("key", b"x")
+
+
 @pytest.mark.parametrize("url", ["s3://", "s3:///logs", "s3://bucket/a//b"])
 def test_a_misspelled_url_is_refused_even_by_a_patient_command(url):
     with pytest.raises(UsageError):

@@ -15,7 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import obstore
-from obstore.exceptions import AlreadyExistsError, BaseError, InvalidPathError, PreconditionError
+from obstore.exceptions import (
+    AlreadyExistsError,
+    BaseError,
+    InvalidPathError,
+    PreconditionError,
+    UnknownConfigurationKeyError,
+)
 from obstore.store import from_url
 
 from profsync.errors import Code, LogdirError, UsageError
@@ -231,18 +237,26 @@ class BucketStore:
 
     def _connect(self, timeout: str) -> Any:
         start = _VARIABLES[self._scheme]
-        fresh = {name: value for name, value in _secret_files(start) if os.environ.get(name, "").strip() != value}
         config: Any = {}
         client: Any = {"connect_timeout": "5s", "timeout": timeout}
-        for name, value in (os.environ | fresh).items():
+        for name, value in _settings(start).items():
             if "_ENDPOINT" in name and value.startswith("http://"):
                 client.setdefault("allow_http", True)
-            if name.startswith(start) and _CLIENT_OPTION.fullmatch(option := name.removeprefix(start).lower()):
+            if _CLIENT_OPTION.fullmatch(option := name.removeprefix(start).lower()):
                 client[option] = value
-            elif name in fresh:
+            elif value != os.environ.get(name, "") and self._knows(name.lower()):  # It reads the environment itself.
                 config[name.lower()] = value
         retry: Any = _GCS_RETRY if self._scheme == "gs" else _RETRY
         return from_url(self.location, config=config, client_options=client, retry_config=retry)
+
+    def _knows(self, option: str) -> bool:
+        """obstore passes over a variable that it does not know, but refuses it as an argument. Sends nothing."""
+        config: Any = {option: ""}
+        try:
+            from_url(self.location, config=config)
+        except BaseError as error:
+            return not isinstance(error, UnknownConfigurationKeyError)
+        return True
 
     @contextmanager
     def _failing(self, action: str, key: str) -> Iterator[None]:
@@ -258,13 +272,23 @@ class BucketStore:
                 f"cannot {action} {join(self.location, key)}: {_summary(error)}",
                 "check that the bucket exists, and the credentials, region and endpoint (docs/storage.md)",
             ) from error
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which is no Exception and cannot be imported.
+                raise
+            self._clients = {}
+            raise LogdirError(
+                Code.LOGDIR_UNAVAILABLE,
+                f"cannot {action} {join(self.location, key)}: its settings make no valid request ({_summary(error)})",
+                "look for a stray character in the credentials and the region, and begin an endpoint with https://",
+            ) from error
 
 
-def _secret_files(start: str) -> Iterator[tuple[str, str]]:
-    """The variables in a mounted Secret. Unlike the environment, it follows changes."""
+def _settings(start: str) -> dict[str, str]:
+    """A provider's variables, less the newline that `echo` leaves. A mounted Secret wins, since it follows changes."""
+    found = {name: value for name, value in os.environ.items() if name.startswith(start)}
     if folder := os.environ.get("PROFSYNC_BUCKET_SECRET"):
-        for path in Path(folder).glob(f"{start}*"):
-            yield path.name, path.read_text("utf-8-sig").strip()
+        found |= {path.name: path.read_text("utf-8-sig") for path in Path(folder).glob(f"{start}*")}
+    return {name: value.strip() for name, value in found.items()}
 
 
 def _folder_totals(folder: str, metas: Iterable[Any]) -> dict[str, tuple[int, float]]:
@@ -284,6 +308,6 @@ def _entry(meta: Any) -> Entry:
     return Entry(meta["path"], meta["size"], modified, f"{meta['size']}-{tag}")
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
     """The cause without obstore's debug dump, and without query strings, which can hold a signature."""
     return re.sub(r"\?\S+", "", " ".join(str(error).partition("Debug source:")[0].split()))[:400]
