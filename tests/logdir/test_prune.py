@@ -6,9 +6,10 @@ import pytest
 
 import profsync
 from profsync.logdir.catalog import list_runs, read_logdir
+from profsync.logdir.layout import Run
 from profsync.logdir.location import open_store
 from profsync.logdir.prune import prune
-from profsync.logdir.receipts import Receipt, encode
+from profsync.logdir.receipts import FileRecord, Receipt, encode, pruned_digests
 from tests.support.folders import RUN, files, put, small_disk, snapshot
 from tests.support.processes import run, run_profsync
 from tests.support.traces import xplane_bytes
@@ -104,6 +105,34 @@ def test_a_full_logdir_is_freed_and_what_was_pruned_is_remembered(spool, tmp_pat
             (logs / "filler").write_bytes(bytes(2**20))
         run_profsync("prune", logs, "--keep", "1", "--min-age", "0s")
         assert (len(names(logs)), profsync.sync(spool, logs).shipped) == (1, ())
+
+
+def test_a_logdir_with_no_room_for_a_claim_gains_no_empty_run(spool, tmp_path):
+    with small_disk(logs := tmp_path / "small"):
+        with pytest.raises(OSError, match="No space"):
+            (logs / "filler").write_bytes(bytes(2**20))
+        assert len(profsync.sync(spool, logs).failed) == 3
+        assert list((logs / "plugins/profile").iterdir()) == []
+
+
+def test_temporary_files_that_version_0_1_shipped_go_with_their_run(tmp_path):
+    shipped = {"h": ["h.xplane.pb", "h.xplane.pb.tmp.1_2"], "g.xplane.pb": ["g.xplane.pb.tmp.3_4"]}
+    for host, listed in shipped.items():
+        records = {name: FileRecord(put(tmp_path, f"{RUN}/{name}", b"x").stat().st_size, name) for name in listed}
+        put(
+            tmp_path, f"{RUN}/{host}.profsync.json", encode(Receipt(origin=host, time="", complete=True, files=records))
+        )
+    put(tmp_path, f"{RUN}/h.xplane.pb.tmp.5_6", b"no receipt lists it")
+    store = open_store(tmp_path)
+    prune(store, keep=0, older_than=None, min_age=0, dry_run=False, now=time.time() + 1)
+    assert files(tmp_path / RUN) == ["h.xplane.pb.tmp.5_6"]
+    assert pruned_digests(store, Run("", "run")) == {*shipped["h"], *shipped["g.xplane.pb"]}
+
+
+def test_slots_that_cannot_be_removed_do_not_hide_what_was_pruned(logs):
+    put(logs, ".profsync/triggers", b"in the way")
+    result = prune(open_store(logs), keep=2, older_than=None, min_age=0, dry_run=False, now=time.time() + 1)
+    assert ([run.run for run in result.removed], result.error) == (["aged40"], None)
 
 
 DIES_IN_MID_UPLOAD = """

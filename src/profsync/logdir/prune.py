@@ -80,7 +80,8 @@ def prune(
         except LogdirError as error:
             failed.append(FailedFile(info.run, error.problem))
     if not dry_run:
-        receipts.remove_old_slots(store, now)
+        with suppress(LogdirError):  # Slots are tiny, and may be another user's. The runs' result matters more.
+            receipts.remove_old_slots(store, now)
     problem = failed[0].error if failed else None
     if problem and removed:
         problem = Problem(Code.PARTIAL, f"{format_count(len(failed), 'run')} could not be removed", problem.fix)
@@ -100,8 +101,7 @@ def _reason_to_spare(folder: RunFolder, info: RunInfo, recent: float) -> str | N
 
 
 def _remove(folder: RunFolder, info: RunInfo, dry_run: bool) -> PrunedRun:
-    files = [file for host in info.hosts for file in host.files]
-    listed = {file.name: file.sha256 for file in files if file.sha256}
+    listed = folder.digests()
     caches = list(filter(layout.is_viewer_cache, folder.files))
     # Receipts go last: while one is there, an interrupted prune can be run again.
     doomed = [folder.files[name] for name in (*caches, *listed, *(n for n in folder.files if n.endswith(RECEIPT)))]
@@ -115,7 +115,7 @@ def _remove(folder: RunFolder, info: RunInfo, dry_run: bool) -> PrunedRun:
                 receipts.bury(folder.store, folder.run, listed.values())
         else:
             _delete(folder, doomed)
-    left = tuple(file.name for file in files if not file.sha256)
+    left = tuple(file.name for host in info.hosts for file in host.files if file.name not in listed)
     return PrunedRun(info.run, len(doomed), sum(entry.size for entry in doomed), left)
 
 

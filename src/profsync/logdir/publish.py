@@ -94,6 +94,18 @@ class RunFolder:
             self._receipts[host] = None if data is None else receipts.decode(data, Receipt, path)
         return self._receipts[host]
 
+    def digests(self) -> dict[str, str]:
+        """Of each file that its host's receipt lists. Version 0.1 also shipped names that now count as temporary."""
+        names = filter(layout.is_profile_file, self.files)
+        hosts = [name.removesuffix(RECEIPT) for name in names if name.endswith(RECEIPT)]
+        return {
+            name: record.sha256
+            for host in hosts
+            if (receipt := self.receipt(host))
+            for name in receipt.files
+            if name.startswith(host) and (record := self._standing_record(receipt, name))
+        }
+
     def recognise(self, incoming: HostFiles) -> set[str]:
         """Return the suffixes of the files that were published before, and fill in their digests. Reads no file."""
         known: set[str] = set()
@@ -113,7 +125,7 @@ class RunFolder:
         return next(filter(None, (self._plan(host, incoming) for host in layout.host_names(incoming.host))))
 
     def publish(self, incoming: HostFiles, plan: Plan | None = None) -> Writing[Placement]:
-        if any(name.endswith(".partial") for name in self.files):
+        if any(entry.is_staged for entry in self.files.values()):
             self.store.tidy(self.run.folder)
         lost: list[str] = []
         plan = plan or self.plan(incoming)
@@ -153,6 +165,16 @@ class RunFolder:
                 write_now(self.store, self._amend(host, replace(receipt, files=files)))
         for name in names:
             del self.created[name]
+
+    def _claim(self, host: str, receipt: Receipt) -> Writing[bool]:
+        try:
+            is_won = yield Write(self._key(host + RECEIPT), [receipts.encode(receipt, indent=None)], "claim")
+        except LogdirError:
+            self.store.tidy(self.run.folder, remove_if_empty=True)  # A full disk can still make a folder.
+            raise
+        if is_won:
+            self._claimed[host] = set(self.files)
+        return is_won
 
     def _amend(self, host: str, receipt: Receipt) -> Writing[Receipt]:
         yield Write(self._key(host + RECEIPT), [receipts.encode(receipt)], "replace")
@@ -231,9 +253,7 @@ class RunFolder:
         claim = replace(base, complete=False, files=announced | files, derive_attempts=attempts)
         if old:
             yield from self._amend(host, claim)
-        elif (yield Write(self._key(host + RECEIPT), [receipts.encode(claim, indent=None)], "claim")):
-            self._claimed[host] = set(self.files)
-        else:
+        elif not (yield from self._claim(host, claim)):
             return None
         is_written = False
         try:
