@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import threading
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -24,8 +25,8 @@ from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, parse_a
 from profsync.workers.base import Worker
 from profsync.workers.container import Container
 from profsync.workers.discovery import Target
-from profsync.workers.kubectl import Forward, Kubectl
-from profsync.workers.pod import PodWorker
+from profsync.workers.kubectl import Forward, Forwards, Kubectl
+from profsync.workers.pod import PodWorker, ports_to_forward
 from profsync.workers.tensorflow import GrpcWorker
 
 if TYPE_CHECKING:
@@ -123,21 +124,24 @@ class Reach:
             return None
         if self._publishes:
             check_writable(self._logdir)
-        container = Container(kubectl, pod, request.worker_spool)
-        port = request.port or container.server.number("port") or pod.port
-        if target.sidecar_port and request.sidecar:
-            forward = kubectl.forward(pod.name, target.sidecar_port)
-            try:
-                remote = self._sidecar(name, target, forward.address(), port, forward)
-            except BaseException:
+        sidecar_port = target.sidecar_port if request.sidecar else None
+        likely = [sidecar_port] if sidecar_port else ports_to_forward(pod.server, pod.port, request.metrics_url)
+        with closing(Forwards(kubectl, pod.name, likely)) as forwards:
+            container = Container(kubectl, pod, request.worker_spool)
+            port = request.port or container.server.number("port") or pod.port
+            if sidecar_port:
+                forward = forwards.take(sidecar_port)
+                try:
+                    remote = self._sidecar(name, target, forward.address(), port, forward)
+                except BaseException:
+                    forward.close()
+                    raise
+                if remote:
+                    remote.container, remote.logdir = container, self._logdir
+                    remote.client.token_command = pod.token_secret and kubectl.secret_command(pod.token_secret)
+                    return remote
                 forward.close()
-                raise
-            if remote:
-                remote.container, remote.logdir = container, self._logdir
-                remote.client.token_command = kubectl.secret_command(pod.token_secret) if pod.token_secret else None
-                return remote
-            forward.close()
-        worker = PodWorker(kubectl, container, port, self._tls, request.metrics_url)
+            worker = PodWorker(forwards, container, port, self._tls, request.metrics_url)
         return self._local(name, worker, worker.metrics_url)
 
     def _at_address(self, name: str, target: Target | None) -> HostCapture:

@@ -24,8 +24,8 @@ _PIECE_BYTES = 8 * limits.MIB
 _SMALLEST_PIECE = 16 * limits.KIB
 _PIECE_SECONDS = 60.0
 _PAUSES = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)  # Between the tries of one piece.
-_FRESH = 2.0  # For this long after a reading, a window too short to count throttling in needs no other.
-_TOO_SHORT = 0.5
+_TOO_SHORT = 0.5  # To count throttling in. Such a window needs a reading only for the memory in use.
+_FRESH = 2.0  # How long that reading holds.
 _NO_LIMIT = 2**60  # cgroup v1 has no word for it.
 
 # Scripts print lines of `KEY TEXT`. These functions start no process, as the container may be short of CPU.
@@ -119,7 +119,7 @@ class Container:
         self.obstacle: CaptureError | None = None
         self._kubectl = kubectl
         self._delay: float | None = None  # How long an exec takes, if one works.
-        self._read_at = time.monotonic()
+        self._read_at = 0.0
         try:
             self._look([folder] if folder else list(pod.folders))
         except CaptureError as error:
@@ -184,7 +184,8 @@ class Container:
     def _look(self, folders: list[str]) -> None:
         began = time.monotonic()
         lines = self._lines(_LOOK, *folders)
-        self._delay = time.monotonic() - began
+        self._read_at = time.monotonic()
+        self._delay = self._read_at - began
         self.server = replace(
             _with_memory(self.server, lines),
             flags=self.server.flags | parse_flags(lines["word"]),

@@ -12,7 +12,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -73,6 +73,7 @@ class Kubectl:
         raise _late(doing, timeout)
 
     def forward(self, pod: str, port: int) -> Forward:
+        """It starts at once, and only its `address` waits."""
         return Forward(self._command("port-forward", f"pod/{pod}", "--address=127.0.0.1"), pod, port)
 
     def secret_command(self, secret: str) -> str:
@@ -136,6 +137,22 @@ class Forward:
                     self._said.append(line)
         self._ended.set()
         self._settled.set()
+
+
+class Forwards:
+    """A pod's likely ports, forwarded ahead of need, as kubectl is slow to start. Whoever takes one must close it."""
+
+    def __init__(self, kubectl: Kubectl, pod: str, likely: Iterable[int]) -> None:
+        self._kubectl = kubectl
+        self._pod = pod
+        self._started = {port: kubectl.forward(pod, port) for port in set(likely)}
+
+    def take(self, port: int) -> Forward:
+        return self._started.pop(port, None) or self._kubectl.forward(self._pod, port)
+
+    def close(self) -> None:
+        for forward in self._started.values():
+            forward.close()
 
 
 def _start(command: list[str], *, stdin: int, stderr: int) -> subprocess.Popen[bytes]:

@@ -18,7 +18,7 @@ from profsync.workers import metrics
 from profsync.workers.address import Tls
 from profsync.workers.base import Collected, Destination, Window
 from profsync.workers.container import FOLDER_PREFIX, Container
-from profsync.workers.kubectl import Kubectl
+from profsync.workers.kubectl import Forwards
 from profsync.workers.server import Server
 from profsync.workers.tensorflow import GrpcWorker, ProfileCall
 
@@ -28,27 +28,39 @@ _EDGE = 0.25  # A cancel takes about this long to reach the worker.
 _LATEST_WRITE = 120
 
 
+def ports_to_forward(server: Server, port: int, page: str | None) -> list[int]:
+    """Those that a PodWorker takes."""
+    return list(filter(None, [port, _page_port(server, page)]))
+
+
+def _page_port(server: Server, page: str | None) -> int | None:
+    """None for a page that is not in the pod. A malformed URL fails later, as any page that cannot be read does."""
+    if page is None:
+        return server.number("rest_api_port") or metrics.DEFAULT_PORT
+    with suppress(ValueError):
+        if (parts := urlsplit(page)).hostname == "{host}":
+            return parts.port or (443 if parts.scheme == "https" else 80)
+    return None
+
+
 class PodWorker:
     """Making it raises CaptureError unless a gRPC server answers in the pod.
 
     `metrics_url` leads to the server's page, if it has one. In `page`, the host `{host}` stands for the pod.
     """
 
-    def __init__(self, kubectl: Kubectl, container: Container, port: int, tls: Tls | None, page: str | None) -> None:
+    def __init__(self, forwards: Forwards, container: Container, port: int, tls: Tls | None, page: str | None) -> None:
         pod = container.pod
         self.name = f"{pod.name}:{port}"
         self._container = container
         self._sessions: list[_PodSession] = []
-        page_port = container.server.number("rest_api_port") or metrics.DEFAULT_PORT
-        page = page or f"http://{{host}}:{page_port}{container.metrics_path or metrics.DEFAULT_PATH}"
-        self.metrics_url: str | None = page
+        page_port = _page_port(container.server, page)
+        self.metrics_url = None if page_port else page
         with ExitStack() as stack:
-            self._forward = stack.enter_context(closing(kubectl.forward(pod.name, port)))
-            if (parts := urlsplit(page)).hostname == "{host}":
-                forward, self.metrics_url = (
-                    stack.enter_context(closing(kubectl.forward(pod.name, parts.port or 80))),
-                    None,
-                )
+            self._forward = stack.enter_context(closing(forwards.take(port)))
+            if page_port:
+                forward = stack.enter_context(closing(forwards.take(page_port)))
+                parts = urlsplit(page or f"http://{{host}}{container.metrics_path or metrics.DEFAULT_PATH}")
                 with suppress(CaptureError):
                     self.metrics_url = parts._replace(netloc=str(forward.address())).geturl()
             address = self._forward.address()

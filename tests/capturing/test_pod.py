@@ -1,0 +1,79 @@
+"""`--pod`, with a script in kubectl's place. tests/deploy/test_kubectl.py has the real one."""
+
+import json
+import os
+
+import psutil
+import pytest
+
+import profsync
+from tests.support.folders import files, receipt
+from tests.support.standins import Reply, StandInPage, StandInWorker, write_trace
+from tests.support.traces import xplane_bytes
+
+# Scripts run in the tests' own shell, and a port is its own forward. A case in `before` comes first.
+KUBECTL = """#!/bin/sh
+for last; do :; done
+case $1 in port-forward) echo "$1 $last";; *) echo "$1";; esac >>"$0.calls"
+case "$*" in
+  {before}
+  "get pod/serving-0 "*) cat "$0.json";;
+  get*) echo 'Error from server (NotFound): it was not found' >&2; exit 1;;
+  exec*) shift 4; exec "$@";;
+  port-forward*) echo "Forwarding from 127.0.0.1:${{last#*:}} -> ${{last#*:}}"; exec sleep 100;;
+esac
+"""
+# What the server's real command line says, in the place of /proc.
+LOOKS = """*lacks*) {first}; printf 'word --port={port}\\nfolder %s\\nend .\\n' "$last";;"""
+
+
+class Pod:
+    def __init__(self, folder, worker):
+        self.worker, self.disk, self.kubectl = worker, folder / "disk", folder / "bin/kubectl"
+        self.options = {"logdir": folder / "logs", "spool": folder / "spool", "worker_spool": str(self.disk)}
+        self.disk.mkdir()
+        self.kubectl.parent.mkdir()
+
+    def capture(self, pod="serving-0", *, port=None, first=":", before="", **options):
+        """`port` is the one in the spec, and `first` runs before the look into the container."""
+        server = {"name": "serving", "args": [f"--port={port or self.worker.port}", "--rest_api_port=1"]}
+        spec = {"kind": "Pod", "metadata": {"name": pod}, "spec": {"containers": [server]}}
+        self.kubectl.with_suffix(".json").write_text(json.dumps(spec | {"status": {"phase": "Running"}}))
+        self.kubectl.write_text(KUBECTL.format(before=before + LOOKS.format(first=first, port=self.worker.port)))
+        self.kubectl.chmod(0o755)
+        return profsync.capture(pod=pod, **({"duration": 50} | self.options | options))
+
+    def calls(self):
+        return sorted(self.kubectl.with_suffix(".calls").read_text().splitlines())
+
+
+@pytest.fixture
+def pod(tmp_path, monkeypatch):
+    """One whose server writes its trace to disk."""
+    with StandInWorker(lambda request, context: write_trace(request, xplane_bytes(9)) or Reply()) as worker:
+        pod, others = Pod(tmp_path, worker), set(psutil.Process().children())
+        monkeypatch.setenv("PATH", f"{pod.kubectl.parent}{os.pathsep}{os.environ['PATH']}")
+        yield pod
+        assert (set(psutil.Process().children()) - others, files(pod.disk)) == (set(), [])
+
+
+def test_the_ports_are_forwarded_during_the_look_and_no_kubectl_is_started_twice(pod):
+    both_forwards = 'timeout 10 sh -c "until [ \\$(grep -c forward $0.calls) = 2 ]; do sleep 0.01; done" || exit'
+
+    (host,) = pod.capture(first=both_forwards).hosts
+
+    assert (host.via, host.events) == ("kubectl", 9)
+    assert pod.calls() == ["exec", "exec", "exec", "get", "port-forward :1", f"port-forward :{pod.worker.port}"]
+
+
+def test_the_servers_own_command_line_beats_the_spec(pod):
+    assert pod.capture(port=2).hosts[0].events == 9
+
+
+def test_the_metrics_page_is_forwarded_and_a_malformed_url_only_warns(pod):
+    with StandInPage(lambda reading: "") as page:
+        (host,) = pod.capture(name="run", duration=500, metrics_url=f"http://{{host}}:{page.server_port}/").hosts
+    assert "server_metrics" in receipt(pod.options["logdir"], host.host)["capture"]
+
+    (host,) = pod.capture(metrics_url="http://{host}:PORT/metrics").hosts
+    assert "the run has no server metrics" in host.warnings[0]
