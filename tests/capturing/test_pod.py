@@ -77,3 +77,9 @@ def test_the_metrics_page_is_forwarded_and_a_malformed_url_only_warns(pod):
 
     (host,) = pod.capture(metrics_url="http://{host}:PORT/metrics").hosts
     assert "the run has no server metrics" in host.warnings[0]
+
+
+def test_a_deployments_name_given_as_a_pods_gets_the_hint(pod):
+    with pytest.raises(profsync.CaptureError) as failure:
+        pod.capture("serving")
+    assert "write --pod deployment/serving" in failure.value.fix

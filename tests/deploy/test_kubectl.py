@@ -194,6 +194,8 @@ def test_several_pods_the_doctor_and_each_thing_that_can_be_missing(deploy):
     assert {host["host"]: host["via"] for host in hosts} == {pod.name: "kubectl", other.name: "kubectl"}
     assert all("declares a sidecar" in host["warnings"][0] for host in hosts)
     assert len(me.capture("deploy/serving", "--sample", "1", "--no-sidecar", "--duration", "300ms")["hosts"]) == 1
+    me.namespace.kubectl("expose", "deployment/serving", "--port=8500", "--cluster-ip=None")
+    assert len(me.capture("service/serving", "--no-sidecar", "--duration", "300ms")["hosts"]) == 2
 
     examined = me.run("doctor", "--pod", pod.name)
     assert f"a test capture of {pod.name} arrived through kubectl" in examined["passed"]

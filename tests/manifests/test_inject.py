@@ -208,6 +208,7 @@ def test_an_autoscaler_that_the_sidecar_would_skew_is_named(inject):
         ([guaranteed, autoscaler()], True),
         ([guaranteed, autoscaler(of_container)], False),
         ([workload(), autoscaler(of_pod)], False),
+        ([workload(), autoscaler({"type": "Resource", "resource": {"name": "cpu"}})], False),  # As v2beta1 has it.
     ]:
         inject({"kind": "List", "items": items})
         assert ("reads about 80%" in inject.said) == ("warning" in inject.said) == warns
@@ -257,6 +258,7 @@ def test_what_would_go_wrong_later_gets_a_warning(inject, manifest, words):
         (workload(spool="/models/"), "has a volume at /models/ already"),
         (workload(spool="spool"), "absolute path"),
         (workload({"ports": [{"containerPort": 8510}]}), 'profsync/listen: "[::]:8511"'),
+        (workload({"args": ["--rest_api_port=8510"]}), "has the sidecar's port, 8510"),
         (workload({"args": ["--port=$(PORT)"], "ports": []}), "give the number as profsync/port"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -42,6 +42,11 @@ def test_only_the_servers_own_flags_are_kept_and_only_with_plain_values():
     }
 
 
+def test_a_flag_in_a_scripts_comment_is_not_in_force():
+    script = "# --enable_batching\nexec server --port=9000 # --port=8000"
+    assert discovery.target_in(pod(args=[script]), None, None).pod.server.flags == {"port": "9000"}
+
+
 def test_a_trace_is_never_written_where_it_could_stay_or_evict_the_pod():
     volumes = {
         "/tmp": {"name": "tight", "emptyDir": {"sizeLimit": "1Mi"}},
@@ -52,6 +57,9 @@ def test_a_trace_is_never_written_where_it_could_stay_or_evict_the_pod():
     mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
     target = discovery.target_in(pod(volumes=volumes.values(), volumeMounts=mounts), None, None)
     assert target.pod.folders == ("/var/tmp", "/cache", "/dev/shm")
+    mounts.append({"name": "models", "mountPath": "/var"})
+    target = discovery.target_in(pod(volumes=volumes.values(), volumeMounts=mounts), None, None)
+    assert target.pod.folders == ("/cache", "/dev/shm")
 
 
 def test_a_deployment_stands_for_its_own_pods_and_not_its_canarys():

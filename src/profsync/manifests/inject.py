@@ -52,7 +52,7 @@ def inject(text: str, defaults: Mapping[str, str], check_flags: Callable[..., No
         check_flags(*added.flags)
         warnings = [*added.warnings, *_skews(workload, autoscalers)]
         outcome.warnings += [f"{_name(workload)}: {warning}" for warning in warnings]
-        return f"the sidecar is beside the container {server.container}, for {added.worker}"
+        return f"the sidecar is beside the container {server.name}, for {added.worker}"
 
     return _change(text, documents, add, outcome)
 
@@ -140,7 +140,7 @@ def _skews(workload: Manifest, autoscalers: list[Manifest]) -> Iterator[str]:
         if _metadata(autoscaler).get("namespace") != _metadata(workload).get("namespace"):
             continue
         metrics = [each["resource"] for each in spec.get("metrics") or [] if each.get("type") == "Resource"]
-        watched = [each["name"] for each in metrics if each["target"]["type"] == "Utilization"]
+        watched = [each["name"] for each in metrics if each.get("target", {}).get("type") == "Utilization"]
         for resource in watched if spec.get("metrics") else ["cpu"]:
             share = sidecar.share_of_the_rest(workload["spec"]["template"]["spec"], resource)
             if 0 < share < _SKEW_OF_NOTE:

@@ -16,7 +16,7 @@ from profsync.errors import UsageError
 from profsync.manifests import yaml_text
 from profsync.workers import metrics
 from profsync.workers.address import SIDECAR_PORT, Address, parse_address
-from profsync.workers.podspec import SIDECAR, Server, flag_of
+from profsync.workers.podspec import SIDECAR, ServerContainer, flag_of, quantity
 
 PREFIX = "profsync/"  # Of the annotations that hold a workload's settings.
 
@@ -27,9 +27,6 @@ _LOGS = "profsync-logs"
 _EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _FEW_THREADS = 16
 _SECONDS_TO_SPARE = 2  # For the hook to start, within the pod's grace period.
-_UNITS: dict[str, int | Decimal] = {"": 1, "m": Decimal("0.001")}
-_UNITS |= {unit: 1000**power for power, unit in enumerate("kMGTPE", 1)}
-_UNITS |= {f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ def _patch() -> Part:
     return dict(patch["spec"]["template"])
 
 
-def add(template: Part, server: Server, settings: Mapping[str, str]) -> Added:
+def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) -> Added:
     """Replace any sidecar that is there. Variables and mounts that the user gave it are kept."""
     spec, patch, options = template["spec"], copy.deepcopy(_patch()), dict(settings)
     (sidecar,), volumes = patch["spec"]["initContainers"], patch["spec"]["volumes"]
@@ -55,7 +52,7 @@ def add(template: Part, server: Server, settings: Mapping[str, str]) -> Added:
     if not earlier and _named(_containers(spec), SIDECAR):
         raise UsageError(f"it has a container named {SIDECAR} that is not the sidecar", "rename that container")
     _remove_containers_and_mounts(spec)
-    main = _named(spec["containers"], server.container)
+    main = _named(spec["containers"], server.name)
     assert main
 
     sidecar["image"] = options.pop("image")
@@ -73,7 +70,7 @@ def add(template: Part, server: Server, settings: Mapping[str, str]) -> Added:
     written = [f"--{name}={value}" if value != "true" else f"--{name}" for name, value in flags.items()]
     sidecar["args"][1:] = [flag.replace("$", "$$") for flag in written]  # Or the kubelet expands $(NAME).
     sidecar["lifecycle"]["preStop"]["exec"]["command"][-1] = f"--grace={flags.get('grace', '20s')}"
-    sidecar["ports"][0]["containerPort"] = _free_port(spec, flags["listen"])
+    sidecar["ports"][0]["containerPort"] = _free_port(spec, server, flags["listen"])
     spool = _named(sidecar["volumeMounts"], _SPOOL)
     assert spool
     spool["mountPath"] = flags["spool"]
@@ -166,7 +163,7 @@ def _set_evictable(metadata: Part, ours: list[str]) -> None:
     _put(metadata, "annotations", annotations)
 
 
-def _flags(of_patch: list[str], server: Server, spec: Part, options: dict[str, str]) -> dict[str, str]:
+def _flags(of_patch: list[str], server: ServerContainer, spec: Part, options: dict[str, str]) -> dict[str, str]:
     """By name. "true" is a flag that takes no value, and "false" leaves one out."""
     if "notify-url" in options:
         raise UsageError(f"{PREFIX}notify-url would show a secret to all", "put it in the Secret profsync-notify")
@@ -189,10 +186,11 @@ def _flags(of_patch: list[str], server: Server, spec: Part, options: dict[str, s
     return flags
 
 
-def _free_port(spec: Part, listen: str) -> int:
+def _free_port(spec: Part, server: ServerContainer, listen: str) -> int:
     port = parse_address(listen, f"{PREFIX}listen", SIDECAR_PORT).port
     for container in _containers(spec):
-        if any(each["containerPort"] == port for each in container.get("ports") or []):
+        taken = [each["containerPort"] for each in container.get("ports") or []]
+        if port in taken or (container["name"] == server.name and port in (server.port, server.rest_port)):
             fix = f'annotate it {PREFIX}listen: "{Address("::", port + 1)}"'
             raise UsageError(f"the container {container['name']} has the sidecar's port, {port}", fix)
     return port
@@ -218,26 +216,20 @@ def _fit_user(context: Part, spec: Part, server: Part) -> None:
 def _fit_resources(ours: Part, spec: Part, cpu: str | None, memory: str | None) -> None:
     guaranteed = not spec.get("resources") and all(map(_is_guaranteed, _containers(spec)))
     for resource, limit in (("cpu", cpu), ("memory", memory)):
-        if limit is not None and not _quantity(limit):
+        if limit is not None and not quantity(limit):
             raise UsageError(f"{PREFIX}{resource} is {limit!r}", "write an amount above 0, like 500m or 512Mi")
         limit = ours["limits"][resource] = limit or ours["limits"][resource]
-        ours["requests"][resource] = limit if guaranteed else min(ours["requests"][resource], limit, key=_quantity)
+        ours["requests"][resource] = limit if guaranteed else min(ours["requests"][resource], limit, key=quantity)
 
 
 def _is_guaranteed(container: Part) -> bool:
     limits = (container.get("resources") or {}).get("limits") or {}
-    return all(0 < _request(container, each) == _quantity(limits.get(each)) for each in ("cpu", "memory"))
+    return all(0 < _request(container, each) == quantity(limits.get(each)) for each in ("cpu", "memory"))
 
 
 def _request(container: Part, resource: str) -> Decimal:
     given = container.get("resources") or {}
-    return _quantity(((given.get("limits") or {}) | (given.get("requests") or {})).get(resource))
-
-
-def _quantity(value: object) -> Decimal:
-    """One of Kubernetes' amounts, or 0 if it is none."""
-    match = re.fullmatch(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)([A-Za-z]*)", str(value))
-    return Decimal(match[1]) * _UNITS.get(match[2], 0) if match else Decimal(0)
+    return quantity(((given.get("limits") or {}) | (given.get("requests") or {})).get(resource))
 
 
 def _warnings(spec: Part, server: Part, sidecar: Part, flags: dict[str, str]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from profsync.errors import CaptureError, Code, UsageError, missing_extra
 from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address
-from profsync.workers.podspec import SIDECAR, Spec, find_server
+from profsync.workers.podspec import SIDECAR, Spec, command_line, find_server, quantity
 from profsync.workers.server import Server, parse_flags
 
 if TYPE_CHECKING:
@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 
 _TERM = re.compile(r"\s*([A-Za-z0-9./_-]+)\s*==?\s*([A-Za-z0-9._-]*)\s*")
 _RESOURCE = re.compile(r"(?:([A-Za-z][A-Za-z0-9.]*)/)?([a-z0-9][a-z0-9.-]{0,252})")
-_SCALES = {"m": 1e-3, "": 1.0} | {
-    ending: float(base**power)
-    for power, letter in enumerate("kMGTPE", start=1)
-    for ending, base in ((letter, 1000), (f"{letter.upper()}i", 1024))
-}
 
 
 @dataclass(frozen=True)
@@ -108,15 +103,21 @@ def selected_pods(kubectl: Kubectl, selector: str, port: int | None, container: 
     return _ready(pods, selector, kubectl.flags, port, container)
 
 
-def named_pods(kubectl: Kubectl, name: str, port: int | None, container: str | None) -> list[Target]:
-    """A pod, which need only be running, or the ready pods of a workload."""
-    found = kubectl.get(parse_resource(name))
+def named_pods(kubectl: Kubectl, resource: str, port: int | None, container: str | None) -> list[Target]:
+    """A pod, which need only be running, or the ready pods of a workload. `resource` is `KIND/NAME`."""
+    try:
+        found = kubectl.get(resource)
+    except CaptureError as error:
+        if error.code is Code.UNREACHABLE and resource.startswith("pod/"):
+            fix = f"for a Deployment, write --pod deployment/{resource.removeprefix('pod/')}; or {error.fix}"
+            raise CaptureError(error.code, error.message, fix) from error
+        raise
     if found.get("kind") == "Pod":
         if (phase := found["status"].get("phase")) != "Running":
-            raise CaptureError(Code.UNREACHABLE, f"the pod {name} is {phase}, and not running", "name another pod")
+            raise CaptureError(Code.UNREACHABLE, f"{resource} is {phase}, and not running", "name another pod")
         return [target_in(found, port, container)]
     if not (selector := _selector_of(found.get("spec", {}).get("selector") or {})):
-        raise UsageError(f"{name} selects no pods", "give --pod a pod, a Deployment, a StatefulSet or a Service")
+        raise UsageError(f"{resource} selects no pods", "give --pod a pod, a Deployment, a StatefulSet or a Service")
     pods = [pod for pod in kubectl.get("pods", f"--selector={selector}")["items"] if _belongs(pod, found)]
     return _ready(pods, selector, kubectl.flags, port, container)
 
@@ -126,7 +127,7 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
     found = find_server(spec, container)
     if found is None:
         raise CaptureError(Code.UNREACHABLE, f"the pod {name} has no server", "name the container with --container")
-    server = next(each for each in spec["containers"] if each["name"] == found.container)
+    server = next(each for each in spec["containers"] if each["name"] == found.name)
     port = port or found.port or WORKER_PORT
     everyone = [*spec["containers"], *spec.get("initContainers", [])]
     declared = [
@@ -135,7 +136,7 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
     declared += [SIDECAR_PORT for one in everyone if one["name"] == SIDECAR]
     volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
     secret = volumes.get(f"{SIDECAR}-token", {}).get("secret", {}).get("secretName")
-    described = Pod(name, found.container, port, _described(server), _folders(server, volumes), secret)
+    described = Pod(name, found.name, port, _described(server), _folders(server, volumes), secret)
     return Target(Address(pod["status"].get("podIP") or name, port), described, next(iter(declared), None))
 
 
@@ -180,20 +181,14 @@ def _belongs(pod: Spec, workload: Spec) -> bool:
 
 
 def _described(container: Spec) -> Server:
-    resources = container.get("resources", {})
-    memory = _quantity(resources.get("limits", {}).get("memory"))
+    requests, limits = (container.get("resources", {}).get(kind, {}) for kind in ("requests", "limits"))
     return Server(
         image=container.get("image"),
-        flags=parse_flags([*container.get("command", []), *container.get("args", [])]),
-        cpu_request=_quantity(resources.get("requests", {}).get("cpu")),
-        cpu_limit=_quantity(resources.get("limits", {}).get("cpu")),
-        memory_limit=round(memory) if memory else None,
+        flags=parse_flags([command_line(container)]),
+        cpu_request=float(quantity(requests.get("cpu"))) or None,
+        cpu_limit=float(quantity(limits.get("cpu"))) or None,
+        memory_limit=round(quantity(limits.get("memory"))) or None,
     )
-
-
-def _quantity(text: object) -> float | None:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?(?:e[0-9]{1,2})?)([A-Za-z]*)", str(text))
-    return round(float(match[1]) * _SCALES[match[2]], 3) if match and match[2] in _SCALES else None
 
 
 def _folders(container: Spec, volumes: dict[str, Spec]) -> tuple[str, ...]:
@@ -201,9 +196,12 @@ def _folders(container: Spec, volumes: dict[str, Spec]) -> tuple[str, ...]:
     mounts = {mount["mountPath"].rstrip("/"): mount["name"] for mount in container.get("volumeMounts", [])}
 
     def is_scratch(path: str) -> bool:
-        empty = volumes.get(mounts[path], {}).get("emptyDir")
-        is_spool = mounts[path].startswith(f"{SIDECAR}-")
+        mount = max((mount for mount in mounts if f"{path}/".startswith(f"{mount}/")), key=len, default=None)
+        if mount is None:
+            return True
+        empty = volumes.get(mounts[mount], {}).get("emptyDir")
+        is_spool = mounts[mount].startswith(f"{SIDECAR}-")
         return empty is not None and not is_spool and (empty.get("medium") == "Memory" or not empty.get("sizeLimit"))
 
     paths = dict.fromkeys(["/tmp", "/var/tmp", *(path for path in mounts if path != "/dev/shm"), "/dev/shm"])
-    return tuple(path for path in paths if path not in mounts or is_scratch(path))
+    return tuple(filter(is_scratch, paths))
