@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 import profsync
+from profsync.threads import in_background
 from tests.support.folders import files, receipt
+from tests.support.processes import wait_until
 from tests.support.standins import Reply, StandInPage, StandInWorker, write_trace
 from tests.support.traces import xplane_bytes
 
@@ -83,3 +85,16 @@ def test_a_deployments_name_given_as_a_pods_gets_the_hint(pod):
     with pytest.raises(profsync.CaptureError) as failure:
         pod.capture("serving")
     assert "write --pod deployment/serving" in failure.value.fix
+
+
+def test_a_sign_in_that_kubectl_waits_for_is_shown(pod, caplog):
+    done = pod.kubectl.with_suffix(".signed-in")
+    signs_in = f'get*) echo "enter the code X7" >&2; until [ -e {done} ]; do sleep 0.01; done; cat "$0.json";;'
+
+    result = in_background("test", lambda: pod.capture(before=signs_in))
+    try:
+        wait_until(lambda: caplog.messages, "the prompt")
+    finally:
+        done.touch()
+
+    assert (result.result(30).state, caplog.messages) == ("succeeded", ["kubectl: enter the code X7"])

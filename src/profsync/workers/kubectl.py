@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import shlex
@@ -17,9 +18,12 @@ from contextlib import suppress
 from typing import Any
 
 from profsync.errors import CaptureError, Code
+from profsync.names import printable
 from profsync.threads import in_background
 from profsync.units import format_time
 from profsync.workers.address import Address
+
+log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 30.0
 _LOGIN_SECONDS = 120.0  # The first call may have the user sign in.
@@ -41,12 +45,14 @@ class Kubectl:
     def get(self, *args: str) -> Any:
         command, doing = self._command("get", *args, "--output=json"), f"get {' '.join(args)}"
         try:
-            done = subprocess.run(command, capture_output=True, timeout=_LOGIN_SECONDS, check=False)
-            if done.returncode:
-                raise _explain(doing, done.stderr)
-            return json.loads(done.stdout)
-        except subprocess.TimeoutExpired as error:
-            raise _late(doing, _LOGIN_SECONDS) from error
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+                try:
+                    printed, complaint = _attend(process, doing)
+                finally:
+                    process.kill()
+            if process.returncode:
+                raise _explain(doing, complaint)
+            return json.loads(printed)
         except (OSError, ValueError) as error:
             raise _explain(doing, f"it gave no JSON: {error}".encode()) from error
 
@@ -153,6 +159,20 @@ class Forwards:
     def close(self) -> None:
         for forward in self._started.values():
             forward.close()
+
+
+def _attend(process: subprocess.Popen[bytes], doing: str) -> tuple[bytes, bytes]:
+    """Return its output. While it waits, pass on its stderr, where a sign-in plugin prints the link to follow."""
+    deadline, told = time.monotonic() + _LOGIN_SECONDS, 0
+    while time.monotonic() < deadline:
+        try:
+            return process.communicate(timeout=1)
+        except subprocess.TimeoutExpired as waiting:
+            said = waiting.stderr or b""
+            for line in said[told:].decode(errors="replace").splitlines():
+                log.warning("kubectl: %s", printable(line))
+            told = len(said)
+    raise _late(doing, _LOGIN_SECONDS)
 
 
 def _start(command: list[str], *, stdin: int, stderr: int) -> subprocess.Popen[bytes]:
