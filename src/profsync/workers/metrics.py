@@ -120,6 +120,7 @@ def stored_metrics(capture: Mapping[str, Any]) -> ServerMetrics | None:
 def fetch_page(url: str, timeout: float = 2.0) -> str:
     """Raises OSError or ValueError if the page cannot be had."""
     import http.client
+    import urllib.error
     import urllib.request
 
     data, deadline = bytearray(), time.monotonic() + timeout
@@ -131,6 +132,9 @@ def fetch_page(url: str, timeout: float = 2.0) -> str:
                     raise TimeoutError("timed out")
             if response.length and len(data) <= _PAGE_BYTES:
                 raise ValueError("it was cut short")
+    except urllib.error.HTTPError as error:
+        error.close()  # It holds the connection.
+        raise
     except http.client.HTTPException as error:
         raise ValueError(f"it does not answer in HTTP ({type(error).__name__})") from error
     if len(data) > _PAGE_BYTES:
