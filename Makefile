@@ -11,9 +11,9 @@ demo: $(VENV)
 	@$(BIN)/python scripts/environments.py tf-newest
 	$(BIN)/python examples/demo.py $(ARGS)
 
-# The unit tests, which need only .venv.
+# The unit tests, which need only .venv. Half of their time is waiting, so four processes suit two cores.
 check: $(VENV)
-	$(BIN)/pytest --unit --quiet $(ARGS)
+	$(BIN)/pytest --unit --quiet --numprocesses 4 --dist worksteal $(ARGS)
 
 # `make test ARGS='tests/trace -x'` passes arguments to pytest.
 test: setup

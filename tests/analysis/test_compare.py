@@ -52,6 +52,7 @@ def test_faster_model_passes_the_gate(against):
     assert (result.comparison.change, result.error) == ("faster", None)
 
 
+@pytest.mark.slow
 def test_unchanged_model_is_never_a_regression_on_a_machine_whose_speed_and_load_drift(against):
     def capture(dice):
         speed, load, wobble = dice.uniform(1, 1.4), dice.choice([0.1, 0.1, 2]), [dice.gauss(1, 0.05) for _ in range(6)]

@@ -59,6 +59,7 @@ def test_devices_count_of_dropped_events_is_found(tmp_path):
     assert found(tmp_path / "pod.xplane.pb")["dropped_events"].endswith("10 on /device:TPU:0")
 
 
+@pytest.mark.slow
 def test_json_that_stopped_at_a_million_events_is_found(tmp_path):
     events = b'{"ph":"X","pid":1,"tid":1,"ts":1,"dur":1,"name":"ParallelFor"},' * 1_000_000
     (tmp_path / "pod.trace.json.gz").write_bytes(gzip.compress(b'{"traceEvents":[' + events + b"{}]}", 1))

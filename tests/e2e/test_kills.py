@@ -7,6 +7,8 @@ import random
 import threading
 import time
 
+import pytest
+
 from tests.support.folders import files, put
 from tests.support.processes import PROFSYNC, Process, free_port, wait_until
 from tests.support.traces import spans_in_xplane, trace_json_gz_bytes, xplane_bytes
@@ -42,6 +44,7 @@ class Reader(threading.Thread):
             self.faults.append((key, len(data), error))
 
 
+@pytest.mark.slow
 def test_fifty_kills_lose_nothing_and_never_show_half_a_file(spool, logs, tmp_path):
     chance, expected, filler = random.Random(7), {}, xplane_bytes(5000) * 20
     command = [*PROFSYNC, "serve", "--spool", spool, "--logdir", logs, "--remove-shipped"]

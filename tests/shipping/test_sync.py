@@ -141,7 +141,7 @@ def test_chrome_trace_derives_the_reverse(spool, logs):
         ("bad.xplane.pb", b"", "truncated"),
         ("bad.xplane.pb", b"<html>not found</html>", "damaged"),
         ("bad.trace.json.gz", JSON_GZ[:-9], "truncated"),
-        ("bad.trace.json.gz", gzip.compress(b'{"hello": 1}'), "not_a_trace"),
+        ("bad.trace.json.gz", gzip.compress(b'{"hello": 1}', mtime=0), "not_a_trace"),
     ],
 )
 def test_a_bad_file_is_reported_holds_up_no_other_and_stays_in_the_source(spool, logs, name, data, code):

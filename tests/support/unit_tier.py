@@ -18,7 +18,7 @@ _EVENTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", environ
 
 class UnitTier:
     def __init__(self):
-        self._in_test = False
+        self._in_test, self._began = False, time.monotonic()
         sys.addaudithook(self._audit)
 
     def _audit(self, event, args):
@@ -49,7 +49,7 @@ class UnitTier:
         return None
 
     def pytest_terminal_summary(self, terminalreporter):
-        if time.process_time() > _BUDGET_SECONDS:
-            terminalreporter.section(f"over {_BUDGET_SECONDS} s of CPU: speed these up, or mark them slow", yellow=True)
+        if time.monotonic() - self._began > _BUDGET_SECONDS:
+            terminalreporter.section(f"over {_BUDGET_SECONDS} s: speed these up, or mark them slow", yellow=True)
             for report in sorted(terminalreporter.getreports("passed"), key=lambda report: -report.duration)[:5]:
                 terminalreporter.line(f"{report.duration:.1f} s  {report.nodeid}")

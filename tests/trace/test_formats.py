@@ -52,7 +52,7 @@ def test_an_xplane_whose_length_looks_like_text_is_still_an_xplane(tmp_path):
         (b"<!DOCTYPE html><title>Sign in</title>", Code.NOT_A_TRACE, "download"),
         (b"version https://git-lfs.github.com/spec/v1\n", Code.NOT_A_TRACE, "git lfs pull"),
         (tar_gz(), Code.NOT_A_TRACE, "unpack"),
-        (gzip.compress(XPLANE), Code.NOT_A_TRACE, "unpack"),
+        (gzip.compress(XPLANE, mtime=0), Code.NOT_A_TRACE, "unpack"),
         (b'Defaulted container "serving"\n' + trace_json_bytes(), Code.NOT_A_TRACE, "Defaulted container"),
         (b"[INFO] starting\n", Code.NOT_A_TRACE, "[INFO]"),
         (b'{"model": "v2", "layers": [{"ph": 1}]}', Code.NOT_A_TRACE, "traceEvents"),
