@@ -102,7 +102,7 @@ def test_a_full_logdir_is_freed_and_what_was_pruned_is_remembered(spool, tmp_pat
     with small_disk(logs := tmp_path / "small"):
         profsync.sync(spool, logs)
         with pytest.raises(OSError, match="No space"):
-            (logs / "filler").write_bytes(bytes(2**20))
+            (logs / "filler").write_bytes(bytes(2**21))
         run_profsync("prune", logs, "--keep", "1", "--min-age", "0s")
         assert (len(names(logs)), profsync.sync(spool, logs).shipped) == (1, ())
 
@@ -110,7 +110,7 @@ def test_a_full_logdir_is_freed_and_what_was_pruned_is_remembered(spool, tmp_pat
 def test_a_logdir_with_no_room_for_a_claim_gains_no_empty_run(spool, tmp_path):
     with small_disk(logs := tmp_path / "small"):
         with pytest.raises(OSError, match="No space"):
-            (logs / "filler").write_bytes(bytes(2**20))
+            (logs / "filler").write_bytes(bytes(2**21))
         assert len(profsync.sync(spool, logs).failed) == 3
         assert list((logs / "plugins/profile").iterdir()) == []
 

@@ -72,7 +72,7 @@ def small_disk(folder, size="1m"):
     """Mount a tmpfs on a folder. Yields `remount(options)`."""
     folder.mkdir(exist_ok=True)
     if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], capture_output=True).returncode:
-        environments.lacking("a real full or read-only disk needs leave to mount a tmpfs")
+        environments.lacking("a real full or read-only disk needs permission to mount a tmpfs")
     try:
         yield lambda options: subprocess.run(["mount", "-o", f"remount,{options}", folder], check=True)
     finally:

@@ -26,7 +26,7 @@ def _unshare():
 def with_mounts(command, mounts):
     """Wrap a command so that it alone sees each folder in `mounts`, {real: seen}, at its other path."""
     if not _unshare():
-        environments.lacking("a private disk needs Linux and leave to run `unshare --mount`")
+        environments.lacking("a private disk needs Linux and permission to run `unshare --mount`")
     for real, seen in reversed(mounts.items()):
         command = ["sh", "-c", 'mount --bind "$1" "$2" && shift 2 && exec "$@"', "sh", real, seen, *command]
     return [*_unshare(), *command]
