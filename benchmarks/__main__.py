@@ -1,7 +1,6 @@
 """Run all the benchmarks, or the named ones. Exits 1 if a target is missed or a benchmark cannot run."""
 
 import argparse
-import compileall
 import dataclasses
 import importlib
 import json
@@ -31,8 +30,7 @@ def main():
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}: choose from {', '.join(available())}")
 
     environments.isolate()
-    # As an install does, and as the peers' have, in case PYTHONDONTWRITEBYTECODE is set.
-    compileall.compile_dir(environments.ROOT / "src", quiet=1)
+    environments.compile_source()
     sys.stdout.reconfigure(line_buffering=True)
     not_run = []
     for name in options.names or available():

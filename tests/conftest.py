@@ -12,6 +12,7 @@ from tests.support.viewers import Viewer
 from tests.support.workers import Worker
 
 environments.isolate()
+environments.compile_source()
 
 
 def pytest_addoption(parser):

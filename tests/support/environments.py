@@ -1,5 +1,6 @@
 """Where the real TensorFlows and programs are, and what a test does when one is missing."""
 
+import compileall
 import itertools
 import os
 import shutil
@@ -27,6 +28,11 @@ def isolate():
         if name.startswith(("PROFSYNC_", "AWS_", "AZURE_", "GOOGLE_", "KUBERNETES_")):
             del os.environ[name]
     os.environ.update(GUARDS, KUBECONFIG=os.devnull)
+
+
+def compile_source():
+    """Do as an install does. Where PYTHONDONTWRITEBYTECODE is set, each process would otherwise compile all of it."""
+    compileall.compile_dir(ROOT / "src", quiet=1)
 
 
 def lacking(reason):
