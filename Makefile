@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/installed
+# Two processes, each of which takes a file of tests at a time.
+PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo check test coverage lint bench setup clean
 
@@ -17,14 +19,14 @@ check: $(VENV)
 
 # `make test ARGS='tests/trace -x'` passes arguments to pytest.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The same, and then the lines that no test ran. It fails below the floor in pyproject.toml.
 coverage: setup
 	rm -rf build/coverage && mkdir -p build/coverage
 	@# Some tests run profsync as another user.
 	chmod 1777 build/coverage
-	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage run -m pytest $(PARALLEL) $(ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

@@ -24,10 +24,13 @@ def pytest_configure(config):
         config.pluginmanager.register(UnitTier())
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
-    # The cluster takes CPU from when it starts until the session ends, so its tests come last.
-    items.sort(key=lambda item: "_cluster" in item.fixturenames)
+    # The cluster's tests share one process, and are the longest group, so they start first.
+    items.sort(key=lambda item: "_cluster" not in item.fixturenames)
     for item in items:
+        group = "cluster" if "_cluster" in item.fixturenames else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
         if "cluster_images" in item.fixturenames:
             item.add_marker(pytest.mark.timeout(1200))  # Whichever comes first also builds the images.
 

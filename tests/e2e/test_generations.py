@@ -9,6 +9,8 @@ from tests.support.viewers import Viewer
 
 # The worker sends 50 requests a second, and fewer on a busy machine.
 LEAST_RATE = 20
+# The sidecar is looked for on its usual port, so it has a loopback address that no other test's worker has.
+POD = "127.0.87.10"
 
 # Spans are drawn in colour, and the rest of the timeline in greys.
 COLOURED_PIXELS = """() => {
@@ -45,8 +47,8 @@ def check(viewer, serving, result, *, via, seconds):
     assert LEAST_RATE * seconds < len(requests) < host["events"]
 
 
-def capture(serving, *flags, duration="3000"):
-    return run_profsync("capture", "--host", serving.address, "--duration", duration, *flags, "--json").json
+def capture(address, *flags, duration="3000"):
+    return run_profsync("capture", "--host", address, "--duration", duration, *flags, "--json").json
 
 
 @pytest.mark.parametrize("generation", GENERATIONS)
@@ -56,9 +58,10 @@ def test_the_bare_command_and_the_rest_call_capture_through_the_sidecar(
     serving = worker(generation)
     spool = serving.private_spool()
     flags = ["--worker-spool", spool.worker_path]
-    sidecar = start_sidecar(spool.path, logdir, *flags, host=serving.address, listen="127.0.0.1:8510")
+    address = f"{POD}:{serving.port}"
+    sidecar = start_sidecar(spool.path, logdir, *flags, host=address, listen=f"{POD}:8510")
 
-    check(viewer, serving, capture(serving), via="sidecar", seconds=3)
+    check(viewer, serving, capture(address), via="sidecar", seconds=3)
 
     reply = sidecar.http.post("/v1/captures", params={"wait": "true"}, json={"duration_ms": 1000})
     assert reply.status_code == 200, reply.text
@@ -70,7 +73,7 @@ def test_the_bare_command_and_the_rest_call_capture_through_the_sidecar(
 def test_with_no_sidecar_the_command_takes_the_trace_from_a_shared_spool(worker, viewer, logdir, generation):
     serving = worker(generation)
 
-    result = capture(serving, "--logdir", logdir, *serving.private_spool().flags, duration="1000")
+    result = capture(serving.address, "--logdir", logdir, *serving.private_spool().flags, duration="1000")
 
     check(viewer, serving, result, via="spool", seconds=1)
 
@@ -81,14 +84,16 @@ def test_with_no_sidecar_and_no_shared_disk_the_command_takes_the_trace_from_the
 ):
     serving = worker(generation)
 
-    result = capture(serving, "--logdir", logdir, "--spool", serving.private_spool().worker_path, duration="1000")
+    result = capture(
+        serving.address, "--logdir", logdir, "--spool", serving.private_spool().worker_path, duration="1000"
+    )
 
     check(viewer, serving, result, via="reply", seconds=1)
 
 
 def test_a_browser_draws_the_timeline_of_a_trace_from_tensorflow_2_2(worker, viewer, logdir, page):
     serving = worker("tf-2.2", rate=200, slow_every=20, slow_ms=40)
-    result = capture(serving, "--logdir", logdir, *serving.private_spool().flags, duration="500")
+    result = capture(serving.address, "--logdir", logdir, *serving.private_spool().flags, duration="500")
     serving.pause()
 
     page.goto(viewer.trace_url(result["run"]))

@@ -6,6 +6,7 @@ import json
 import random
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -44,6 +45,14 @@ class Reader(threading.Thread):
             self.faults.append((key, len(data), error))
 
 
+def copying(folder):
+    return any(folder.glob("*.partial"))
+
+
+def copying_or_done(logs, run, keys):
+    return copying(logs / run) or all((logs / key).exists() for key in keys)
+
+
 @pytest.mark.slow
 def test_fifty_kills_lose_nothing_and_never_show_half_a_file(spool, logs, tmp_path):
     chance, expected, filler = random.Random(7), {}, xplane_bytes(5000) * 20
@@ -63,8 +72,11 @@ def test_fifty_kills_lose_nothing_and_never_show_half_a_file(spool, logs, tmp_pa
             put(spool, key, data)
         with Process(command, env={"TMPDIR": str(tmp_path)}):
             wait_until((logs / run).exists, interval=0.001)
-            time.sleep(chance.uniform(0, 0.03))  # Picks the moment of the kill.
-        caught_midway += any(name.endswith(".partial") for name in files(logs / run))
+            if kill % 2:
+                time.sleep(chance.uniform(0, 0.03))  # Picks the moment of the kill.
+            else:
+                wait_until(partial(copying_or_done, logs, run, contents), interval=0.001)
+        caught_midway += copying(logs / run)
 
     with Process(command, env={"TMPDIR": str(tmp_path)}) as sidecar:
         sidecar.wait_until(lambda: not files(spool))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shlex
 import signal
 import socket
@@ -20,12 +21,13 @@ _given_ports = set()
 def free_port():
     """A loopback port that nothing listens on, and that this process has not handed out before."""
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        # Below the range of outgoing connections, one of which could take the port before its server binds it.
+        port = random.SystemRandom().randrange(10_000, 32_768)
         if port not in _given_ports:
             _given_ports.add(port)
-            return port
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind(("127.0.0.1", port))
+                return port
 
 
 def wait_until(condition, what="the condition", timeout=60, interval=0.05):
