@@ -5,6 +5,7 @@ import json
 import pytest
 
 from profsync.analysis.report import report
+from profsync.errors import UsageError
 from tests.analysis.scenes import SCRIPT
 from tests.support.gpu_loops import COMPUTE, LOADER, Loop
 
@@ -96,3 +97,11 @@ def test_the_page_draws_ranks_and_devices_and_keeps_names_text(tmp_path):
     text = page.read_text()
     assert "Ranks side by side" in text and "<script" not in text
     assert text.count('<svg class="split"') == 9
+
+
+def test_a_folder_above_the_ranks_files_names_the_folders_that_hold_them(tmp_path):
+    (folder := tmp_path / "traces" / "iteration_10").mkdir(parents=True)
+    (folder / "rank0_trace.json").write_text("[]")
+    (tmp_path / "traces" / "config.json").write_text("{}")
+    with pytest.raises(UsageError, match=r"is not a run, but holds these: traces/iteration_10$"):
+        report(tmp_path)

@@ -104,5 +104,10 @@ def _is_trace(path: Path) -> bool:
 def _runs_below(top: Path) -> Iterator[Path]:
     for folder, children, names in itertools.islice(os.walk(top), _FOLDERS_SEARCHED):
         children[:] = [child for child in children if not child.startswith(".")]
-        if any(layout.is_profile_file(name) and layout.host_and_rank(name) for name in names):
+        if any(map(_is_named_as_trace, filter(layout.is_profile_file, names))):
             yield Path(folder)
+
+
+def _is_named_as_trace(name: str) -> bool:
+    match = _ANY_JSON.fullmatch(name)
+    return bool(layout.host_and_rank(name) or (match and match[1].endswith("trace")))
