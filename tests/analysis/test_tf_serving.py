@@ -39,6 +39,7 @@ def test_version_that_loads_without_warmup_is_named_and_its_runs_are_not_request
     assert host.requests.count == 344
     assert [(each.code, each.confidence) for each in host.diagnoses] == [("model_load", "high"), ("cold_start", "high")]
     assert host.diagnoses[0].count <= 5
+    assert host.verdict == host.diagnoses[0].summary  # Its callers waited far longer than its slowest span.
     assert "tf_serving_warmup_requests" in host.diagnoses[0].advice
     assert any("enable_session_metadata" in text for text in host.unseen)
 

@@ -185,7 +185,8 @@ def host_verdict(host: HostReport) -> str:
     told = max((diagnosis.extra_ms or 0 for diagnosis in host.diagnoses[:1]), default=0)
     if slowest.latency_ms > 2 * (median + told):  # What cost the most in all need not be the worst request's cause.
         if not slowest.diagnosis and slowest.latency_ms - median < _STALL_MS:
-            sentences.append(f"The slowest took {time(slowest.latency_ms)}, as a brief stall of the machine would.")
+            if not host.diagnoses:  # Beside a cause whose time is outside the spans, it would read as the worst case.
+                sentences.append(f"The slowest took {time(slowest.latency_ms)}, as a brief stall of the machine would.")
         elif not slowest.diagnosis:
             sentences.append(request_verdict(slowest, host.unit, median, ordinary=False, named=bool(groups)))
         elif slowest.diagnosis != host.diagnoses[0].code:
