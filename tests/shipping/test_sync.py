@@ -118,6 +118,14 @@ def test_caches_temporary_files_symlinks_and_running_captures_are_left_out(spool
     assert data_files(logs) == [f"{RUN}/h.xplane.pb"]
 
 
+def test_a_checkpoint_named_like_the_trace_beside_it_is_neither_shipped_nor_removed(spool, logs):
+    for name in ("rank0.xplane.pb", "rank0.pt", "rank0.ckpt.index"):
+        put(spool, f"job/{name}", XPLANE)
+    assert profsync.sync(spool, logs, remove_shipped=True).error is None
+    assert data_files(logs) == ["plugins/profile/job/rank0.xplane.pb"]
+    assert data_files(spool) == ["job/rank0.ckpt.index", "job/rank0.pt"]
+
+
 def test_a_missing_xplane_is_derived_and_a_real_one_replaces_it(spool, logs):
     put(spool, f"{RUN}/h.trace.json.gz", JSON_GZ)
     profsync.sync(spool, logs)

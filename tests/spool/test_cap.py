@@ -12,6 +12,7 @@ KILOBYTE = b"x" * 1000
 
 def test_only_profile_files_are_counted_and_dropped(spool):
     others = ["checkpoints/model.ckpt", "events.out.tfevents.1.h", f"{RUN}/events.out.tfevents.2.h", ".git/x.xplane.pb"]
+    others += ["w.pt", "w.ckpt.index"]  # Named like the trace beside them.
     for key in others:
         put(spool, key, KILOBYTE * 10, age=900)
     profiles = [f"{RUN}/h.xplane.pb.tmp.1_2", "w.pt.trace.json", f"{RUN}/h.xplane.pb", f"{RUN}/new.xplane.pb"]

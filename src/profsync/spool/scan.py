@@ -95,6 +95,8 @@ class Source:
         for name, names in (self._with_ranks(split, files) if is_loose else split).items():
             entries = {layout.showable(suffix): files[file] for suffix, file in names.items()}
             receipt = entries.pop(RECEIPT, None)
+            if not (run or receipt):  # Beside rank0.pt.trace.json, rank0.pt is a checkpoint.
+                entries = {suffix: entry for suffix, entry in entries.items() if layout.known_suffix(name + suffix)}
             if entries and run and run.name:
                 target = run
             elif any(layout.known_suffix(name + suffix) for suffix in entries):
