@@ -162,7 +162,27 @@ def test_the_sidecar_is_fitted_to_its_pod(inject):
         assert {"name": "profsync-spool", "mountPath": "/spool"} in container["volumeMounts"]
     assert {"name": "profsync-logs", "mountPath": "/logs"} in sidecar["volumeMounts"]
     assert "--logdir=/logs" in sidecar["args"]
+    assert "its logdir is the claim logs, and not s3://b/l" in inject.said
     assert after["spec"]["template"]["metadata"]["annotations"][EVICTABLE] == "cache,profsync-spool,profsync-scratch"
+    assert yaml.safe_load(inject(after, "--remove")) == before
+
+
+def test_the_servers_memory_limit_bounds_a_window_unless_a_setting_does(inject):
+    limited = {"resources": {"limits": {"memory": "1000Mi"}}}
+    assert "--max-growth=400MiB" in sidecar_of(inject(workload(limited)))["args"]
+    assert "--max-growth=1GiB" in sidecar_of(inject(workload(limited, max_growth="1GiB")))["args"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"logdir_claim": "theirs"}])
+def test_a_users_volume_with_the_logdirs_name_stays(inject, settings):
+    volume = {"name": "profsync-logs", "persistentVolumeClaim": {"claimName": "theirs"}}
+    mount = {"name": "profsync-logs", "mountPath": "/out"}
+    before = workload({"volumeMounts": [mount]}, {"volumes": [volume]}, **settings)
+
+    after = inject(before)
+
+    assert (spec_of(after)["volumes"].count(volume), spec_of(after)["containers"][0]["volumeMounts"][0]) == (1, mount)
+    assert inject(after) == after
     assert yaml.safe_load(inject(after, "--remove")) == before
 
 
@@ -257,6 +277,8 @@ def test_what_would_go_wrong_later_gets_a_warning(inject, manifest, words):
         (workload(notify_url="http://127.0.0.1/secret"), "Secret profsync-notify"),
         (workload(spool="/models/"), "has a volume at /models/ already"),
         (workload(spool="spool"), "absolute path"),
+        (workload(spec={"volumes": [{"name": "profsync-spool"}]}), "has a volume named profsync-spool"),
+        (workload(spec={"volumes": [{"name": "profsync-logs"}]}, logdir_claim="c"), "is not the claim c"),
         (workload({"ports": [{"containerPort": 8510}]}), 'profsync/listen: "[::]:8511"'),
         (workload({"args": ["--rest_api_port=8510"]}), "has the sidecar's port, 8510"),
         (workload({"args": ["--port=$(PORT)"], "ports": []}), "give the number as profsync/port"),

@@ -12,11 +12,14 @@ from decimal import Decimal
 from importlib import resources
 from typing import Any
 
+from profsync.capturing.memory import Room
 from profsync.errors import UsageError
+from profsync.limits import MIB
 from profsync.manifests import yaml_text
 from profsync.workers import metrics
 from profsync.workers.address import SIDECAR_PORT, Address, parse_address
 from profsync.workers.podspec import SIDECAR, ServerContainer, flag_of, quantity
+from profsync.workers.server import Server
 
 PREFIX = "profsync/"  # Of the annotations that hold a workload's settings.
 
@@ -51,7 +54,10 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     earlier = _sidecar_in(spec) or {}
     if not earlier and _named(_containers(spec), SIDECAR):
         raise UsageError(f"it has a container named {SIDECAR} that is not the sidecar", "rename that container")
-    _remove_containers_and_mounts(spec)
+    owned = _our_volumes(spec)
+    if not earlier and (clash := next((name for name in owned if _named(spec.get("volumes") or [], name)), None)):
+        raise UsageError(f"it has a volume named {clash}, as the sidecar does", "rename that volume")
+    _remove_containers_and_mounts(spec, owned)
     main = _named(spec["containers"], server.name)
     assert main
 
@@ -62,10 +68,15 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
         )
     _fit_resources(sidecar["resources"], spec, options.pop("cpu", None), options.pop("memory", None))
     _fit_user(sidecar["securityContext"], spec, main)
+    warnings = []
     if claim := options.pop("logdir-claim", None):
-        volumes.append({"name": _LOGS, "persistentVolumeClaim": {"claimName": claim}})
+        volumes.append(_claimed(claim, None if _LOGS in owned else _named(spec.get("volumes") or [], _LOGS)))
         sidecar["volumeMounts"].append({"name": _LOGS, "mountPath": "/logs"})
-        options["logdir"] = logdir if (logdir := options.get("logdir", "")).startswith("/logs/") else "/logs"
+        if not f"{options.setdefault('logdir', '/logs')}/".startswith("/logs/"):
+            warnings.append(f"its logdir is the claim {claim}, and not {options['logdir']}")
+            options["logdir"] = "/logs"
+    if room := Room.of(Server(memory_limit=int(_limit(main, "memory"))), None):  # The sidecar cannot see the limit.
+        options = {"max-growth": f"{max(room.size // MIB, 1)}MiB"} | options
     flags = _flags(sidecar["args"][1:], server, spec, options)
     written = [f"--{name}={value}" if value != "true" else f"--{name}" for name, value in flags.items()]
     sidecar["args"][1:] = [flag.replace("$", "$$") for flag in written]  # Or the kubelet expands $(NAME).
@@ -77,16 +88,16 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     _mount_spool(main, flags.get("worker-spool", flags["spool"]))
     for key, ours in (("env", "name"), ("volumeMounts", "mountPath")):
         taken = [each[ours] for each in sidecar[key]]
-        theirs = [each for each in earlier.get(key) or [] if each["name"] not in _our_volumes()]
+        theirs = [each for each in earlier.get(key) or [] if each["name"] not in owned]
         sidecar[key] += [each for each in theirs if each[ours] not in taken]
 
     # First, as the patch puts it.
     spec["initContainers"] = [sidecar, *(spec.get("initContainers") or [])]
-    _put(spec, "volumes", _merged(spec.get("volumes") or [], volumes))
+    _put(spec, "volumes", _merged(spec.get("volumes") or [], volumes, owned))
     metadata = template["metadata"] = template.get("metadata") or {}
     _put(metadata, "labels", (metadata.get("labels") or {}) | patch["metadata"]["labels"])
-    _set_evictable(metadata, patch["metadata"]["annotations"][_EVICTABLE].split(","))
-    return Added(flags["host"], written, list(_warnings(spec, main, sidecar, flags)))
+    _set_evictable(metadata, patch["metadata"]["annotations"][_EVICTABLE].split(","), owned)
+    return Added(flags["host"], written, [*warnings, *_warnings(spec, main, sidecar, flags)])
 
 
 def remove(template: Part) -> bool:
@@ -94,11 +105,12 @@ def remove(template: Part) -> bool:
     spec, metadata = template["spec"], template.get("metadata") or {}
     if not _sidecar_in(spec):
         return False
-    _remove_containers_and_mounts(spec)
-    _put(spec, "volumes", _merged(spec.get("volumes") or [], []))
+    owned = _our_volumes(spec)
+    _remove_containers_and_mounts(spec, owned)
+    _put(spec, "volumes", _merged(spec.get("volumes") or [], [], owned))
     ours = _patch()["metadata"]["labels"]
     _put(metadata, "labels", {key: value for key, value in (metadata.get("labels") or {}).items() if key not in ours})
-    _set_evictable(metadata, [])
+    _set_evictable(metadata, [], owned)
     _put(template, "metadata", metadata)
     return True
 
@@ -138,27 +150,35 @@ def _put(parent: Part, key: str, value: Any) -> None:
         del parent[key]
 
 
-def _our_volumes() -> list[str]:
-    return [_LOGS, *(volume["name"] for volume in _patch()["spec"]["volumes"])]
+def _our_volumes(spec: Part) -> list[str]:
+    """A volume named as the logdir's is the user's own, unless the sidecar alone mounts it."""
+    users = [each["name"] for each in _containers(spec) if _named(each.get("volumeMounts") or [], _LOGS)]
+    return [volume["name"] for volume in _patch()["spec"]["volumes"]] + [_LOGS] * (users == [SIDECAR])
 
 
-def _merged(volumes: list[Part], ours: list[Part]) -> list[Part]:
+def _claimed(claim: str, theirs: Part | None) -> Part:
+    if theirs and (theirs.get("persistentVolumeClaim") or {}).get("claimName") != claim:
+        raise UsageError(f"it has a volume named {_LOGS} that is not the claim {claim}", "rename that volume")
+    return theirs or {"name": _LOGS, "persistentVolumeClaim": {"claimName": claim}}
+
+
+def _merged(volumes: list[Part], ours: list[Part], owned: list[str]) -> list[Part]:
     """Ours keep the places that they had, since a new order would roll the pods."""
-    kept = [_named(ours, each["name"]) if each["name"] in _our_volumes() else each for each in volumes]
+    kept = [_named(ours, each["name"]) if each["name"] in owned else each for each in volumes]
     return [*filter(None, kept), *(each for each in ours if not _named(volumes, each["name"]))]
 
 
-def _remove_containers_and_mounts(spec: Part) -> None:
+def _remove_containers_and_mounts(spec: Part, owned: list[str]) -> None:
     for key in ("containers", "initContainers"):
         _put(spec, key, [each for each in spec.get(key) or [] if each["name"] != SIDECAR])
     for container in _containers(spec):
         mounts = container.get("volumeMounts") or []
-        _put(container, "volumeMounts", [each for each in mounts if each["name"] not in _our_volumes()])
+        _put(container, "volumeMounts", [each for each in mounts if each["name"] not in owned])
 
 
-def _set_evictable(metadata: Part, ours: list[str]) -> None:
+def _set_evictable(metadata: Part, ours: list[str], owned: list[str]) -> None:
     annotations = dict(metadata.get("annotations") or {})
-    theirs = [name for name in annotations.get(_EVICTABLE, "").split(",") if name and name not in _our_volumes()]
+    theirs = [name for name in annotations.get(_EVICTABLE, "").split(",") if name and name not in owned]
     _put(annotations, _EVICTABLE, ",".join(theirs + ours))
     _put(metadata, "annotations", annotations)
 
@@ -223,8 +243,11 @@ def _fit_resources(ours: Part, spec: Part, cpu: str | None, memory: str | None) 
 
 
 def _is_guaranteed(container: Part) -> bool:
-    limits = (container.get("resources") or {}).get("limits") or {}
-    return all(0 < _request(container, each) == quantity(limits.get(each)) for each in ("cpu", "memory"))
+    return all(0 < _request(container, each) == _limit(container, each) for each in ("cpu", "memory"))
+
+
+def _limit(container: Part, resource: str) -> Decimal:
+    return quantity(((container.get("resources") or {}).get("limits") or {}).get(resource))
 
 
 def _request(container: Part, resource: str) -> Decimal:
