@@ -2,14 +2,19 @@
 
 import json
 import os
+import signal
 
+import grpc
 import psutil
 import pytest
 
 import profsync
 from profsync.threads import in_background
+from profsync.workers import discovery
+from profsync.workers.address import parse_address
+from profsync.workers.server import Server
 from tests.support.folders import files, receipt
-from tests.support.processes import wait_until
+from tests.support.processes import PROFSYNC, wait_until
 from tests.support.standins import Reply, StandInPage, StandInWorker, write_trace
 from tests.support.traces import xplane_bytes
 
@@ -37,13 +42,16 @@ class Pod:
         self.kubectl.parent.mkdir()
 
     def capture(self, pod="serving-0", *, port=None, first=":", before="", **options):
+        self.write_kubectl(pod, port, first, before)
+        return profsync.capture(pod=pod, **({"duration": 50} | self.options | options))
+
+    def write_kubectl(self, pod="serving-0", port=None, first=":", before=""):
         """`port` is the one in the spec, and `first` runs before the look into the container."""
         server = {"name": "serving", "args": [f"--port={port or self.worker.port}", "--rest_api_port=1"]}
         spec = {"kind": "Pod", "metadata": {"name": pod}, "spec": {"containers": [server]}}
         self.kubectl.with_suffix(".json").write_text(json.dumps(spec | {"status": {"phase": "Running"}}))
         self.kubectl.write_text(KUBECTL.format(before=before + LOOKS.format(first=first, port=self.worker.port)))
         self.kubectl.chmod(0o755)
-        return profsync.capture(pod=pod, **({"duration": 50} | self.options | options))
 
     def calls(self):
         return sorted(self.kubectl.with_suffix(".calls").read_text().splitlines())
@@ -98,3 +106,41 @@ def test_a_sign_in_that_kubectl_waits_for_is_shown(pod, caplog):
         done.touch()
 
     assert (result.result(30).state, caplog.messages) == ("succeeded", ["kubectl: enter the code X7"])
+
+
+def test_a_terminal_that_closes_during_the_copy_leaves_nothing_in_the_pod(pod, start_process):
+    copying, closed = pod.kubectl.with_suffix(".copying"), pod.kubectl.with_suffix(".closed")
+    pod.write_kubectl(before=f'exec*piece*) : >{copying}; until [ -e {closed} ]; do sleep 0.01; done; shift 4; "$@";;')
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in pod.options.items()]
+    command = start_process([*PROFSYNC, "capture", "--pod", "serving-0", "--duration", "50", *flags])
+    command.wait_until(copying.exists)
+
+    command.send(signal.SIGHUP)
+    command.wait_until(lambda: "ending early" in command.log)
+    closed.touch()
+
+    assert (command.wait(), files(pod.disk)) == (0, [])
+
+
+def test_a_worker_that_is_cut_off_has_its_late_trace_waited_for(pod):
+    def cut_off(request, context):
+        context.abort(grpc.StatusCode.UNAVAILABLE, "connection reset")
+
+    with StandInWorker(cut_off) as pod.worker, pytest.raises(profsync.CaptureError):
+        pod.capture(duration=5000, before='exec*profsync-window-[a-z0-9]*" "[0-9]*) echo "$last" >"$0.late";;')
+
+    assert 120 <= int(pod.kubectl.with_suffix(".late").read_text()) <= 125
+
+
+@pytest.mark.parametrize("through_sidecar", [False, True])
+def test_the_limit_in_a_pods_spec_holds_at_its_address(pod, monkeypatch, start_sidecar, spool, logs, through_sidecar):
+    port = None
+    if through_sidecar:
+        port = parse_address(start_sidecar(spool, logs, host=pod.worker.address).url.removeprefix("http://"), "").port
+    spec = discovery.Pod("serving-0", "serving", pod.worker.port, Server(memory_limit=2**20), ())
+    target = discovery.Target(parse_address(pod.worker.address, ""), pod=spec, sidecar_port=port)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setattr(discovery, "ready_pods", lambda *asked: [target])
+
+    with pytest.raises(profsync.CaptureError, match="out of memory"):
+        profsync.capture(selector="app=serving", duration=50, **pod.options)

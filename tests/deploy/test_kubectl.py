@@ -127,10 +127,12 @@ def test_a_pod_with_a_read_only_root_is_captured_and_hunted_and_left_as_it_was(d
     assert "hunter2" not in str(stored)
 
     serve(pod, slow_every=100, slow_ms=250)
-    (host,) = me.capture("deployment/serving", "--until-slower-than", "200ms")["hosts"]
-    while host["hunt"]["kept"] != "slow_request" or SLOW_OP not in host["hunt"]["verdict"]:  # A busy machine's own.
+    for _ in range(4):  # A busy machine has slow requests of its own.
         (host,) = me.capture("deployment/serving", "--until-slower-than", "200ms")["hosts"]
+        if found := host["hunt"]["kept"] == "slow_request" and SLOW_OP in host["hunt"]["verdict"]:
+            break
 
+    assert found, host["hunt"]
     assert (host["via"], host["hunt"]["worst_ms"] > 200) == ("kubectl", True)
     wait_until(lambda: not litter(pod), "an empty pod", timeout=10, interval=0.5)
     assert (pod.is_ready_and_never_restarted(), me.forwards(), (me.cwd / "spool").exists()) == (True, [], False)

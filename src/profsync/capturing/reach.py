@@ -153,13 +153,17 @@ class Reach:
             # A closed port is known at once, without the time that importing an HTTP client takes.
             if target.sidecar_port or address.is_listening(timeout=_PROBE_SECONDS):
                 remote = self._sidecar(name, target, address, target.address.port)
+        server = target.pod.server if target and target.pod else None
         if remote:
+            remote.server = server
             return remote
         assert target
         check_writable(self._logdir)
         tls = self._tls and replace(self._tls, server_name=self._tls.server_name or target.service)
         page = request.metrics_url and request.metrics_url.replace("{host}", str(target.address).rpartition(":")[0])
-        return self._local(name, GrpcWorker(target.address, tls, inline=True), page)
+        worker = GrpcWorker(target.address, tls, inline=True)
+        worker.server = server
+        return self._local(name, worker, page)
 
     def _local(self, name: str, worker: Worker, page: str | None) -> LocalCapture:
         watch_every = max(WATCH_EVERY, self._count / _WATCHES_A_SECOND)

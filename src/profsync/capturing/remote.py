@@ -151,7 +151,7 @@ class SidecarClient:
             raise CaptureError(
                 Code.UNAUTHORIZED,
                 f"the sidecar at {self.name} " + ("refused the token" if self._headers else "needs a token"),
-                "set PROFSYNC_TOKEN to the token in the sidecar's Secret"
+                "pass --no-sidecar, or set PROFSYNC_TOKEN to the token in the sidecar's Secret"
                 + (f": export PROFSYNC_TOKEN=$({self.token_command})" if self.token_command else ""),
             )
         fields = msgspec.json.decode(response.read(), type=dict)
@@ -188,6 +188,7 @@ class RemoteCapture:
     capture_id: str | None = None
     spooled: bool = False
     container: Container | None = None
+    server: Server | None = None  # As its pod's spec has it.
     _measured: Future[Server] | None = None
 
     def run(self, control: Control, start: Start | None) -> HostResult:
@@ -223,7 +224,7 @@ class RemoteCapture:
 
     def _start(self, start: Start | None) -> CaptureResult:
         """A sidecar cannot see its server's memory, so it is told the room, unless it is too old to heed that."""
-        body, room = self._body(start), Room.of(self.container.server if self.container else None, None)
+        body, room = self._body(start), Room.of(self.container.server if self.container else self.server, None)
         if room and not self.request.growth_limit and not room.is_ample(self.request.window):
             room.check(self.name, self.request.window, None, hunting=False)
             try:

@@ -106,6 +106,8 @@ def _heed_signals() -> None:
     """
     nudges: list[int] = []
     signal.signal(signal.SIGURG, lambda number, frame: nudges.append(number))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, lambda number, frame: None)
     arrivals, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -119,7 +121,10 @@ def _heed_signals() -> None:
             ready, _, _ = select.select([arrivals], [], [], 0.1 if unanswered else 2)
             if len(nudges) > nudged:
                 unanswered, nudged = 0, len(nudges)
-            if ready and os.read(arrivals, 1)[0] in _ENDING:
+            number = os.read(arrivals, 1)[0] if ready else None
+            if number == signal.SIGHUP:  # A terminal that closes must leave no more behind than SIGTERM does.
+                os.kill(os.getpid(), signal.SIGTERM)
+            elif number in _ENDING:
                 unanswered, since = unanswered + 1, time.monotonic()
             elif unanswered and not ready:
                 # To a command with a handler of its own, one signal means: end early, but keep the work.

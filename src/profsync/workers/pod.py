@@ -118,7 +118,7 @@ class _PodSession:
         self._container = container
         after = max((window.start_at or 0) - time.time(), 0)
         self._ends = time.monotonic() + after + window.seconds
-        self._has_answered = False
+        self._has_answered = self._was_cut_off = False
         self._cancelled, self._cut_short = threading.Event(), threading.Event()
         self._measured = in_background("measure", lambda: container.measure(after, window.seconds, self._cut_short))
         self._collected: Future[dict[str, Collected]] = in_background("copy", self._collect)
@@ -148,6 +148,7 @@ class _PodSession:
             self._has_answered = True
         except CaptureError as error:
             self._has_answered = error.code not in (Code.TIMED_OUT, Code.UNREACHABLE)
+            self._was_cut_off = not (self._has_answered or self._cancelled.is_set())  # The worker may be recording on.
             if container.obstacle and error.code in (Code.SPOOL_UNWRITABLE, Code.LEFT_ON_WORKER):
                 cause = container.obstacle
                 message = f"this worker writes its trace to disk, from where it must be copied, but {cause.message}"
@@ -180,5 +181,7 @@ class _PodSession:
         self._cut_short.set()
         if self._container.folder is None or self._call.wrote_nothing:
             return None
-        may_write = not self._has_answered and time.monotonic() > self._ends - _EDGE
-        return self._container.remove(self._window.destination.worker_root, late_seconds=_LATEST_WRITE * may_write)
+        left = max(self._ends - time.monotonic(), 0)
+        may_write = self._was_cut_off or (not self._has_answered and left < _EDGE)
+        late_seconds = round(left + _LATEST_WRITE) if may_write else 0
+        return self._container.remove(self._window.destination.worker_root, late_seconds=late_seconds)

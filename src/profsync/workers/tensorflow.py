@@ -15,6 +15,7 @@ from profsync.names import safe_name
 from profsync.units import format_time
 from profsync.workers.address import Address, Tls, why_unreachable
 from profsync.workers.base import Collected, Window, out_of_threads
+from profsync.workers.server import Server
 
 _MESSAGES = messages.declare(
     "profsync.profiler",
@@ -190,7 +191,7 @@ class GrpcWorker:
     With `inline`, a worker that can put the trace in its reply is asked to.
     """
 
-    server = None
+    server: Server | None = None  # For whoever knows its pod to set.
 
     def __init__(
         self, address: Address, tls: Tls | None, *, inline: bool, max_reply_bytes: int = -1, name: str | None = None
