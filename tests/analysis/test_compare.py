@@ -110,6 +110,14 @@ def test_slow_tail_that_the_base_has_too_is_no_regression(against):
     assert against(rare(50), rare(150)).error is None
 
 
+def test_tail_that_fell_is_told_though_the_base_has_too_few_slow_requests_to_prove_it(against):
+    result = against(traffic(), traffic(seed=9, slow={40: {"embed": 100}, 80: {"embed": 100}}))
+    assert result.comparison.change == "same"
+    assert "p99 fell from" in result.verdict
+    assert "may be chance" in result.verdict
+    assert "fell" not in against(traffic()).verdict
+
+
 def test_cheap_op_that_tensorflow_stopped_tracing_has_not_vanished(against):
     assert against(traffic(), traffic(ops={**MODEL, "relu": 0.002})).comparison.ops == ()
 

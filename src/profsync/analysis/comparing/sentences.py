@@ -31,6 +31,8 @@ def verdict(comparison: Comparison, tail: Diagnosis | None, alike: bool) -> str:
             told.append(f"{words}: {listed(names, 3)}.")
     if rises := list(tail_rises(comparison)):
         told.append(f"However, {listed(rises, 2)}: report this run alone to see why.")
+    if fall := _tail_fall(main):
+        told.append(fall)
     return " ".join(told)
 
 
@@ -75,6 +77,17 @@ def tail_rises(comparison: Comparison, allowance: float = 0) -> Iterator[str]:
                 of = f" of {shorten(group.name)}" if comparison.groups[1:] else ""
                 yield f"{name}{of} rose from {time(old)} to {time(new)}"
                 break
+
+
+def _tail_fall(group: GroupChange) -> str:
+    """Someone who mended a rare slowness looks for this, even where the base is too short to prove it."""
+    old, new = group.base_latency.p99_ms, group.latency.p99_ms
+    if group.percentile == "p99" or not old or not new or 2 * new >= old * (1 + min(group.slower_by or 0, 0)):
+        return ""
+    return (
+        f"p99 fell from {time(old)} to {time(new)}, which may be chance: "
+        "to be sure takes about five slow requests of one cause in the base."
+    )
 
 
 def _of(comparison: Comparison, form: str) -> str:
