@@ -123,6 +123,15 @@ def test_calls_of_a_compiled_function_are_requests_and_those_that_compile_are_na
     assert (host.diagnoses[0].extra_ms, host.diagnoses[0].offsets_ms) == (300, (4000, 12000))
 
 
+def test_only_the_first_four_times_of_a_cause_are_in_its_summary(tmp_path):
+    spans = []
+    for index in range(60):
+        compiles, thread = index % 10 == 1, f"python {index % 2}"
+        spans.append(span("serve", index * 400, 303 if compiles else 3, thread, tf_function_call="traced-xla"))
+        spans += [span("tf.function-graph_building", index * 400 + 1, 300, thread)] * compiles
+    assert host_of(tmp_path, spans).diagnoses[0].summary.endswith("at 400, 4,400, 8,400 and 12,400 ms, and later.")
+
+
 def batched(*, wait, rows, padded, length=lambda padded: 2):
     spans = []
     for index in range(30):

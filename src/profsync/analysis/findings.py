@@ -189,7 +189,7 @@ def _rounds(facts: Facts) -> Iterator[Finding]:
         return
     if plan.open_ended and plan.unit == "step":
         message = f"no steps are marked, so they were inferred from '{wording.shorten(plan.name or '')}'"
-        yield Finding("no_step_marks", message, _MARK_STEPS)
+        yield Finding("no_step_marks", message, f'{_MARK_STEPS}, or each request in `annotate.span("request")`')
     if count < 100:
         percentile = "p90 and p99" if count < 10 else "p99"
         yield Finding(

@@ -244,6 +244,6 @@ class Recorder:
 
 def _too_long(seconds: float, growth: float) -> str:
     return (
-        f"a window of over {format_time(limits.CAPTURE_WARNING_SECONDS)} can run a busy worker out of memory: "
-        f"{format_time(seconds)} of this traffic take about {format_size(growth)}, which it may not give back"
+        f"tracing this traffic for {format_time(seconds)} takes about {format_size(growth)} of the worker's memory, "
+        "which it may not give back: it needs that much room under its limit"
     )

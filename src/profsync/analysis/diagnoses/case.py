@@ -228,7 +228,8 @@ def time(nanoseconds: float) -> str:
 
 def at_times(starts: Sequence[float]) -> str:
     """Return `at 406, 2,245 and 4,336 ms`."""
-    return f"at {wording.listed([f'{ms(start):,.0f}' for start in sorted(starts)], 4)} ms"
+    first = wording.listed([f"{ms(start):,.0f}" for start in sorted(starts)[:4]], 4)
+    return f"at {first} ms{', and later' if len(starts) > 4 else ''}"
 
 
 def rounds_of(excesses: Sequence[Excess]) -> list[int]:
