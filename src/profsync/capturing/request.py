@@ -113,7 +113,7 @@ class CaptureRequest:
             sent=True,
             unit="size",
             least=limits.MIB,
-            most=1024 * 1024 * limits.GIB,
+            most=100_000 * limits.GIB,
         ),
     ] = None
     despite_rejections: Annotated[
