@@ -35,6 +35,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(1200))  # Whichever comes first also builds the images.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    cluster = getattr(item, "funcargs", {}).get("_cluster")
+    try:
+        return (yield)
+    finally:
+        if cluster and nextitem and "_cluster" not in nextitem.fixturenames:
+            cluster.node.stop()  # Even idle, it takes a fifth of a core from the tests that follow.
+
+
 @pytest.fixture
 def starter():
     """Turns a kind of process into a function that starts one until the end of the test."""

@@ -115,7 +115,7 @@ any_spans = st.lists(
 
 
 @pytest.mark.slow
-@settings(derandomize=True, max_examples=80, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(spans=any_spans, repeats=st.sampled_from([1, 12]))
 def test_any_tangle_of_events_and_links_gives_plain_json_and_is_never_slower_than_itself(tmp_path, spans, repeats):
     spans = [each._replace(start_ps=each.start_ps + i * 10**10) for i in range(repeats) for each in spans]

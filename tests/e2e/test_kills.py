@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from tests.support.folders import files, put
-from tests.support.processes import PROFSYNC, Process, free_port, wait_until
+from tests.support.processes import PROFSYNC, UNMEASURED, Process, free_port, wait_until
 from tests.support.traces import spans_in_xplane, trace_json_gz_bytes, xplane_bytes
 
 KILLS = 50
@@ -70,12 +70,13 @@ def test_fifty_kills_lose_nothing_and_never_show_half_a_file(spool, logs, tmp_pa
         for key, data in contents.items():
             expected[key] = hashlib.sha256(data).hexdigest()
             put(spool, key, data)
-        with Process(command, env={"TMPDIR": str(tmp_path)}):
+        with Process(command, env={"TMPDIR": str(tmp_path)} | UNMEASURED) as sidecar:
             wait_until((logs / run).exists, interval=0.001)
             if kill % 2:
                 time.sleep(chance.uniform(0, 0.03))  # Picks the moment of the kill.
             else:
                 wait_until(partial(copying_or_done, logs, run, contents), interval=0.001)
+            sidecar.kill()
         caught_midway += copying(logs / run)
 
     with Process(command, env={"TMPDIR": str(tmp_path)}) as sidecar:

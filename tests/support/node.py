@@ -121,6 +121,9 @@ class Node:
         return self
 
     def __exit__(self, *error):
+        self.stop()
+
+    def stop(self):
         for process in self._processes:
             process.kill()
 

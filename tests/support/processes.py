@@ -62,6 +62,9 @@ def answers(client, path):
     return False
 
 
+UNMEASURED = {"COVERAGE_PROCESS_CONFIG": ""}  # For `env`: coverage slows a program's start, and imports sqlite3.
+
+
 class Process:
     """A program in its own process group. `log` is its stdout and stderr so far. Leaving a `with` kills it."""
 

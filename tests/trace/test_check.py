@@ -9,7 +9,7 @@ from profsync.errors import Code, TraceError
 from profsync.trace import framing
 from profsync.trace.check import XPlaneSummary, check_gzip, check_xplane
 from profsync.trace.detect import open_trace
-from tests.support.processes import run
+from tests.support.processes import UNMEASURED, run
 from tests.support.traces import FIXTURES, Span, XSpace, spans_in_xplane, trace_json_gz_bytes, xplane_bytes, xspace_of
 
 REAL = (FIXTURES / "tf-2.15.xplane.pb").read_bytes()
@@ -101,7 +101,7 @@ def test_gzip_that_unpacks_past_the_limit_is_refused(file):
 
 def test_checking_and_detecting_import_no_heavy_library():
     script = "import sys, profsync.trace.check; print({'numpy', 'google.protobuf', 'sqlite3'} & set(sys.modules))"
-    assert run([sys.executable, "-c", script]).stdout == "set()\n"
+    assert run([sys.executable, "-c", script], env=UNMEASURED).stdout == "set()\n"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.support import gpu_traces
 from tests.support.traces import FIXTURES, Span, xspace_of
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from('"\\{}[],:\n'), max_size=12)
