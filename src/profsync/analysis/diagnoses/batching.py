@@ -107,14 +107,22 @@ class _Queue:
         allowed = sizes.tolist() if (self.padded > self.rows).any() else []
         # A batch that waited for the timeout was not full, so the limit can be above any size seen.
         largest = int(sizes[-1]) * (2 if self.rows[self.timed_out].max(initial=0) >= sizes[-1] else 1)
-        return _Server(timeout, largest, allowed, self.threads, times, per_row), bool(varied)
+        # With no timeout, the few batches whose thread woke late look as if they had waited for one.
+        guesses = (_Server(each, largest, allowed, self.threads, times, per_row) for each in (timeout, 0.0))
+        return min(guesses, key=self._misfit), bool(varied)
+
+    def _replayed(self, server: _Server) -> Column:
+        return server.replay(self.tasks["queued"].tolist(), self.sizes.tolist())
+
+    def _misfit(self, server: _Server) -> float:
+        return float(np.median(np.abs(self._replayed(server) - self._task_time)))
 
     def predict(self, server: _Server) -> tuple[float, float]:
         """Return the median and mean latency under some settings. The time around a request's batches stays."""
         place = np.searchsorted(self.rounds, self.tasks["round"])
         seen, replayed = np.zeros((2, len(self.rounds)))
         np.maximum.at(seen, place, self._task_time)
-        np.maximum.at(replayed, place, server.replay(self.tasks["queued"].tolist(), self.sizes.tolist()))
+        np.maximum.at(replayed, place, self._replayed(server))
         latency = replayed + np.maximum(self.latency - seen, 0)
         return float(np.median(latency)), float(np.mean(latency))
 
