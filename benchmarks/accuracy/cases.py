@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-TUNING, SCORING = 0, 1000  # The first seed of each set. Rules may be tuned only on seeds below SCORING.
+TUNING, SCORING = 0, 2000  # The first seed of each set. Rules may be tuned only on seeds below SCORING.
 
 # Seeds take a cause's runtimes in turn.
 RUNTIMES = {

@@ -132,6 +132,21 @@ def test_only_the_first_four_times_of_a_cause_are_in_its_summary(tmp_path):
     assert host_of(tmp_path, spans).diagnoses[0].summary.endswith("at 400, 4,400, 8,400 and 12,400 ms, and later.")
 
 
+def test_xlas_op_that_hands_its_work_to_a_pool_lasts_until_its_end_mark(tmp_path):
+    spans = []
+    for index in range(1, 41):
+        start, thread = index * 100, f"python {index % 2}"
+        length = 60 if index % 10 == 5 else 4
+        spans += [
+            span("request", start, length + 0.2, thread, _r=1),
+            span("conv.1", start + 0.1, 0.1, thread, hlo_op="conv.1", _pt=0, _p=index),
+            span("end: conv.1", start + 0.1 + length, 0.001, "tf_XLAEigen/1", _ct=0, _c=index),
+        ]
+    host = host_of(tmp_path, spans)
+    assert (host.typical[0].name, host.typical[0].ms) == ("conv.1", approx(4))
+    assert [(each.code, each.subject) for each in host.diagnoses] == [("slow_op", "conv.1")]
+
+
 def batched(*, wait, rows, padded, length=lambda padded: 2):
     spans = []
     for index in range(30):
@@ -157,6 +172,16 @@ def test_padding_predicts_the_best_case_unless_the_trace_shows_what_a_row_costs(
     (found,) = host_of(tmp_path, spans).diagnoses
     assert (found.code, found.subject, found.experiment.value[:4]) == ("padding", "allowed_batch_sizes", "1,32")
     assert (found.experiment.p50_ms, "at best" in found.advice) == (approx(predicted, abs=0.2), len(sizes) == 1)
+
+
+def test_a_few_batches_that_start_late_are_not_taken_for_a_timeout(tmp_path):
+    spans = []
+    for index in range(30):
+        wait = 6 if index == 7 else 0.1
+        spans += batched_request(index + 1, index * 200, wait + 16.2, 0)
+        spans += batch(index + 1, index * 200 + wait, {"dense": 16}, rows=1, padded=32)
+    (found,) = host_of(tmp_path, spans).diagnoses
+    assert (found.code, found.experiment.p50_ms) == ("padding", approx(0.7, abs=0.2))
 
 
 def test_pool_of_one_thread_with_a_queue_is_saturated(tmp_path):

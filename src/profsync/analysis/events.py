@@ -107,6 +107,7 @@ class Source:
         # By label: what it is for on the host, and on a device.
         self.host_purpose = np.array([host_purpose(label) for label in self.labels], np.uint8)
         self.device_purpose = np.zeros(len(self.labels), np.uint8)
+        self.ends_op = np.array([label.startswith(frameworks.XLA_OP_END) for label in self.labels], bool)
         self.paths: dict[int, str] = {}  # Where in the model an XLA op comes from.
         for label in range(named, len(self.labels)):  # Those that were made from an event's args.
             self.device_purpose[label] = device_purpose(Name(frameworks.split_op(self.labels[label])[1]))
@@ -307,6 +308,7 @@ class Events:
         self.parent = enclosing(lane[order], self.end)  # The innermost row that encloses each one on its thread.
         self.parent[np.array([track.concurrent for track in source.trace.tracks], bool)[self.track]] = -1
         self._settle_spans()
+        self._stretch_ops_to_their_ends()
 
     def __len__(self) -> int:
         return len(self.role)
@@ -343,6 +345,15 @@ class Events:
             counted = self.having(Role.KERNEL) & (self.table["size"] >= 0)
             lengths[counted] = self.table["size"][counted].view(np.float32)
         return lengths
+
+    def _stretch_ops_to_their_ends(self) -> None:
+        """XLA's op on a CPU can hand its work to a pool and return. It runs until the mark that it is linked to."""
+        if not self.source.ends_op.any():
+            return
+        marks = np.flatnonzero(self.source.ends_op[self.label] & (self.table["consumes"] != 0))
+        ops, produces, consumes = self.rows(Role.OP), self.table["produces"], self.table["consumes"]
+        op = at(ops, latest_match(consumes[marks], self.start[marks], produces[ops], self.start[ops]))
+        np.maximum.at(self.end, op[op >= 0], self.start[marks[op >= 0]])
 
     def _settle_spans(self) -> None:
         """Tell the user's spans from the runtime's: Python can open one only outside the runtime, or in a py_func."""

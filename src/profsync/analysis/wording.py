@@ -107,7 +107,7 @@ def layers(host: HostReport) -> list[tuple[ScopeTime, str]]:
 def grown_part(host: HostReport, slow: SlowRequest) -> str:
     median = next((group.requests.p50_ms or 0 for group in host.groups if group.name == slow.group), 0)
     spread = slow.cause.extra_ms < _MAIN_SHARE * (slow.latency_ms - median) and slow.latency_ms > 2 * median
-    return f"{'many parts, most of all ' * spread}{phrase(slow.cause)}"
+    return f"{'many, led by ' * spread}{phrase(slow.cause)}"
 
 
 def has_layers(host: HostReport) -> bool:

@@ -101,6 +101,7 @@ _TIMELINE_LAUNCHES = re.compile(r"gpu:\d+ Compute", re.IGNORECASE)
 _TIMELINE_ALL_STREAMS = "/stream:all"
 
 XLA_OPS, XLA_MODULES = "XLA Ops", "XLA Modules"
+XLA_OP_END = "end: "  # And the op's name.
 
 
 def host_role(name: Name) -> Role:
