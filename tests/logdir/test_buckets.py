@@ -53,6 +53,7 @@ def test_the_environments_settings_win(bucket, monkeypatch):
             open_store(S3).put("big", [bytes(2**19)], replace=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", [S3, GCS])
 @pytest.mark.parametrize("folder", ["", "/plugins", "/plugins/profile", f"/{RUN}", "/other/deep"])
 def test_a_key_with_an_empty_part_hides_nothing_else(bucket, spool, logs, caplog, url, folder):

@@ -79,6 +79,7 @@ def sidecar_of(manifest):
     return spec_of(manifest)["initContainers"][0]
 
 
+@pytest.mark.slow
 def test_forty_workloads_only_gain_lines_twice_is_once_and_removal_gives_every_byte_back(inject):
     before = "\ufeff" + "---\n".join(HAND_WRITTEN.format(number=number) for number in range(40))
 

@@ -67,6 +67,7 @@ STYLES = [
 ]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(VALUES, VALUES, st.sampled_from(STYLES))
 def test_any_value_can_become_any_other(old, new, style):

@@ -142,6 +142,7 @@ def test_chrome_trace_derives_the_reverse(spool, logs):
     assert len(spans_in_json((logs / RUN / "h.trace.json.gz").read_bytes())) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "data", "code"),
     [
@@ -280,6 +281,7 @@ def test_a_json_trace_that_has_grown_is_derived_again(spool, logs):
     assert len(spans_in_xplane((logs / RUN / "h.xplane.pb").read_bytes())) == receipt(logs, "h")["events"] == 2
 
 
+@pytest.mark.slow
 def test_a_file_that_differs_from_the_receipt_beside_it_fails_alone_and_is_not_removed(spool, logs, tmp_path):
     put(tmp_path, f"first/{RUN}/h.xplane.pb", XPLANE)
     put(tmp_path, f"first/{RUN}/h.tool.bin", b"right")

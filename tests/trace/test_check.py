@@ -125,6 +125,7 @@ def test_a_second_host_plane_is_hidden(file):
     assert check_xplane(file(xplane_bytes() * 2), count=True).hidden == ("/host:CPU",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", [framing.RUN_BYTES, 64])
 def test_no_damage_passes_the_check_and_fails_the_reader(file, monkeypatch, piece):
     monkeypatch.setattr(framing, "RUN_BYTES", piece)

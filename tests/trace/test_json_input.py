@@ -91,6 +91,7 @@ def test_nan_from_pythons_json_is_kept_as_text(converted):
     assert (output.spans[0].name, output.spans[0].args) == ("NaN", {"loss": "NaN"})
 
 
+@pytest.mark.slow
 def test_an_object_cut_at_any_byte_is_truncated(refused):
     whole = CLEAN.encode()
     assert {refused(whole[:size]).code for size in range(len(whole))} == {Code.TRUNCATED}

@@ -45,12 +45,14 @@ def _small_blocks(monkeypatch):
     monkeypatch.setattr(builder, "_HELD_BYTES", 2000)
 
 
+@pytest.mark.slow
 @seeded
 @given(spans_of(st.integers(0, 2**61), integers | floats | texts | st.binary() | st.just("long " * 300)))
 def test_an_xplane_survives_rewriting(converted, spans):
     assert in_order(converted(xspace_of(spans).SerializeToString()).spans) == in_order(spans)
 
 
+@pytest.mark.slow
 @seeded
 @given(spans_of(st.integers(0, 10**12).map(lambda ns: ns * 1000), integers | floats | texts.map("t{}".format)))
 def test_an_xplane_survives_a_trip_through_json(converted, spans):
@@ -58,6 +60,7 @@ def test_an_xplane_survives_a_trip_through_json(converted, spans):
     assert in_order(span._replace(track=span.track.split()[0]) for span in back) == in_order(spans)
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.lists(st.tuples(texts, st.dictionaries(keys, json_values, max_size=4)), min_size=1, max_size=8),
@@ -82,6 +85,7 @@ def test_no_two_spans_partly_overlap_on_a_thread_of_the_json(converted, times):
         assert a.track != b.track or not b.start_ps < a.start_ps + a.duration_ps < b.start_ps + b.duration_ps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["xplane", "json", "nsys", "nvprof"])
 def test_a_corrupted_file_is_either_converted_to_a_valid_one_or_refused(converted, tmp_path, kind):
     makers = {"json": gpu_traces.pytorch_json, "nsys": gpu_traces.nsys_database, "nvprof": gpu_traces.nvprof_database}
