@@ -99,11 +99,6 @@ def litter(pod):
     return pod.exec(*find, container="serving").stdout.split()
 
 
-def is_recording(pod):
-    log = pod.log("serving")
-    return log.count("Profiler session started") > log.count("Profiler session tear down")
-
-
 def serve(pod, **settings):
     with pod.http(8501) as server:
         server.post("/settings", json=settings).raise_for_status()
@@ -182,11 +177,11 @@ def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
     assert (cancelled.wait(30), litter(pod), (me.logs / "plugins/profile/cancelled").exists()) == (130, [], False)
 
     killed = begin("uptime", "--duration", "60s")
-    killed.wait_until(lambda: is_recording(pod))
+    killed.wait_until(pod.is_recording)
     assert me.forwards()
     killed.send(signal.SIGKILL)
     # The runtime keeps the connection for up to a second after kubectl has gone. The timeout is well inside the window.
-    wait_until(lambda: not me.forwards() and not is_recording(pod), "the end of its forwards and its call", timeout=20)
+    wait_until(lambda: not me.forwards() and not pod.is_recording(), "the end of its forwards and its call", timeout=20)
     me.wrap_kubectl('exec {kubectl} "$@"')
     assert (me.capture(pod.name, "--duration", "300ms")["state"], litter(pod)) == ("succeeded", [])
 

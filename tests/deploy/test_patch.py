@@ -94,7 +94,7 @@ def test_a_pod_that_is_deleted_during_a_capture_loses_none_of_it(
     command = [*PROFSYNC, "capture", "--host", pod.address, "--duration", "60s", "--name", "last"]
     capturing = start_process(command, env=token_variable(pod))
     with pod.http(8501) as server:
-        wait_until(lambda: "Profiler session started" in pod.log("serving"), "the worker's tracer", interval=0.3)
+        wait_until(pod.is_recording, "the worker's tracer", interval=0.3)
         served = pod.wait_for_requests(100)
         # No new pod, so that the trace can only be this one's work.
         namespace.kubectl("scale", "deployment/serving", "--replicas=0")

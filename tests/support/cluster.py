@@ -237,6 +237,10 @@ class Pod:
     def log(self, container="profsync"):
         return self.namespace.kubectl("logs", self.name, "--container", container).stdout
 
+    def is_recording(self):
+        log = self.log("serving")
+        return log.count("Profiler session started") > log.count("Profiler session tear down")
+
     def exec(self, *command, container="profsync", **options):
         return self.namespace.kubectl("exec", self.name, "--container", container, "--", *command, **options)
 
