@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from profsync.analysis import events
+from profsync.analysis import reading
 from profsync.analysis.frameworks.kernels import Purpose, device_purpose, short_name
 from profsync.analysis.report import report
 from profsync.trace.model import Name
@@ -55,7 +55,7 @@ def test_communication_and_copies_count_only_where_nothing_computes(tmp_path):
 def test_slices_change_no_figure(tmp_path, monkeypatch):
     loop = training(random.Random(1), steps=12, layers=100)
     whole = host_of(tmp_path, loop)
-    monkeypatch.setattr(events, "SLICE_ROWS", 512)
+    monkeypatch.setattr(reading, "SLICE_ROWS", 512)
     sliced = host_of(tmp_path, loop)
     assert dataclasses.astuple(sliced.devices[0])[:8] == dataclasses.astuple(whole.devices[0])[:8]
     assert sliced.devices[0].host_idle_ms == pytest.approx(whole.devices[0].host_idle_ms, rel=0.05)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from profsync.analysis import events
+from profsync.analysis import reading
 from profsync.analysis.report import report
 from profsync.analysis.slowest import slowest_request
 from profsync.workers.metrics import metrics_between
@@ -87,7 +87,7 @@ def test_hunt_is_told_of_a_cold_start_that_no_span_shows(recorded):
 @pytest.mark.parametrize("name", ["batching-split", "mixed", "version-load"])
 def test_trace_read_in_many_slices_gives_the_same_report(recorded, monkeypatch, name):
     (whole,) = report(recorded(name)).hosts
-    monkeypatch.setattr(events, "SLICE_ROWS", 512)
+    monkeypatch.setattr(reading, "SLICE_ROWS", 512)
     (sliced,) = report(recorded(name)).hosts
     assert (sliced.requests, sliced.ops, sliced.batching) == (whole.requests, whole.ops, whole.batching)
     assert (sliced.groups, sliced.diagnoses) == (whole.groups, whole.diagnoses)

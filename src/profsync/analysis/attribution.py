@@ -14,9 +14,10 @@ import numpy as np
 
 from profsync.analysis import frameworks
 from profsync.analysis.columns import at, latest_match, mask_of, nearest, places
-from profsync.analysis.events import ROW, Events, Source
+from profsync.analysis.events import Events
 from profsync.analysis.frameworks import Role
 from profsync.analysis.frameworks.kernels import Purpose
+from profsync.analysis.reading import ROW, Source
 from profsync.analysis.rounds import Plan, Rounds, find_requests, find_rounds
 from profsync.trace.model import Column
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from profsync.analysis.attribution import Attribution
 from profsync.analysis.columns import Cover, at, latest_match, mask_of, ms, nearest, table_of
-from profsync.analysis.events import Events, Source
+from profsync.analysis.events import Events
 from profsync.analysis.frameworks import Role
 from profsync.analysis.frameworks.kernels import Purpose
+from profsync.analysis.reading import Source
 from profsync.analysis.results import Device
 from profsync.trace.model import Column, is_any
 

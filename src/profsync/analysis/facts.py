@@ -20,10 +20,10 @@ from profsync.analysis import frameworks, steps
 from profsync.analysis.attribution import TASK, Attribution, attribute
 from profsync.analysis.columns import Cover, at, covered_by_group, places, table_of
 from profsync.analysis.devices import STALL, longest_stalls
-from profsync.analysis.events import Source
 from profsync.analysis.frameworks import Role
 from profsync.analysis.frameworks.kernels import Purpose
 from profsync.analysis.groups import Group, Grouping
+from profsync.analysis.reading import Source
 from profsync.analysis.results import Unit
 from profsync.analysis.rounds import Plan
 from profsync.analysis.totals import Totals

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from profsync.analysis import frameworks, wording
 from profsync.analysis.columns import ms
-from profsync.analysis.events import Source
 from profsync.analysis.facts import Facts, open_facts
+from profsync.analysis.reading import Source
 from profsync.analysis.results import Finding
 from profsync.analysis.totals import batching_of
 from profsync.units import format_count

@@ -12,8 +12,8 @@ import numpy as np
 from profsync.analysis import frameworks, scopes
 from profsync.analysis.attribution import Attribution
 from profsync.analysis.columns import at, distinct, mask_of
-from profsync.analysis.events import Source
 from profsync.analysis.frameworks import Role
+from profsync.analysis.reading import Source
 from profsync.analysis.rounds import Basis, pattern
 from profsync.trace.model import Column
 from profsync.workers.metrics import ModelCalls

@@ -11,10 +11,10 @@ from profsync.analysis import frameworks
 from profsync.analysis.attribution import Attribution
 from profsync.analysis.columns import at, mask_of, ms, nearest
 from profsync.analysis.devices import Devices
-from profsync.analysis.events import Source
 from profsync.analysis.frameworks import Role
 from profsync.analysis.frameworks.kernels import Purpose, short_name
 from profsync.analysis.modules import time_by_path
+from profsync.analysis.reading import Source
 from profsync.analysis.results import Batching, KernelKind, KernelTime, Latency, OpTime, SpanTime
 from profsync.trace.model import Column
 

@@ -13,7 +13,7 @@ import numpy as np
 from profsync.analysis.breakdown import Excess, Key
 from profsync.analysis.columns import NS_PER_MS, ms
 from profsync.analysis.diagnoses.case import PREEMPTION, Case, Trouble, time
-from profsync.analysis.events import TICK_NS
+from profsync.analysis.reading import TICK_NS
 from profsync.analysis.results import BATCH_WAIT, EXECUTOR, IDLE
 from profsync.trace.model import Column
 from profsync.units import format_count

@@ -21,8 +21,8 @@ from profsync.analysis.diagnoses.case import (
     time,
     took,
 )
-from profsync.analysis.events import TICK_NS
 from profsync.analysis.frameworks.kernels import host_purpose
+from profsync.analysis.reading import TICK_NS
 from profsync.analysis.results import OUTSIDE, SPAN_WAIT, Confidence, Part
 
 _MOST_OF_IT = 0.5  # Of a round's extra time.
