@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from profsync.analysis import reading
-from profsync.analysis.frameworks.kernels import Purpose, device_purpose, short_name
+from profsync.analysis.read import reading
+from profsync.analysis.read.frameworks.kernels import Purpose, device_purpose, short_name
 from profsync.analysis.report import report
 from profsync.trace.model import Name
 from tests.analysis import scenes

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from profsync.analysis.frameworks.engines import EngineStep, engine_step
+from profsync.analysis.read.frameworks.engines import EngineStep, engine_step
+from profsync.analysis.read.rounds import pattern
 from profsync.analysis.report import report
-from profsync.analysis.rounds import pattern
 from tests.support.gpu_loops import Loop
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from profsync.analysis import reading
+from profsync.analysis.read import reading
 from profsync.analysis.report import report
 from profsync.analysis.slowest import slowest_request
 from profsync.workers.metrics import metrics_between

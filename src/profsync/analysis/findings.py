@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from profsync.analysis import frameworks, wording
 from profsync.analysis.columns import ms
-from profsync.analysis.facts import Facts, open_facts
-from profsync.analysis.reading import Source
+from profsync.analysis.measure.facts import Facts, open_facts
+from profsync.analysis.measure.totals import batching_of
+from profsync.analysis.present import wording
+from profsync.analysis.read import frameworks
+from profsync.analysis.read.reading import Source
 from profsync.analysis.results import Finding
-from profsync.analysis.totals import batching_of
 from profsync.units import format_count
 
 _JSON_EVENT_CAP = 1_000_000

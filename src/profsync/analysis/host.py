@@ -10,19 +10,22 @@ from pathlib import Path
 
 import numpy as np
 
-from profsync.analysis import findings, frameworks, scopes, wording
-from profsync.analysis.breakdown import Explainer, group_by_cause
+from profsync.analysis import findings
 from profsync.analysis.columns import ms
-from profsync.analysis.comparing.sample import Sample, sample_of
-from profsync.analysis.diagnoses import examine
-from profsync.analysis.diagnoses.case import Case
-from profsync.analysis.diagnoses.engine import batch_sizes
-from profsync.analysis.diagnoses.straggler import Rank, ranks_of
-from profsync.analysis.facts import Facts, open_facts
-from profsync.analysis.render.charts import Charts, draw_charts
+from profsync.analysis.compare.sample import Sample, sample_of
+from profsync.analysis.diagnose import examine
+from profsync.analysis.diagnose.case import Case
+from profsync.analysis.diagnose.engine import batch_sizes
+from profsync.analysis.diagnose.straggler import Rank, ranks_of
+from profsync.analysis.measure import scopes
+from profsync.analysis.measure.breakdown import Explainer, group_by_cause
+from profsync.analysis.measure.facts import Facts, open_facts
+from profsync.analysis.measure.totals import batching_of, latency_of
+from profsync.analysis.present import wording
+from profsync.analysis.present.charts import Charts, draw_charts
+from profsync.analysis.read import frameworks
 from profsync.analysis.results import GroupReport, HostReport, ScopeTime, SlowRequest, Steps
 from profsync.analysis.sources import stored_beside
-from profsync.analysis.totals import batching_of, latency_of
 
 _MOST_EXPLAINED = 200
 # How many of each the result lists, unless more are asked for.

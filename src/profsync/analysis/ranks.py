@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from profsync.analysis import wording
-from profsync.analysis.diagnoses.straggler import Rank, Straggler, find_stragglers
+from profsync.analysis.diagnose.straggler import Rank, Straggler, find_stragglers
 from profsync.analysis.host import Host
+from profsync.analysis.measure.totals import latency_of
+from profsync.analysis.present import wording
 from profsync.analysis.results import Comparison, Diagnosis, HostReport, Latency, Outlier
-from profsync.analysis.totals import latency_of
 
 
 def with_stragglers(hosts: Sequence[Host]) -> tuple[list[Host], tuple[Outlier, ...]]:

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from profsync import limits
-from profsync.analysis.comparing.compare import FEWEST_ROUNDS, compare, find_outliers
-from profsync.analysis.comparing.gate import Gate
-from profsync.analysis.comparing.sample import Sample, pool
-from profsync.analysis.comparing.sentences import outlier_verdict
+from profsync.analysis.compare.compare import FEWEST_ROUNDS, compare, find_outliers
+from profsync.analysis.compare.gate import Gate
+from profsync.analysis.compare.sample import Sample, pool
+from profsync.analysis.compare.sentences import outlier_verdict
 from profsync.analysis.findings import merge_findings
-from profsync.analysis.frameworks.engines import stage_of
 from profsync.analysis.host import Host, Wanted, analyse_host
 from profsync.analysis.ranks import with_stragglers
+from profsync.analysis.read.frameworks.engines import stage_of
+from profsync.analysis.read.rounds import Basis
 from profsync.analysis.results import HostReport, Outlier, Report
-from profsync.analysis.rounds import Basis
 from profsync.analysis.sources import find_traces, local
 from profsync.errors import Code, Problem, ProfsyncError, UsageError, problem_of
 from profsync.logdir.copies import Copies
@@ -107,7 +107,7 @@ def report_of_copies(
     if html is None:
         return result
 
-    from profsync.analysis.render.page import write_page
+    from profsync.analysis.present.page import write_page
 
     if len(traces) > _HOSTS_DRAWN:  # Which hosts deserve charts is known only now.
         worst = {each.host: traces[each.host] for each in reports[:_HOSTS_DRAWN]}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from profsync.analysis import wording
-from profsync.analysis.breakdown import ORDINARY, Explainer
 from profsync.analysis.columns import ms
-from profsync.analysis.diagnoses import examine
-from profsync.analysis.facts import open_facts
+from profsync.analysis.diagnose import examine
 from profsync.analysis.host import slow_request
+from profsync.analysis.measure.breakdown import ORDINARY, Explainer
+from profsync.analysis.measure.facts import open_facts
+from profsync.analysis.present import wording
 from profsync.workers.server import Server
 
 

@@ -9,10 +9,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from profsync.analysis import wording
-from profsync.analysis.comparing.sentences import outlier_verdict
+from profsync.analysis.compare.sentences import outlier_verdict
+from profsync.analysis.present import wording
+from profsync.analysis.present.wording import main_device, time
 from profsync.analysis.results import Comparison, Diagnosis, HostReport, Latency, Report
-from profsync.analysis.wording import main_device, time
 from profsync.cli import output
 from profsync.names import printable
 

@@ -1,0 +1,194 @@
+"""Boils a trace down to what a comparison needs: the figures of each group, in each of a few stretches of time.
+
+Requests of one capture are not independent. The machine's load drifts, and more of them do not average that away. So it
+is the stretches that count as observations.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from profsync.analysis.columns import spread
+from profsync.analysis.diagnose.case import Case
+from profsync.analysis.measure import scopes
+from profsync.analysis.measure.breakdown import Key, break_down
+from profsync.analysis.measure.facts import Facts
+from profsync.analysis.read import frameworks
+from profsync.analysis.read.rounds import Basis, Plan
+from profsync.analysis.results import BATCH_WAIT, SPAN_WAIT, Diagnosis
+from profsync.trace.model import Column
+
+STRETCHES = 10
+# Other work on a machine stretches most runs of an op, but leaves the fastest alone.
+FASTEST, MEDIAN = range(2)
+_PERCENTILES = (10, 50)
+_VERSION = re.compile(r":\d+$")
+
+
+@dataclass(frozen=True)
+class GroupSample:
+    """Times are nanoseconds for one round. With no rounds, the whole trace counts as one, in no stretch."""
+
+    name: str
+    latency: Column
+    running: Column
+    parts: Sequence[Key]  # Ops, the user's spans, and the wait for a batch.
+    mean: Column  # By part.
+    calls: Column  # By part: how often it ran in a round.
+    times: Column  # By FASTEST or MEDIAN, stretch and part.
+    latencies: Column  # By FASTEST or MEDIAN, and stretch.
+    diagnoses: Sequence[Diagnosis] = ()
+
+    @property
+    def usual(self) -> Column:
+        """By part: its time in the median round."""
+        usual: Column = np.median(self.times[MEDIAN], axis=0)
+        return usual
+
+    def over(self, parts: Sequence[Key], figures: Column) -> Column:
+        """Return figures by part for another list of parts, with 0 for those that this lacks."""
+        place = {part: index for index, part in enumerate(self.parts)}
+        padded = np.concatenate((figures, np.zeros((*figures.shape[:-1], 1), figures.dtype)), axis=-1)
+        return padded[..., [place.get(part, -1) for part in parts]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    plan: Plan | None
+    window: float
+    groups: Sequence[GroupSample]
+
+    @property
+    def count(self) -> int:
+        return sum(len(group.latency) for group in self.groups)
+
+    def measures_as(self, other: Sample) -> bool:
+        """Whether their rounds are the same thing. A step can hold any number of requests."""
+        ours, theirs = self.plan, other.plan
+        if not ours or not theirs:
+            return False
+        if ours.basis is not theirs.basis:
+            return ours.unit == theirs.unit == "request"
+        return ours.basis is not Basis.SPANS or ours.name == theirs.name
+
+
+def sample_of(facts: Facts, case: Case | None, most: int) -> Sample:
+    """Look inside at most so many rounds of each group."""
+    if case is None:
+        return Sample(None, facts.totals.window, [_whole_trace(facts)])
+    diagnoses = list(case.ranked.values())
+    groups = [_group(facts, group.name, group.members, most, diagnoses) for group in facts.groups]
+    return Sample(facts.plan, facts.totals.window, groups)
+
+
+def _whole_trace(facts: Facts) -> GroupSample:
+    time, calls = Counter[Key](), Counter[Key]()
+    for sums in (facts.totals.ops, facts.totals.kernels):
+        for label in np.flatnonzero(sums.count).tolist():
+            part: Key = ("op", frameworks.plain_name(frameworks.split_op(facts.source.labels[label])[0]))
+            time[part] += int(sums.total[label])
+            calls[part] += int(sums.count[label])
+    mean, often = (np.array(list(each.values()), np.float32) for each in (time, calls))
+    nothing = np.zeros(0)
+    return GroupSample("all", nothing, nothing, list(time), mean, often, np.zeros((2, 0, len(time))), np.zeros((2, 0)))
+
+
+def _group(facts: Facts, name: str, members: Column, most: int, diagnoses: Sequence[Diagnosis]) -> GroupSample:
+    stretches = np.array_split(members, min(STRETCHES, len(members)))
+    rows: list[list[dict[Key, float]]] = []
+    calls = Counter[Key]()
+    for stretch in stretches:
+        breakdowns = [break_down(facts, each) for each in spread(stretch, most // STRETCHES).tolist()]
+        rows.append([each.parts for each in breakdowns])
+        for each in breakdowns:
+            calls.update(each.calls)
+    seen = {part: None for stretch in rows for row in stretch for part in row}
+    # Interned, since a run can have a thousand hosts with the same thousands of ops.
+    parts = [(kind, sys.intern(text)) for kind, text in seen if kind == "op" or _is_telling_wait(text)]
+    tables = [np.array([[row.get(part, 0) for part in parts] for row in stretch], np.float32) for stretch in rows]
+    return GroupSample(
+        name,
+        facts.latency[members],
+        facts.running[members],
+        parts,
+        np.concatenate(tables).mean(axis=0),
+        np.array([calls[part] for part in parts], np.float32) / sum(map(len, rows)),
+        np.stack([np.percentile(table, _PERCENTILES, axis=0) for table in tables], axis=1).astype(np.float32),
+        np.stack([np.percentile(facts.latency[stretch], _PERCENTILES) for stretch in stretches], axis=1),
+        [diagnosis for diagnosis in diagnoses if diagnosis.group in (None, name)],
+    )
+
+
+def _is_telling_wait(name: str) -> bool:
+    """The other waits are for a thread or a core, and follow the load."""
+    return name == BATCH_WAIT or name.startswith(SPAN_WAIT)
+
+
+def named_as(group: GroupSample, other: GroupSample) -> GroupSample:
+    """Give its ops the other's outermost scope. That is the model's name, which Keras numbers anew for each export."""
+    old, new = (
+        scopes.common_scope(
+            {name: time for (kind, name), time in zip(each.parts, each.mean, strict=True) if kind == "op"}
+        )
+        for each in (group, other)
+    )
+    if not old or not new or old == new:
+        return group
+    parts = [(kind, new + name[len(old) :] if name.startswith(f"{old}/") else name) for kind, name in group.parts]
+    return replace(group, parts=parts)
+
+
+def likeness(group: GroupSample, other: GroupSample) -> float:
+    """Return the share of time in parts that both have, on the side where that is less."""
+    return min(
+        float(each.mean[[part in among for part in each.parts]].sum() / max(each.mean.sum(), 1))
+        for each, among in ((group, set(other.parts)), (other, set(group.parts)))
+    )
+
+
+def counterpart(group: GroupSample, others: Sequence[GroupSample]) -> int | None:
+    """Return the one that is the same model: it runs much the same ops, or has the name, whatever the version."""
+    scores = []
+    for other in others:
+        named = _VERSION.sub("", group.name) == _VERSION.sub("", other.name)
+        scores.append(likeness(named_as(other, group), group) + named / 2 + (group.name == other.name) / 4)
+    return int(np.argmax(scores)) if max(scores, default=0) >= 0.5 else None
+
+
+def pool(hosts: Collection[Sample]) -> Sample:
+    """Make one sample of a run's hosts, each of whose stretches counts."""
+    main = max(hosts, key=lambda sample: sample.count)
+    kinds = [[group] for group in main.groups]
+    for sample in hosts:
+        for group in sample.groups if sample is not main and sample.measures_as(main) else ():
+            index = counterpart(group, [kind[0] for kind in kinds])
+            if index is None:
+                kinds.append([group])
+            else:
+                kinds[index].append(group)
+    return Sample(main.plan, max(sample.window for sample in hosts), [_pooled(kind) for kind in kinds])
+
+
+def _pooled(groups: Sequence[GroupSample]) -> GroupSample:
+    if len(groups) == 1:
+        return groups[0]
+    parts = list({part: None for group in groups for part in group.parts})
+    weights = [len(group.latency) for group in groups]
+    kept = spread(np.arange(sum(group.latencies.shape[1] for group in groups)), 4 * STRETCHES)
+    return GroupSample(
+        groups[0].name,
+        np.concatenate([group.latency for group in groups]),
+        np.concatenate([group.running for group in groups]),
+        parts,
+        np.average([group.over(parts, group.mean) for group in groups], axis=0, weights=weights),
+        np.average([group.over(parts, group.calls) for group in groups], axis=0, weights=weights),
+        np.concatenate([group.over(parts, group.times) for group in groups], axis=1)[:, kept],
+        np.concatenate([group.latencies for group in groups], axis=1)[:, kept],
+        [diagnosis for group in groups for diagnosis in group.diagnoses],
+    )

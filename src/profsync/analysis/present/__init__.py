@@ -1,0 +1,1 @@
+"""All that a report says and shows: sentences, tables, charts and the page."""

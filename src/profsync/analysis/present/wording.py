@@ -1,0 +1,289 @@
+"""The report's answers in plain sentences, and the phrases that the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from profsync.analysis.read.frameworks import plain_name
+from profsync.analysis.read.frameworks.kernels import short_name
+from profsync.analysis.results import (
+    BATCH_WAIT,
+    COMPILING,
+    EXECUTOR,
+    IDLE,
+    OTHER_WORK,
+    OUTSIDE,
+    SPAN_WAIT,
+    Batching,
+    BatchSize,
+    Cause,
+    Device,
+    Finding,
+    HostReport,
+    OpChange,
+    OpTime,
+    Part,
+    ScopeTime,
+    SlowRequest,
+    TailCause,
+)
+from profsync.units import format_count, format_time
+
+_NAME_LENGTH = 80
+_LEAST_SHOWN, _WASTED = 0.005, 0.3  # Of a device's time.
+MODEL_ID = "set enable_session_metadata in --platform_config_file, which records model_id"
+_STALL_MS = 25  # On a busy machine this lands in any op, and naming that one would mislead.
+_MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
+
+
+def time(milliseconds: float | None) -> str:
+    return "-" if milliseconds is None else format_time(milliseconds / 1000)
+
+
+def signed_time(milliseconds: float) -> str:
+    return f"{'' if milliseconds < 0 else '+'}{time(milliseconds)}"
+
+
+def share(part: float) -> str:
+    return f"{part:.0%}" if abs(part) >= 0.095 or not part else f"{part * 100:.2g}%"
+
+
+def offset(milliseconds: float) -> str:
+    """Spell a place in the trace viewer, which needs more figures than a duration does."""
+    return f"{milliseconds:,.1f} ms"
+
+
+def times(factor: float) -> str:
+    return f"{factor:,.{0 if factor >= 10 else 1}f} times"
+
+
+def listed(items: Sequence[str], most: int, last: str = "and") -> str:
+    """Return `a, b and c`, or `a, b and 7 more`."""
+    items = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else items
+    return f" {last} ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
+def cut(text: str, length: int) -> str:
+    """Cut from the middle: an op's name differs from its neighbours' at the end, and a kernel's at the start."""
+    head = (length - 3) // 2
+    return text if len(text) <= length else f"{text[:head]}...{text[head + 3 - length :]}"
+
+
+def shorten(name: str, length: int = _NAME_LENGTH) -> str:
+    """Drop an op's wrappers, and then its outer scopes, but last those with a number: they say which layer it is."""
+    parts = plain_name(short_name(name)).split("/", 30)
+    for index in sorted(range(len(parts) - 1), key=lambda index: any(map(str.isdigit, parts[index]))):
+        if len(_joined(parts)) > length:
+            parts[index] = "..."
+    return cut(_joined(parts), length)
+
+
+def fit(text: str, length: int) -> str:
+    """Shorten a phrase, first by the scopes of the op that it names."""
+    path = max(text.split(" "), key=lambda word: word.count("/"))
+    return cut(text.replace(path, shorten(path, max(length - len(text) + len(path), 30)), 1), length)
+
+
+def op_name(op: OpTime) -> str:
+    name = plain_name(op.name)
+    if 2 * op.device_wait_ms > op.self_ms:
+        return f"{name} (waiting for a device)"
+    return name if op.type in ("", name.rpartition("/")[2]) else f"{name} ({op.type})"
+
+
+def scope_name(scope: ScopeTime) -> str:
+    return f"{shorten(scope.name)} of {scope.group}" if scope.group else shorten(scope.name)
+
+
+def layers(host: HostReport) -> list[tuple[ScopeTime, str]]:
+    """Return the outermost scopes, whose shares add up, each with its name and that of its largest part."""
+    rows = []
+    for scope in (each for each in host.scopes if each.depth == 1):
+        inner = next((each for each in host.scopes if (each.parent, each.group) == (scope.name, scope.group)), None)
+        rows.append((scope, scope_name(scope) + (f" ({share(inner.share)} in {shorten(inner.name)})" if inner else "")))
+    return rows
+
+
+def grown_part(host: HostReport, slow: SlowRequest) -> str:
+    median = next((group.requests.p50_ms or 0 for group in host.groups if group.name == slow.group), 0)
+    spread = slow.cause.extra_ms < _MAIN_SHARE * (slow.latency_ms - median) and slow.latency_ms > 2 * median
+    return f"{'many, led by ' * spread}{phrase(slow.cause)}"
+
+
+def has_layers(host: HostReport) -> bool:
+    """Whether its scopes say more than its ops do."""
+    ops = {op.name for op in host.ops} | {kernel.short_name for kernel in host.kernels}
+    return any(scope.name not in ops for scope in host.scopes[:5])
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return "/".join(part for index, part in enumerate(parts) if part != "..." or parts[index - 1 : index] != ["..."])
+
+
+def phrase(part: Part | Cause | TailCause | OpChange) -> str:
+    """Name an op or a wait, such that it can be the subject of a sentence."""
+    if part.kind == "op":
+        return f"op {shorten(part.name)}"
+    behind = part.behind if isinstance(part, Cause | TailCause) else None
+    if part.name == BATCH_WAIT:
+        return "waiting for a batch" + (f" while op {shorten(behind)} ran" if behind else "")
+    if part.name == OTHER_WORK:
+        return f"waiting while op {shorten(behind)} ran for others" if behind else "waiting while other work ran"
+    if part.name == EXECUTOR:
+        return "executor time between ops"
+    if part.name in (COMPILING, OUTSIDE):
+        return "compiling" if part.name == COMPILING else "time outside the model"
+    if part.name == IDLE:
+        return "waiting with no op running"
+    return f"span {shorten(part.name.removeprefix(SPAN_WAIT))}"
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary: bool, *, named: bool) -> str:
+    of = f", of {request.group}," if named else ""
+    cause, took = request.cause, f"the slowest {unit}{of} took {time(request.latency_ms)}"
+    if ordinary:
+        return sentence(
+            f"{took}, much like the median, and its largest part is {phrase(cause)} ({time(cause.total_ms)})"
+        )
+    lead = f"{took} against a median of {time(median_ms)}"
+    if cause.extra_ms < _MAIN_SHARE * (request.latency_ms - median_ms):
+        return sentence(f"{lead}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}")
+    return sentence(f"{lead}: {phrase(cause)} added {time(cause.extra_ms)}")
+
+
+def host_verdict(host: HostReport) -> str:
+    """Lead with the costliest diagnosis. With none, say where the time goes."""
+    if not host.unit:
+        first = [diagnosis.summary for diagnosis in host.diagnoses[:1]]
+        return " ".join([*first, _verdict_without_rounds(host), *([] if first else _device_sentence(host))])
+    groups = ""
+    if len(host.groups) > 1:
+        each = [f"{g.name} ({g.requests.count:,}, median {time(g.requests.p50_ms)})" for g in host.groups]
+        groups = (
+            f"{len(each)} {'models or functions' if host.unit == 'request' else 'kinds of step'}: {listed(each, 4)}"
+        )
+    failures = [sentence(finding.message) for finding in host.findings if finding.code == "failed_requests"]
+    if host.diagnoses:
+        sentences = [host.diagnoses[0].summary, *failures, *([f"There are {groups}."] if groups else [])]
+    else:
+        wasteful = bool(host.devices) and main_device(host).compute_ms < (1 - _WASTED) * main_device(host).extent_ms
+        lead = (
+            "no cause of slowness stands out"
+            if host.tail or failures or wasteful or _lacks_kernels(host)
+            else "nothing is wrong in the trace"
+        )
+        sentences = [sentence(f"{lead} among {groups}" if groups else f"{lead}: {_usual(host)}"), *failures]
+        if groups and (layer := _largest_layer(host)):
+            sentences.append(f"Layer {layer}.")
+        sentences += _device_sentence(host)
+    slowest = host.slowest[0]
+    median = next(group.requests.p50_ms or 0 for group in host.groups if group.name == slowest.group)
+    told = max((diagnosis.extra_ms or 0 for diagnosis in host.diagnoses[:1]), default=0)
+    if slowest.latency_ms > 2 * (median + told):  # What cost the most in all need not be the worst request's cause.
+        if not slowest.diagnosis and slowest.latency_ms - median < _STALL_MS:
+            if not host.diagnoses:  # Beside a cause whose time is outside the spans, it would read as the worst case.
+                sentences.append(f"The slowest took {time(slowest.latency_ms)}, as a brief stall of the machine would.")
+        elif not slowest.diagnosis:
+            sentences.append(request_verdict(slowest, host.unit, median, ordinary=False, named=bool(groups)))
+        elif slowest.diagnosis != host.diagnoses[0].code:
+            sentences.append(next(each.summary for each in host.diagnoses if each.code == slowest.diagnosis))
+    return " ".join(sentences)
+
+
+def _usual(host: HostReport) -> str:
+    median, largest = host.latency.p50_ms or 0.0, host.typical[0] if host.typical else None
+    text = f"the {'median' if host.latency.count > 1 else 'only'} {host.unit} took {time(median)}"
+    if largest and largest.kind == "wait" and largest.ms > median / 2:
+        return f"{text}, mostly {'in ' * phrase(largest).startswith('span')}{phrase(largest)} ({time(largest.ms)})"
+    layer = _largest_layer(host)
+    return f"{text}, and {layer}" if layer else text
+
+
+def _largest_layer(host: HostReport) -> str | None:
+    scope = next(iter(host.scopes), None)
+    whole = "the device's time" if host.kernels else "the time in ops"
+    return f"{scope_name(scope)} takes {share(scope.share)} of {whole}" if scope else None
+
+
+def _verdict_without_rounds(host: HostReport) -> str:
+    if not host.events:
+        return "The trace holds no events."
+    lead, kernels, spans = "The trace shows no requests or steps", host.kernels, host.spans
+    ops = sorted(host.ops, key=lambda op: -op.host_ms)
+    if kernels:
+        return f"{lead}. Its largest kernel is {shorten(kernels[0].name)} ({time(kernels[0].total_ms)})."
+    if ops:
+        return f"{lead}. Its largest op is {shorten(ops[0].name)} ({time(ops[0].host_ms)})."
+    if spans:
+        return f"{lead}. Its largest span is {shorten(spans[0].name)} ({time(spans[0].total_ms)})."
+    return f"{lead}, and no ops."
+
+
+def host_line(host: HostReport) -> str:
+    text = f"{format_count(host.events, 'event')} in {time(host.window_ms)}"
+    if host.unit:
+        text += f"; {format_count(host.latency.count, host.unit)}"
+    if host.unit == "step":
+        text += f" ({'marked as' if host.steps.marked else 'inferred from'} '{shorten(host.steps.name or '', 40)}')"
+        text += ", timed on the device" if host.steps.by_device else ""
+    if rate := host.latency.per_second:
+        text += f", {rate:,.0f} a second" if rate >= 10 else f", {rate:.2g} a second"
+    return text
+
+
+def batching_line(batching: Batching) -> str:
+    text = f"{batching.batches:,} batch{'' if batching.batches == 1 else 'es'}"
+    if batching.mean_size is not None:
+        text += f" of {round(batching.mean_size, 1):g} rows (max {batching.max_size})"
+    if batching.padding_share and batching.mean_padded_size:
+        text += f", padded to {round(batching.mean_padded_size, 1):g} ({share(batching.padding_share)} padding)"
+    if batching.queue_p50_ms is not None:
+        text += f"; queued {time(batching.queue_p50_ms)} (max {time(batching.queue_max_ms)})"
+    return text
+
+
+def main_device(host: HostReport) -> Device:
+    return max(host.devices, key=lambda device: device.busy_ms)
+
+
+def device_line(device: Device) -> str:
+    """Return `compute 64%, communication 27%, idle 9%, of 1.2 s`."""
+    parts = {"compute": device.compute_ms, "communication": device.communication_ms, "copies": device.copy_ms}
+    shares = {name: part / (device.extent_ms or 1) for name, part in (parts | {"idle": device.idle_ms}).items()}
+    shown = (f"{name} {share(part)}" for name, part in shares.items() if part >= _LEAST_SHOWN or name == "compute")
+    return f"{', '.join(shown)}, of {time(device.extent_ms)}"
+
+
+def _lacks_kernels(host: HostReport) -> bool:
+    return any(finding.code in ("missing_kernels", "untraced_device_work") for finding in host.findings)
+
+
+def _device_sentence(host: HostReport) -> list[str]:
+    if not host.devices:
+        return []
+    device, why = main_device(host), ""
+    if _lacks_kernels(host):
+        why = ", but some of its work is missing from the trace"
+    elif device.host_idle_ms > max(device.idle_ms / 2, _WASTED / 2 * device.extent_ms):
+        why = "; it idles waiting for the host"
+        why += f", which is often in {shorten(device.host_in)}" if device.host_in else ""
+    return [f"{device.name}: {device_line(device)}{why}."]
+
+
+def launching_ops(host: HostReport) -> list[OpTime]:
+    return sorted((op for op in host.ops if op.device_ms), key=lambda op: -op.device_ms)
+
+
+def batch_size(size: BatchSize) -> str:
+    return f"{size.least:,}" if size.least == size.most else f"{size.least:,} to {size.most:,}"
+
+
+def finding_line(finding: Finding, hosts_in_run: int) -> str:
+    if hosts_in_run == 1 or not finding.hosts:
+        return finding.message
+    others = f" (likewise on {format_count(len(finding.hosts) - 1, 'other host')})" if finding.hosts[1:] else ""
+    return f"on {finding.hosts[0]}, {finding.message}{others}"

@@ -1,0 +1,1 @@
+"""A trace into rows with roles, its requests and steps, and what each framework's names mean."""
