@@ -63,12 +63,16 @@ class Server:
     """None is what could not be seen, or is not set. CPU is in cores, and memory in bytes.
 
     `cpus` are those that it may run on, by which TensorFlow sizes its pools, whatever the limit.
+    `kind` is the name of its Kind, and `program` that of its executable. `node_cpus` are all those of its machine.
     """
 
+    kind: str | None = None
+    program: str | None = None
     image: str | None = None
     flags: dict[str, str] = field(default_factory=dict)
     batching: dict[str, tuple[int, ...]] = field(default_factory=dict)
     cpus: int | None = None
+    node_cpus: int | None = None
     cpu_request: float | None = None
     cpu_limit: float | None = None
     memory_limit: int | None = None
