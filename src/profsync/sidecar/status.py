@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 import time
 import typing
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -22,7 +20,7 @@ from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job
 from profsync.sidecar.trigger import TriggerState, TriggerStatus
 from profsync.store.base import Store
-from profsync.threads import in_background
+from profsync.threads import OneAtATime
 from profsync.workers.tensorflow import GrpcWorker
 
 if typing.TYPE_CHECKING:
@@ -110,30 +108,23 @@ class Check:
         self._seconds = seconds
         self._silence = silence
         self._journal = journal
-        self._lock = threading.Lock()
-        self._check: futures.Future[None] | None = None
-        self._began = 0.0
-        self._problem: Problem | None = None
+        self._tries = OneAtATime[None]("check")
 
     def problem(self, wait: float = 0.0) -> Problem | None:
         """If a new try takes longer than `wait`, this is what the one before found."""
-        with self._lock:
-            if self._check is None or (self._check.done() and time.monotonic() - self._began > self._seconds):
-                self._began, self._check = time.monotonic(), in_background("check", self._run)
-            check, overdue = self._check, self._began + self._seconds
-        futures.wait([check], max(min(wait, overdue - time.monotonic()), 0))
-        if not check.done() and time.monotonic() >= overdue:
-            return self._problem or self._silence
-        return self._problem
+        if self._tries.is_running() or self._tries.age() > self._seconds:
+            self._tries.run(self._run, wait)
+        if error := self._tries.error():
+            return problem_of(error)
+        return self._silence if self._tries.has_hung(self._seconds) else None
 
     def _run(self) -> None:
         try:
             self._attempt()
-            self._problem = None
         except Exception as error:
-            before, self._problem = self._problem, problem_of(error)
-            if before is None and self._journal:
-                self._journal.error(self._problem)
+            if self._journal and not self._tries.error():
+                self._journal.error(problem_of(error))
+            raise
 
 
 def logdir_check(logdir: Store, journal: Journal) -> Check:

@@ -9,9 +9,8 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +22,7 @@ from profsync.logdir.catalog import RunInfo
 from profsync.logdir.layout import PROFILE, XPLANE, Run, host_and_rank, join
 from profsync.logdir.publish import RunFolder
 from profsync.store.base import OutOfReach, Store
-from profsync.threads import in_background
+from profsync.threads import OneAtATime
 
 # Times are in seconds.
 _WAIT = 0.3  # For a listing, and again for reading. After it, the answer is what is known so far.
@@ -92,34 +91,6 @@ class _Reading:
     again_at: float
 
 
-class _Errand:
-    """Work on storage, which may hang: one thread at a time, that no caller waits long for."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._lock = threading.Lock()
-        self._work: futures.Future[None] | None = None
-        self._began = 0.0
-        self.error: Problem | None = None
-
-    def run(self, work: Callable[[], object], wait: float | None) -> None:
-        def attempt() -> None:
-            try:
-                work()
-                self.error = None
-            except Exception as error:
-                self.error = problem_of(error)
-
-        with self._lock:
-            if self._work is None or self._work.done():
-                self._began, self._work = time.monotonic(), in_background(self._name, attempt)
-            running = self._work
-        futures.wait([running], wait)
-
-    def has_run_for(self, seconds: float) -> bool:
-        return self._work is not None and not self._work.done() and time.monotonic() - self._began > seconds
-
-
 class RunIndex:
     """Runs are keyed by label. Its two tables are read through copies, since other threads write them."""
 
@@ -128,7 +99,8 @@ class RunIndex:
         self._listed: dict[str, tuple[float, int]] | None = None  # When each was last written to, and its stamp.
         self._readings: dict[str, _Reading] = {}
         self._listed_at, self._listing_took = -math.inf, 0.0
-        self._listing, self._reading = _Errand("list-runs"), _Errand("read-runs")
+        self._listing = OneAtATime[None]("list-runs")
+        self._reading = OneAtATime[None]("read-runs")
 
     def expect(self, labels: Iterable[str]) -> None:
         """Name runs that were just written, so that they need not wait for a slow listing."""
@@ -137,7 +109,7 @@ class RunIndex:
 
     def runs(self) -> list[str]:
         """Every run: as of now, or where a listing is slow, of the last minute. This can hang."""
-        if self._listing_took < _QUICK or time.monotonic() - self._listed_at > _STALE or self._listing.error:
+        if self._listing_took < _QUICK or time.monotonic() - self._listed_at > _STALE or self._listing.error():
             self._list()
         else:
             self._keep_listing(0)
@@ -166,10 +138,11 @@ class RunIndex:
 
     def _error(self, is_reading: bool) -> Problem | None:
         patience = _SILENT_BUCKET if self._logdir.remote else _SILENT
-        if self._listing.has_run_for(patience) or self._reading.has_run_for(_SILENT):
+        if self._listing.has_hung(patience) or self._reading.has_hung(_SILENT):
             message = f"{self._logdir.location} does not answer"
             return Problem(Code.LOGDIR_UNAVAILABLE, message, "check its mount, or the network")
-        return self._listing.error or (self._reading.error if is_reading else None)
+        error = self._listing.error() or (self._reading.error() if is_reading else None)
+        return problem_of(error) if error else None
 
     def _keep_listing(self, wait: float) -> None:
         if time.monotonic() - self._listed_at > max(_REST, _REST_PER_SECOND * self._listing_took):

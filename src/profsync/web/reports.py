@@ -8,7 +8,6 @@ import time
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from profsync.logdir.catalog import RunInfo
 from profsync.logdir.copies import Copies
 from profsync.logdir.layout import Run, best_traces, join
 from profsync.store.base import Entry, Store
-from profsync.threads import in_background
+from profsync.threads import OneAtATime
 from profsync.web.answers import ascii_json
 from profsync.web.index import Brief
 
@@ -70,7 +69,7 @@ class Reports:
         self._readers = 0
         self._wanted: list[Brief] = []
         self._wanted_until = 0.0
-        self._ahead: Future[None] | None = None
+        self._ahead = OneAtATime[None]("summaries")
 
     def text(self, *runs: OpenRun, as_html: bool) -> bytes:
         """The report of the first run, against the second if there is one."""
@@ -91,8 +90,8 @@ class Reports:
         with self._lock:
             self._wanted = [run for run in runs if run.size <= AHEAD_BYTES and not self.summary(run)]
             self._wanted_until = time.monotonic() + _AHEAD_SECONDS
-            if self._wanted and (self._ahead is None or self._ahead.done()):
-                self._ahead = in_background("summaries", lambda: self._summarise(open_run))
+            if self._wanted:
+                self._ahead.run(lambda: self._summarise(open_run))
 
     def _summarise(self, open_run: Callable[[Run], OpenRun]) -> None:
         while time.monotonic() < self._wanted_until and not self._readers and not self._is_busy():
