@@ -34,7 +34,7 @@ def local(source: str | os.PathLike[str], copies: Copies) -> str | os.PathLike[s
         holder = open_store(parent)
         files = holder.list("").files
         if name in files:
-            wanted = {key: entry for key, entry in files.items() if key == name or key.endswith(layout.RECEIPT)}
+            wanted = {key: entry for key, entry in files.items() if key == name or key.endswith(layout.ABOUT_A_HOST)}
             return copies.add(holder, wanted, parent) / name
     files = store.list("").files
     if not layout.best_traces(files):

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from profsync.errors import LogdirError, ProfsyncError
 from profsync.logdir import layout
-from profsync.logdir.layout import PROFILE, RECEIPT, Run, join
+from profsync.logdir.layout import PROFILE, RECEIPT, VITALS, Run, join
 from profsync.logdir.publish import RunFolder
-from profsync.logdir.receipts import timestamp
+from profsync.logdir.receipts import Receipt, timestamp
 from profsync.names import command_line
-from profsync.store.base import OutOfReach, Store
+from profsync.store.base import Entry, OutOfReach, Store
 from profsync.units import format_size
 
 
@@ -54,7 +54,7 @@ class RunInfo:
 class Unfinished:
     """Uploads into a run that began and did not end. `time` is when the last of them was written to.
 
-    `leftovers` are of no use to anyone: staged files, and the claims of hosts that have no file.
+    `leftovers` are of no use to anyone: staged files, and the claims and vitals of hosts that have no other file.
     """
 
     run: str
@@ -110,7 +110,9 @@ def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
 
 
 def describe(folder: RunFolder) -> RunInfo:
-    hosts, times, warnings = [], [], []
+    hosts: list[HostInfo] = []
+    others: list[HostInfo] = []
+    times, warnings = [], []
     labels: defaultdict[str, set[str]] = defaultdict(set)
     for host, names in layout.split_hosts(list(filter(layout.is_profile_file, folder.files))).items():
         try:
@@ -120,18 +122,15 @@ def describe(folder: RunFolder) -> RunInfo:
         except ProfsyncError as error:
             receipt = None
             warnings.append(f"{error.message}; {error.fix}")
-        files = []
-        for entry in (folder.files[name] for suffix, name in names.items() if suffix != RECEIPT):
-            record = receipt.files.get(entry.name) if receipt else None
-            record = record if record and record.size == entry.size else None
-            files.append(
-                FileInfo(entry.name, entry.size, record.sha256 if record else None, bool(record and record.derived))
-            )
         for key, value in receipt.labels.items() if receipt else ():
             labels[key].add(value)
-        if files:
-            hosts.append(HostInfo(host, receipt.events if receipt else None, tuple(files)))
-            times.append(receipt.time if receipt else timestamp(folder.files[files[0].name].modified))
+        if layout.is_only_about(names):
+            continue
+        entries = [folder.files[name] for suffix, name in names.items() if suffix != RECEIPT]
+        info = HostInfo(host, receipt.events if receipt else None, tuple(_file(entry, receipt) for entry in entries))
+        (hosts if layout.is_host(names) else others).append(info)
+        times.append(receipt.time if receipt else timestamp(entries[0].modified))
+    hosts = _with_side_files(hosts, others)
     counts = [host.events for host in hosts if host.events is not None]
     return RunInfo(
         run=folder.run.label,
@@ -146,6 +145,22 @@ def describe(folder: RunFolder) -> RunInfo:
     )
 
 
+def _file(entry: Entry, receipt: Receipt | None) -> FileInfo:
+    record = receipt.files.get(entry.name) if receipt else None
+    if record and record.size == entry.size:
+        return FileInfo(entry.name, entry.size, record.sha256, record.derived)
+    return FileInfo(entry.name, entry.size, None, False)
+
+
+def _with_side_files(hosts: list[HostInfo], others: list[HostInfo]) -> list[HostInfo]:
+    """Side files are listed with the first host. A run with nothing else may hold a kind of trace that is new."""
+    if not (hosts and others):
+        return hosts or others
+    first, *rest = hosts
+    side_files = (file for other in others for file in other.files)
+    return [replace(first, files=(*first.files, *side_files)), *rest]
+
+
 def unfinished(folder: RunFolder) -> Unfinished | None:
     """Return None also while a writer is known to be alive, which only a lock on its staged file shows."""
     leftovers = [entry for entry in folder.files.values() if entry.is_staged]
@@ -155,8 +170,8 @@ def unfinished(folder: RunFolder) -> Unfinished | None:
     for host, names in layout.split_hosts(list(filter(layout.is_profile_file, folder.files))).items():
         if RECEIPT in names and _is_bare_claim(folder, host):
             claims[host] = folder.files[names[RECEIPT]]
-            if len(names) == 1:
-                leftovers.append(claims[host])
+            if layout.is_only_about(names):  # The claim last, so that an interrupted prune can be run again.
+                leftovers += [folder.files[names[suffix]] for suffix in (VITALS, RECEIPT) if suffix in names]
     if not (claims or leftovers):
         return None
     last = max(entry.modified for entry in (*claims.values(), *leftovers))

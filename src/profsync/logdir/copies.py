@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from profsync.errors import ProfsyncError
-from profsync.logdir.layout import RECEIPT, best_traces, host_and_rank
+from profsync.logdir.layout import ABOUT_A_HOST, best_traces, host_and_rank
 from profsync.store.base import Entry, Store
 
 T = TypeVar("T")
@@ -27,14 +27,15 @@ class Copies:
         return {"_scratch": [], "_places": self._places}
 
     def add(self, store: Store, files: Mapping[str, Entry], place: str) -> Path:
-        """A folder with each host's trace and receipt. Local files are linked, and so only listed ones are read."""
+        """A folder with each host's trace, receipt and vitals. Local files are linked, so only listed ones are read."""
         self._scratch.append(tempfile.TemporaryDirectory(prefix=".profsync-"))
         folder = Path(self._scratch[-1].name, "run")
         folder.mkdir()
         self._places[str(folder)] = place
         traces = list(best_traces(files).values())
-        receipts = {found[0] + RECEIPT for name in traces if (found := host_and_rank(name))} & files.keys()
-        for name in (*traces, *receipts):
+        hosts = [found[0] for name in traces if (found := host_and_rank(name))]
+        beside = {host + suffix for host in hosts for suffix in ABOUT_A_HOST} & files.keys()
+        for name in (*traces, *beside):
             path = store.fetch(files[name], lambda: folder)
             if path.parent != folder:
                 (folder / name).symlink_to(path)

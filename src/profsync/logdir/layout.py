@@ -16,19 +16,21 @@ STATE = ".profsync"
 XPLANE = ".xplane.pb"
 CHROME = ".trace.json.gz"
 RECEIPT = ".profsync.json"
+VITALS = ".vitals.json"
 PYTORCH = (".pt.trace.json.gz", ".pt.trace.json")
 JSON_TRACES = (*PYTORCH, CHROME, ".trace.json")  # Each before any that it ends with.
 RIEGELI = ".xplane.riegeli"  # Only a recent viewer reads it.
 TRACES = (XPLANE, *JSON_TRACES, RIEGELI)  # The best to analyse first.
-_KNOWN = (
+_FROM_A_WORKER = (
     *TRACES,
-    RECEIPT,
     ".memory_profile.json.gz",
     ".overview_page.pb",
     ".input_pipeline.pb",
     ".tensorflow_stats.pb",
     ".kernel_stats.pb",
 )
+ABOUT_A_HOST = (RECEIPT, VITALS)  # What profsync writes beside a worker's files.
+_KNOWN = (*_FROM_A_WORKER, *ABOUT_A_HOST)
 RANK = re.compile(r"(?i)(?<![a-z])rank[-_]?\d+")
 
 # Before 2.4, TensorBoard looks for a nested run only in folders that hold an events file.
@@ -97,6 +99,16 @@ def host_names(host: str) -> Iterator[str]:
 
 def known_suffix(name: str) -> str | None:
     return next((suffix for suffix in _KNOWN if name.endswith(suffix) and name != suffix), None)
+
+
+def is_host(suffixes: Iterable[str]) -> bool:
+    """Do these files show a worker? Side files do not, such as JAX's `perfetto_trace.json.gz` or vitals alone."""
+    return any(suffix in _FROM_A_WORKER for suffix in suffixes)
+
+
+def is_only_about(suffixes: Iterable[str]) -> bool:
+    """Is there nothing but what profsync wrote about a host, which means nothing without the host's own files?"""
+    return all(suffix in ABOUT_A_HOST for suffix in suffixes)
 
 
 def split_hosts(names: Collection[str]) -> dict[str, dict[str, str]]:

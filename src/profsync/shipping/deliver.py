@@ -10,9 +10,9 @@ from pathlib import Path
 
 from profsync import limits
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, TraceError, problem_of
-from profsync.logdir import receipts
+from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
-from profsync.logdir.layout import CHROME, JSON_TRACES, TRACES, XPLANE, Run
+from profsync.logdir.layout import CHROME, JSON_TRACES, TRACES, VITALS, XPLANE, Run
 from profsync.logdir.publish import Placement, Plan, RunFolder, Writing, write_now
 from profsync.names import command_line
 from profsync.results import ConvertResult
@@ -152,7 +152,8 @@ class Delivery:
     def plan(self) -> None:
         """Choose the host's name in the run, and what to write. Nothing is written."""
         assert self._folder
-        plan = self._plan = self._folder.plan(self._good) if self._good.files else None
+        is_empty = layout.is_only_about(file.suffix for file in self._good.files)
+        plan = self._plan = None if is_empty else self._folder.plan(self._good)
         self.placement = Placement(plan.host, plan.old or self._good.about, tuple(plan.writes)) if plan else None
 
     def publish(self) -> Writing[None]:
@@ -249,7 +250,7 @@ class Delivery:
         host = self.placement.host
         is_unreadable = error.code in CONTENT_CODES and suffix == XPLANE
         if is_unreadable and host + original.suffix in self._folder.created:
-            self._folder.withdraw([host + original.suffix])
+            self._folder.withdraw(self._folder.created.keys() & {host + original.suffix, host + VITALS})
             self._reject(original, problem)
             receipt = self._folder.receipt(host)
             self.placement = None

@@ -6,10 +6,12 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from profsync import limits
 from profsync.child import ChildRunner, default_memory_cap
 from profsync.errors import Code, Problem
+from profsync.logdir import layout
 from profsync.logdir.location import Location, check_writable, open_logdir, open_store, require_folder
 from profsync.results import FailedFile, ShippedHost, SyncResult
 from profsync.shipping.deliver import Delivery
@@ -44,7 +46,7 @@ def sync(
     if not dry_run:
         check_writable(store)
     shipper.run_until_empty()
-    if journal.result(store.location) == SyncResult(store.location):
+    if journal.is_empty:
         journal.warnings.append(f"found no profile files under {spool.location}")
     return journal.result(store.location, dry_run=dry_run)
 
@@ -88,15 +90,23 @@ class ResultJournal(Journal):
         self.warnings: list[str] = []
         self._shipped: dict[tuple[str, str], ShippedHost] = {}
         self._unchanged: set[tuple[str, str]] = set()
+        self._not_hosts: set[tuple[str, str]] = set()
         self._removed: list[str] = []
         self._failed: list[FailedFile] = []
         self._empty: list[Problem] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._shipped or self._unchanged or self._failed or self._empty or self.warnings)
 
     def delivered(self, delivery: Delivery) -> None:
         self.warnings += delivery.warnings
         if (placement := delivery.placement) is None:
             return
         key = (delivery.run.label, placement.host)
+        names = (*placement.receipt.files, *(placement.host + file.suffix for file in placement.written))
+        if not layout.is_host(name.removeprefix(placement.host) for name in names):
+            self._not_hosts.add(key)
         if not placement.written:
             self._unchanged.add(key)
             return
@@ -134,11 +144,24 @@ class ResultJournal(Journal):
             error = self._empty[0]
         return SyncResult(
             logdir=logdir,
-            shipped=tuple(self._shipped[key] for key in sorted(self._shipped)),
-            unchanged=len(self._unchanged - self._shipped.keys()),
+            shipped=self._shipped_hosts(),
+            unchanged=len(self._unchanged - self._shipped.keys() - self._not_hosts),
             removed=tuple(sorted(self._removed)),
             failed=tuple(failed),
             warnings=tuple(sorted({*self.warnings, *(p.message for p in self._empty if p is not error)})),
             dry_run=dry_run,
             error=error,
         )
+
+    def _shipped_hosts(self) -> tuple[ShippedHost, ...]:
+        """Side files count with the first host that was shipped to their run, if any was."""
+        hosts = {key: self._shipped[key] for key in sorted(self._shipped.keys() - self._not_hosts)}
+        first_in = {run: (run, host) for run, host in reversed(hosts)}
+        for key in sorted(self._shipped.keys() & self._not_hosts):
+            side = self._shipped[key]
+            if first := first_in.get(side.run):
+                host = hosts[first]
+                hosts[first] = replace(host, files=host.files + side.files, bytes=host.bytes + side.bytes)
+            else:
+                hosts[key] = side
+        return tuple(hosts[key] for key in sorted(hosts))

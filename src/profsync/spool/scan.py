@@ -97,9 +97,11 @@ class Source:
             receipt = entries.pop(RECEIPT, None)
             if not (run or receipt):  # Beside rank0.pt.trace.json, rank0.pt is a checkpoint.
                 entries = {suffix: entry for suffix, entry in entries.items() if layout.known_suffix(name + suffix)}
-            if entries and run and run.name:
+            if layout.is_only_about(entries):
+                continue
+            if run and run.name:
                 target = run
-            elif any(layout.known_suffix(name + suffix) for suffix in entries):
+            elif layout.is_host(entries):
                 is_pytorch = any(entry.name.endswith(PYTORCH) for entry in entries.values())
                 target = self._loose_run(path, run, name, is_pytorch=is_pytorch)
             else:
