@@ -20,12 +20,15 @@ from profsync.analysis.diagnose.straggler import Rank, ranks_of
 from profsync.analysis.measure import scopes
 from profsync.analysis.measure.breakdown import Explainer, group_by_cause
 from profsync.analysis.measure.facts import Facts, open_facts
+from profsync.analysis.measure.readings import cpu_use
 from profsync.analysis.measure.totals import batching_of, latency_of
 from profsync.analysis.present import wording
 from profsync.analysis.present.charts import Charts, draw_charts
 from profsync.analysis.read import frameworks
 from profsync.analysis.results import GroupReport, HostReport, ScopeTime, SlowRequest, Steps
 from profsync.analysis.sources import stored_beside
+from profsync.logdir import layout
+from profsync.vitals import SUFFIX, read_vitals
 
 _MOST_EXPLAINED = 200
 # How many of each the result lists, unless more are asked for.
@@ -52,7 +55,11 @@ class Host:
 
 def analyse_host(host: str, path: Path, wanted: Wanted) -> Host:
     metrics, server = stored_beside(path)
-    with open_facts(path, wanted.max_json_bytes, metrics=metrics, server=server, marks=wanted.marks) as facts:
+    stem, _ = layout.host_and_rank(path.name) or ("", 0)
+    vitals = read_vitals(path.with_name(stem + SUFFIX))
+    with open_facts(
+        path, wanted.max_json_bytes, metrics=metrics, server=server, vitals=vitals, marks=wanted.marks
+    ) as facts:
         examined = examine(facts, Explainer(facts))
         report, case = _totals(host, path, facts, wanted.top), examined if facts.unit else None
         report = dataclasses.replace(report, diagnoses=tuple(examined.ranked.values()))
@@ -60,7 +67,7 @@ def analyse_host(host: str, path: Path, wanted: Wanted) -> Host:
             report = _with_rounds(report, case, max(wanted.top, _FEW))
         report = dataclasses.replace(report, verdict=wording.host_verdict(report))
         charts = draw_charts(facts, case.explainer) if case and wanted.charts else None
-        sample = sample_of(facts, case, wanted.sample) if wanted.sample else None
+        sample = sample_of(facts, report.diagnoses, wanted.sample) if wanted.sample else None
         return Host(report, sample, charts, tuple(ranks_of(host, facts)))
 
 
@@ -94,6 +101,7 @@ def _totals(host: str, path: Path, facts: Facts, top: int) -> HostReport:
         findings=tuple(dataclasses.replace(finding, hosts=(host,)) for finding in findings.findings_of(facts)),
         scopes=_scopes(facts)[: max(top, _SCOPES)],
         unseen=tuple(findings.unseen(facts)),
+        cpu=cpu_use(facts.readings, facts.server),
     )
 
 

@@ -13,6 +13,7 @@ PartKind = Literal["op", "wait"]
 Confidence = Literal["high", "low"]
 KernelKind = Literal["compute", "communication", "copy"]
 Change = Literal["slower", "faster", "same", "unclear"]
+Outcome = Literal["found", "ruled_out", "not_checked"]
 
 # The names of waits. Time with no op running inside one of the user's spans is named SPAN_WAIT and the span's name.
 BATCH_WAIT = "batch"
@@ -251,6 +252,33 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class Check:
+    """What became of one cause that could apply to a host. `needs` says how to check one that was not checked."""
+
+    code: str
+    outcome: Outcome
+    needs: str | None = None
+
+
+@dataclass(frozen=True)
+class CpuUse:
+    """Means over the window, in cores: 0.5 is one thread for half the time. What the capture did not read is null.
+
+    `node_pressure` is the share of the time in which some thread on the node waited for a core.
+    """
+
+    on_core: float | None = None
+    waiting_for_core: float | None = None
+    throttled: float | None = None
+    node_busy: float | None = None
+    node_stolen: float | None = None
+    node_pressure: float | None = None
+    threads: int | None = None
+    cpus: int | None = None
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
 class HostReport:
     """`unit` says whether `typical`, `tail` and `slowest` are about requests or steps."""
 
@@ -277,6 +305,8 @@ class HostReport:
     groups: tuple[GroupReport, ...] = ()
     scopes: tuple[ScopeTime, ...] = ()
     unseen: tuple[str, ...] = ()
+    checked: tuple[Check, ...] = ()
+    cpu: CpuUse = CpuUse()
 
     @property
     def latency(self) -> Latency:

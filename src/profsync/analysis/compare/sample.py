@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from profsync.analysis.columns import spread
-from profsync.analysis.diagnose.case import Case
 from profsync.analysis.measure import scopes
 from profsync.analysis.measure.breakdown import Key, break_down
 from profsync.analysis.measure.facts import Facts
@@ -78,11 +77,10 @@ class Sample:
         return ours.basis is not Basis.SPANS or ours.name == theirs.name
 
 
-def sample_of(facts: Facts, case: Case | None, most: int) -> Sample:
+def sample_of(facts: Facts, diagnoses: Sequence[Diagnosis], most: int) -> Sample:
     """Look inside at most so many rounds of each group."""
-    if case is None:
+    if facts.unit is None:
         return Sample(None, facts.totals.window, [_whole_trace(facts)])
-    diagnoses = list(case.ranked.values())
     groups = [_group(facts, group.name, group.members, most, diagnoses) for group in facts.groups]
     return Sample(facts.plan, facts.totals.window, groups)
 

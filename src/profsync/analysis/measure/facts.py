@@ -19,6 +19,7 @@ from profsync import limits
 from profsync.analysis.columns import Cover, at, covered_by_group, places, table_of
 from profsync.analysis.measure.devices import STALL, longest_stalls
 from profsync.analysis.measure.groups import Group, Grouping
+from profsync.analysis.measure.readings import Readings, on_axis
 from profsync.analysis.measure.totals import Totals
 from profsync.analysis.read import frameworks, steps
 from profsync.analysis.read.attribution import TASK, Attribution, attribute
@@ -30,6 +31,7 @@ from profsync.analysis.results import Unit
 from profsync.trace.builder import Scratch, open_scratch
 from profsync.trace.detect import open_trace
 from profsync.trace.model import Column
+from profsync.vitals import Vitals
 from profsync.workers.metrics import ServerMetrics
 from profsync.workers.server import Server
 
@@ -62,6 +64,7 @@ class Facts:
     totals: Totals
     metrics: ServerMetrics | None
     server: Server | None
+    readings: Readings
     plan: Plan | None
     rounds: Column
     groups: Sequence[Group]
@@ -136,6 +139,7 @@ def open_facts(
     *,
     metrics: ServerMetrics | None = None,
     server: Server | None = None,
+    vitals: Vitals | None = None,
     marks: bool = True,
 ) -> Iterator[Facts]:
     """Without `marks`, the rounds are the requests or calls inside marked steps."""
@@ -147,7 +151,7 @@ def open_facts(
             for attribution in attribute(source, marks=marks):
                 ledger.add(attribution)
                 del attribution  # Or two slices would be in memory.
-        yield ledger.close(metrics, server)
+        yield ledger.close(metrics, server, on_axis(vitals, trace.origin_ns))
 
 
 class _Ledger:
@@ -235,7 +239,7 @@ class _Ledger:
         owners["place"] = self.scratch.put(pieces.tobytes())[0] + (np.cumsum(lengths) - lengths) * PIECE.itemsize
         return owners
 
-    def close(self, metrics: ServerMetrics | None, server: Server | None) -> Facts:
+    def close(self, metrics: ServerMetrics | None, server: Server | None, readings: Readings) -> Facts:
         rounds, batches, tasks = (np.concatenate(self.tables.pop(name)) for name in ("rounds", "batches", "tasks"))
         serves = self.plan and self.plan.unit == "request"
         loaders = _loaders_rounds(rounds, self.signs["loads"]) if serves else np.zeros(0, int)
@@ -260,6 +264,7 @@ class _Ledger:
             totals=self.totals,
             metrics=metrics,
             server=server,
+            readings=readings,
             plan=self.plan,
             rounds=rounds,
             groups=groups,

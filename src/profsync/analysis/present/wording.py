@@ -287,3 +287,23 @@ def finding_line(finding: Finding, hosts_in_run: int) -> str:
         return finding.message
     others = f" (likewise on {format_count(len(finding.hosts) - 1, 'other host')})" if finding.hosts[1:] else ""
     return f"on {finding.hosts[0]}, {finding.message}{others}"
+
+
+def checked_lines(host: HostReport) -> list[str]:
+    """Return `ruled out: compiling, a bigger input.` and `not checked: waiting for a core (needs ...).`"""
+    ruled_out = [cause_name(check.code) for check in host.checked if check.outcome == "ruled_out"]
+    by_need: dict[str | None, list[str]] = {}
+    for check in host.checked:
+        if check.outcome == "not_checked":
+            by_need.setdefault(check.needs, []).append(cause_name(check.code))
+    lines = []
+    if ruled_out:
+        lines.append(f"ruled out: {', '.join(ruled_out)}.")
+    if by_need:
+        unchecked = [f"{', '.join(names)} (needs {needs})" for needs, names in by_need.items()]
+        lines.append(f"not checked: {'; '.join(unchecked)}.")
+    return lines
+
+
+def cause_name(code: str) -> str:
+    return code.replace("_", " ")
