@@ -6,7 +6,6 @@ import logging
 import math
 import threading
 import time
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
 from profsync.errors import Code, LogdirError, Problem, UsageError, problem_of
@@ -21,7 +20,7 @@ from profsync.shipping.steps import Handover, Steps
 from profsync.spool.cap import SpoolCap
 from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Entry, Store
-from profsync.threads import in_background
+from profsync.threads import OneAtATime
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class Shipper:
         self._wake = threading.Event()
         self._stopping = False
         self._scanner: threading.Thread | None = None
-        self._survey: Future[None] | None = None
+        self._surveys = OneAtATime[None]("survey")
         self._interval = 0.0
         self._heartbeat = time.monotonic()
         self._scan_began = self._next_scan = -math.inf
@@ -110,9 +109,7 @@ class Shipper:
 
     def survey(self, timeout: float | None = 2.0) -> None:
         """Learn how the logdir lies to the source, as far as the logdir answers in time."""
-        if self._survey is None or self._survey.done():
-            self._survey = in_background("survey", self._source.survey)
-            wait([self._survey], timeout)
+        self._surveys.run(self._source.survey, timeout)
 
     def refuse_removal_in_place(self) -> None:
         if self._steps.remove_shipped and self._source.is_in_place:
