@@ -121,7 +121,15 @@ def test_it_serves_as_helms_post_renderer(tmp_path):
     install, upgrade = documented("--post-renderer", "inject.md").split("\n", 1)
     run(["sh", "-c", install], env=env, cwd=tmp_path)
 
-    rendered = run(["sh", "-c", upgrade.replace("upgrade --install", "template")], env=env, cwd=tmp_path).stdout
+    template = ["sh", "-c", upgrade.replace("upgrade --install", "template")]
 
-    sidecar = yaml.safe_load(rendered)["spec"]["template"]["spec"]["initContainers"][0]
+    rendered = run(template, env=env, cwd=tmp_path)
+
+    sidecar = yaml.safe_load(rendered.stdout)["spec"]["template"]["spec"]["initContainers"][0]
     assert (sidecar["image"], sidecar["args"][-1]) == (images.SIDECAR, "--cooldown=1m")
+    assert "statefulset/serving" in rendered.stderr
+
+    unknown = yaml.safe_dump(stateful_set()).replace(images.SERVER, "ranker").replace("8500", "9000")
+    (tmp_path / "chart/templates/server.yaml").write_text(unknown)
+    refused = run(template, env=env, cwd=tmp_path, status=1)
+    assert 'profsync/inject: "true"' in refused.stderr

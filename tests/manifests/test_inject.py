@@ -174,6 +174,127 @@ def test_the_servers_memory_limit_bounds_a_window_unless_a_setting_does(inject):
     assert "--max-growth=1GiB" in sidecar_of(inject(workload(limited, max_growth="1GiB")))["args"]
 
 
+@pytest.mark.parametrize(
+    ("disk", "settings", "cap", "warns"),
+    [
+        ("200Mi", {}, "50MiB", True),
+        ("2Gi", {}, "512MiB", False),
+        ("100Gi", {}, "1GiB", False),
+        ("2Gi", {"spool_cap": "900MiB"}, "900MiB", False),
+        ("2Gi", {"spool_cap": "2GiB"}, "2GiB", True),
+    ],
+)
+def test_the_spools_cap_fits_the_pods_disk_unless_a_setting_gives_it(inject, disk, settings, cap, warns):
+    after = inject(workload({"resources": {"limits": {"ephemeral-storage": disk}}}, **settings))
+
+    assert [flag for flag in sidecar_of(after)["args"] if "spool-cap" in flag] == [f"--spool-cap={cap}"]
+    assert ("ephemeral-storage" in inject.said) == warns
+
+
+@pytest.mark.parametrize(
+    ("own", "shared"),
+    [
+        ({}, True),
+        ({"shareProcessNamespace": True}, True),
+        ({"shareProcessNamespace": False}, False),
+        ({"hostPID": True}, None),
+    ],
+)
+def test_sharing_processes_is_undone_and_never_touches_the_users_own_setting(inject, own, shared):
+    before = yaml.safe_dump(workload(spec=own))
+
+    after = inject(before, "--share-processes")
+
+    assert spec_of(after).get("shareProcessNamespace") is shared
+    assert ("warning" in inject.said) == (shared is False)
+    assert inject(after, "--share-processes") == after
+    assert inject(after) == inject(before)
+    assert inject(after, "--remove") == before
+
+
+@pytest.mark.parametrize(("given", "ids"), [("false", (None, None)), ("1234", (1234, 65532))])
+def test_the_sidecars_uid_can_be_given_or_left_to_the_cluster(inject, given, ids):
+    context = sidecar_of(inject(workload(run_as_user=given)))["securityContext"]
+
+    assert (context.get("runAsUser"), context.get("runAsGroup"), context["runAsNonRoot"]) == (*ids, True)
+
+
+def owned():
+    owner = {"kind": "InferenceService", "name": "ranker", "controller": True}
+    return workload() | {"metadata": {"name": "serving", "ownerReferences": [owner]}}
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [
+        (owned(), "InferenceService/ranker"),
+        (workload() | {"apiVersion": "argoproj.io/v1alpha1", "kind": "Rollout"}, "Argo"),
+        (workload({"image": "tensorflow/serving:1.12.0"}), "1.12"),
+        (workload({"image": "docker.io/tensorflow/serving:2.1.0-gpu"}), "2.1"),
+    ],
+)
+def test_a_server_that_a_sidecar_may_not_help_is_named_and_gets_one_only_on_request(inject, manifest, words):
+    before = yaml.safe_dump(manifest)
+
+    assert inject(before) == before
+    assert words in inject.said.partition("warning: ")[2]
+    inject(before, "--strict", status=1)
+
+    after = inject(before, "--set=inject=true", "--strict")
+    assert sidecar_of(inject(after, "--image=newer:2"))["image"] == "newer:2"
+    assert inject(after, "--remove") == before
+
+
+def test_a_deployment_of_an_old_api_gets_the_sidecar_and_is_told_the_new_one(inject):
+    assert sidecar_of(inject(workload() | {"apiVersion": "extensions/v1beta1"}))["name"] == "profsync"
+    assert "apps/v1" in inject.said.partition("warning: ")[2]
+
+
+def test_a_server_in_another_kind_of_resource_is_named(inject):
+    knative = workload() | {"apiVersion": "serving.knative.dev/v1", "kind": "Service"}
+    its_pod = owned() | {"apiVersion": "v1", "kind": "Pod", "spec": spec_of(workload())}
+    odd = {"kind": "Odd", "spec": {"containers": 3}}
+    before = yaml.safe_dump_all([knative, its_pod, odd, workload(inject="false")])
+
+    assert inject(before) == before
+    assert [line.split(": ")[1] for line in inject.said.splitlines() if "warning" in line] == ["service/serving"]
+
+
+ENDS = """\
+apiVersion: apps/v1
+kind: Deployment
+spec:
+  template:
+    spec:
+      containers:
+      - name: model
+        image: tensorflow/serving
+        args:
+        - """
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        ENDS + "--port=9000",
+        (ENDS + "--port=9000 # last").replace("\n", "\r\n"),
+        ENDS + "|\n          tensorflow_model_server\n          --port=9000",
+        ENDS + ">-\n          --port=9000",
+        "\n".join([json.dumps(workload({"args": ["--port=9000"]}))] * 3),
+        json.dumps(workload({"args": ["--port=9000"]}), indent="\t") * 2 + "\n",
+    ],
+    ids=["no final newline", "crlf", "block scalar", "folded", "json lines", "json objects"],
+)
+def test_a_file_as_kubectl_takes_it_is_injected_and_given_back(inject, before):
+    after = inject(before)
+
+    for old, new in zip(load(before), load(after), strict=True):
+        assert "--host=localhost:9000" in sidecar_of(new)["args"]
+        assert spec_of(new)["containers"][0]["args"] == spec_of(old)["containers"][0]["args"]
+    assert inject(after) == after
+    assert inject(after, "--remove") == before
+
+
 @pytest.mark.parametrize("settings", [{}, {"logdir_claim": "theirs"}])
 def test_a_users_volume_with_the_logdirs_name_stays(inject, settings):
     volume = {"name": "profsync-logs", "persistentVolumeClaim": {"claimName": "theirs"}}
@@ -272,6 +393,9 @@ def test_what_would_go_wrong_later_gets_a_warning(inject, manifest, words):
         (workload(port=9000), "in quotes"),
         (workload(port="grpc"), "profsync/port"),
         (workload(cpu="lots"), "profsync/cpu"),
+        (workload(run_as_user="0"), "profsync/run-as-user"),
+        (workload(share_processes="yes"), "profsync/share-processes"),
+        (json.dumps(workload()) + '{"kind": ', "not YAML or JSON"),
         (workload(inject="maybe"), "profsync/inject"),
         (workload(image="two words"), "not the name of an image"),
         (workload(container="other"), "set profsync/container to one of: serving"),

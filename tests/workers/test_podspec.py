@@ -1,7 +1,7 @@
 import pytest
 
 from profsync.errors import UsageError
-from profsync.workers.podspec import ServerContainer, find_server
+from profsync.workers.podspec import ServerContainer, disk_limit, find_server
 
 PROXY = {"name": "proxy", "image": "envoy", "args": ["--port=15000"], "ports": [{"containerPort": 15000}]}
 
@@ -32,7 +32,7 @@ def test_the_server_is_found_beside_a_proxy(container, ports):
 
 
 def test_weak_signs_count_only_where_a_server_is_expected():
-    consul = {"name": "consul", "image": "tf-serving-team/consul", "ports": [port(8500, "http")]}
+    consul = {"name": "consul", "image": "hashicorp/consul", "ports": [port(8500, "http")]}
 
     assert find_server({"containers": [PROXY, consul]}, expected=False) is None
     assert find_server({"containers": [PROXY, consul]}).name == "consul"
@@ -45,6 +45,44 @@ def test_a_program_beside_tf_serving_is_not_taken_for_it_by_its_image():
 
     assert find_server({"containers": [exporter]}, expected=False) is None
     assert find_server({"containers": [exporter, server]}).name == "model"
+
+
+@pytest.mark.parametrize(
+    ("workload", "name", "image", "number", "is_server"),
+    [
+        ("birds", "birds", "example.com/tensorflow-serving/birds", 8500, True),
+        ("birds", "tf-serving-birds", "example.com/team/birds:3", 8500, True),
+        ("tfserving-birds", "model", "birds:3", 8501, True),
+        ("birds", "birds", "example.com/models:tf-serving-birds", 8500, True),
+        ("birds", "birds", "birds:3", 8500, False),
+        ("tf-serving-birds", "app", "birds-app:3", 9696, False),
+        ("tf-serving-birds", "gateway", "birds:3", 8500, False),
+        ("tf-serving-gateway", "app", "birds:3", 8500, False),
+        ("tf-serving-birds", "front", "envoyproxy/envoy", 8500, False),
+    ],
+)
+def test_an_image_with_the_model_baked_in_is_known_by_a_name_and_a_port(workload, name, image, number, is_server):
+    spec = {"containers": [{"name": name, "image": image, "ports": [port(number)]}]}
+
+    assert bool(find_server(spec, expected=False, workload=workload)) == is_server
+
+
+def test_a_meshs_proxy_is_no_candidate():
+    assert find_server({"containers": [{"name": "istio-proxy"}, {"name": "model"}]}).name == "model"
+    assert find_server({"containers": [{"name": "istio-proxy"}]}) is None
+
+
+@pytest.mark.parametrize(
+    ("containers", "sidecar", "init", "limit"),
+    [([None], None, None, None), ([1, None, 2], None, None, 3), ([1], 2, 1, 3), ([1], 2, 5, 7), ([None], None, 5, 5)],
+)
+def test_a_pods_disk_limit_is_summed_as_the_kubelet_does(containers, sidecar, init, limit):
+    def limited(amount, **more):
+        return {"resources": {"limits": {"ephemeral-storage": amount}}, **more}
+
+    starting = [limited(sidecar, restartPolicy="Always"), limited(init)]
+
+    assert disk_limit({"containers": list(map(limited, containers)), "initContainers": starting}) == limit
 
 
 def test_a_choice_between_containers_is_the_users():

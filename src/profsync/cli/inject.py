@@ -25,6 +25,10 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="For workloads with no annotation profsync/NAME. Repeatable."),
     ] = None,
+    share_processes: Annotated[
+        bool, typer.Option("--share-processes", help="Let the sidecar read the server's own memory and CPU.")
+    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if no workload gets a sidecar.")] = False,
     remove: Annotated[bool, typer.Option("--remove", help="Take the sidecar out again.")] = False,
 ) -> None:
     """Add the sidecar to the model servers in Kubernetes manifests, and print the result."""
@@ -33,6 +37,8 @@ def command(
     if not image and not remove:
         raise UsageError("--image is missing", "build the Dockerfile, push the image, and give its name")
     defaults = {name: value for name, value in (("image", image), ("logdir", logdir)) if value}
+    if share_processes:
+        defaults["share-processes"] = "true"
     for setting in settings or ():
         name, equals, value = setting.partition("=")
         if not (name and equals):
@@ -48,6 +54,8 @@ def command(
         output.note(note)
     for warning in outcome.warnings:
         output.warn(warning)
+    if strict and not (remove or outcome.sidecars):
+        raise ProfsyncError(Code.NOT_FOUND, "no workload got a sidecar", "see the lines above, or leave out --strict")
     sys.stdout.buffer.write(codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8) + outcome.text.encode())
     sys.stdout.buffer.flush()
 

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 from profsync.errors import UsageError
-from profsync.manifests import sidecar, yaml_text
-from profsync.manifests.sidecar import PREFIX
-from profsync.workers.podspec import find_server
+from profsync.manifests import resources, sidecar, yaml_text
+from profsync.manifests.resources import PREFIX
+from profsync.workers.podspec import ServerContainer, find_server
 
 KINDS = ("Deployment", "StatefulSet", "DaemonSet")
 
 Manifest = dict[str, Any]
 
 _RENDER = "give manifests as kubectl takes them; render a template first"
+_ANNOTATE = f'annotate it {PREFIX}inject: "true"'
+_OFFICIAL_VERSION = re.compile(r"(?:^|/)tensorflow/serving:(\d{1,4})\.(\d{1,4})")
+_FIRST_TO_PROFILE = (2, 2)
 _SKEW_OF_NOTE = 0.95  # Of the utilisation that the server alone would show.
 
 
 @dataclass
 class Outcome:
-    """`notes` has a line for each workload. `warnings` are what the user should mend."""
+    """`notes` has a line for each workload. `warnings` are what the user should mend. `sidecars` were added."""
 
     text: str = ""
+    sidecars: int = 0
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -38,22 +44,26 @@ def inject(text: str, defaults: Mapping[str, str], check_flags: Callable[..., No
     def add(workload: Manifest) -> str:
         template = workload["spec"]["template"]
         settings = {**defaults, **_settings(workload), **_settings(template)}
-        wanted, container = settings.pop("inject", None), settings.pop("container", None)
-        if wanted not in (None, "true", "false"):
-            raise UsageError(f"{PREFIX}inject is {wanted!r}", 'write "true" or "false"')
-        if wanted == "false":
+        wanted, container = sidecar.switch("inject", settings.pop("inject", None)), settings.pop("container", None)
+        if wanted is False:
             sidecar.remove(template)
             return f"left without it, as {PREFIX}inject asks"
         container = container or sidecar.server_beside(template)
-        server = find_server(template["spec"], container, expected=bool(wanted), option=f"{PREFIX}container")
+        name, option = str(_metadata(workload).get("name")), f"{PREFIX}container"
+        server = find_server(template["spec"], container, expected=bool(wanted), option=option, workload=name)
         if not server:
-            return f'left alone: it shows no sign of TF Serving. If it is a server, annotate it {PREFIX}inject: "true"'
+            return f"left alone: it shows no sign of a model server. If it is one, {_ANNOTATE}"
+        if not (wanted or sidecar.is_in(template)) and (obstacle := _obstacle(workload, server)):
+            outcome.warnings.append(f"{_name(workload)}: {obstacle}. To add the sidecar all the same, {_ANNOTATE}")
+            return "left alone"
         added = sidecar.add(template, server, settings)
         check_flags(*added.flags)
-        warnings = [*added.warnings, *_skews(workload, autoscalers)]
+        warnings = [*added.warnings, *_old_api(workload), *_skews(workload, autoscalers)]
         outcome.warnings += [f"{_name(workload)}: {warning}" for warning in warnings]
+        outcome.sidecars += 1
         return f"the sidecar is beside the container {server.name}, for {added.worker}"
 
+    outcome.warnings += _servers_out_of_reach(documents)
     return _change(text, documents, add, outcome)
 
 
@@ -62,6 +72,57 @@ def remove(text: str) -> Outcome:
         return "the sidecar is removed" if sidecar.remove(workload["spec"]["template"]) else "it has no sidecar"
 
     return _change(text, _load(text), take_out, Outcome())
+
+
+def _is_workload(resource: Manifest) -> bool:
+    group = str(resource.get("apiVersion")).partition("/")[0]
+    if (group, resource["kind"]) == ("argoproj.io", "Rollout"):
+        return isinstance(spec := resource.get("spec"), dict) and "workloadRef" not in spec  # That has its pods.
+    return group in ("apps", "extensions") and resource["kind"] in KINDS
+
+
+def _obstacle(workload: Manifest, server: ServerContainer) -> str | None:
+    """Why a sidecar would roll this server's pods for nothing, or worse."""
+    if owner := _controller(workload):
+        return (
+            f"{owner} owns it and would put it back, so its pods would roll for nothing. "
+            "Add the sidecar through the owner, or capture with --pod"
+        )
+    if workload["kind"] == "Rollout":
+        return "an Argo Rollouts that predates native sidecars leaves such pods stuck in Init, so check yours first"
+    version = _OFFICIAL_VERSION.search(server.image)
+    if version and (int(version[1]), int(version[2])) < _FIRST_TO_PROFILE:
+        return f"TF Serving {version[1]}.{version[2]} is too old to profile. Upgrade it to 2.2 or later"
+    return None
+
+
+def _controller(resource: Manifest) -> str | None:
+    owners = _metadata(resource).get("ownerReferences") or []
+    return next((f"{owner['kind']}/{owner['name']}" for owner in owners if owner.get("controller")), None)
+
+
+def _old_api(workload: Manifest) -> Iterator[str]:
+    if workload["kind"] in KINDS and workload["apiVersion"] != "apps/v1":
+        yield f"no cluster that can run the sidecar takes {workload['apiVersion']}. Write apps/v1, with a spec.selector"
+
+
+def _servers_out_of_reach(documents: list[Any]) -> Iterator[str]:
+    """Those in other kinds of resource, such as a bare Pod or a Knative Service."""
+    for resource in _resources(documents):
+        with suppress(UsageError, AttributeError, KeyError, TypeError):  # Its schema is its own.
+            if _is_workload(resource) or _controller(resource):
+                continue
+            if any(find_server(spec, expected=False) for spec in _pod_specs(resource.get("spec"))):
+                advice = "Add the sidecar's patch by hand, or capture with --pod"
+                yield f"{_name(resource)}: it has a model server, but inject does not change this kind. {advice}"
+
+
+def _pod_specs(value: Any) -> Iterator[Manifest]:
+    if isinstance(value, dict) and "containers" in value:
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _pod_specs(part)
 
 
 def _load(text: str) -> list[Any]:
@@ -85,9 +146,7 @@ def _resources(documents: Any) -> Iterator[Manifest]:
 
 def _change(text: str, documents: list[Any], change: Callable[[Manifest], str], outcome: Outcome) -> Outcome:
     changed = _unshared(documents)
-    for workload in _resources(changed):
-        if workload["kind"] not in KINDS or not str(workload.get("apiVersion")).startswith("apps/"):
-            continue
+    for workload in filter(_is_workload, _resources(changed)):
         try:
             outcome.notes.append(f"{_name(workload)}: {change(workload)}")
         except UsageError as error:
@@ -142,7 +201,7 @@ def _skews(workload: Manifest, autoscalers: list[Manifest]) -> Iterator[str]:
         metrics = [each["resource"] for each in spec.get("metrics") or [] if each.get("type") == "Resource"]
         watched = [each["name"] for each in metrics if each.get("target", {}).get("type") == "Utilization"]
         for resource in watched if spec.get("metrics") else ["cpu"]:
-            share = sidecar.share_of_the_rest(workload["spec"]["template"]["spec"], resource)
+            share = resources.share_of_the_rest(workload["spec"]["template"]["spec"], resource)
             if 0 < share < _SKEW_OF_NOTE:
                 yield (
                     f"its autoscaler counts the sidecar's request of {resource}, so a saturated server reads about "

@@ -8,26 +8,22 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
-from importlib import resources
+from importlib.resources import files
 from typing import Any
 
-from profsync.capturing.memory import Room
 from profsync.errors import UsageError
-from profsync.limits import MIB
-from profsync.manifests import yaml_text
+from profsync.manifests import resources, yaml_text
+from profsync.manifests.resources import PREFIX
 from profsync.workers import metrics
 from profsync.workers.address import SIDECAR_PORT, Address, parse_address
-from profsync.workers.podspec import SIDECAR, ServerContainer, flag_of, quantity
-from profsync.workers.server import Server
-
-PREFIX = "profsync/"  # Of the annotations that hold a workload's settings.
+from profsync.workers.podspec import SIDECAR, ServerContainer, flag_of
 
 Part = dict[str, Any]
 
 _SPOOL = "profsync-spool"
 _LOGS = "profsync-logs"
 _EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+_SHARING = "profsync-added/share-process-namespace"  # Tells that field from a user's own, which must stay.
 _FEW_THREADS = 16
 _SECONDS_TO_SPARE = 2  # For the hook to start, within the pod's grace period.
 
@@ -43,7 +39,7 @@ class Added:
 
 @functools.cache
 def _patch() -> Part:
-    (patch,) = yaml_text.load((resources.files(__package__) / "patch.yaml").read_text("utf-8"))
+    (patch,) = yaml_text.load((files(__package__) / "patch.yaml").read_text("utf-8"))
     return dict(patch["spec"]["template"])
 
 
@@ -58,6 +54,7 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     if not earlier and (clash := next((name for name in owned if _named(spec.get("volumes") or [], name)), None)):
         raise UsageError(f"it has a volume named {clash}, as the sidecar does", "rename that volume")
     _remove_containers_and_mounts(spec, owned)
+    _stop_sharing_processes(template)
     main = _named(spec["containers"], server.name)
     assert main
 
@@ -66,8 +63,9 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
         raise UsageError(
             f"{sidecar['image']!r} is not the name of an image", "write it like example.com/profsync:0.1.0"
         )
-    _fit_resources(sidecar["resources"], spec, options.pop("cpu", None), options.pop("memory", None))
-    _fit_user(sidecar["securityContext"], spec, main)
+    resources.fit_limits(sidecar["resources"], spec, options.pop("cpu", None), options.pop("memory", None))
+    _fit_user(sidecar["securityContext"], spec, main, options.pop("run-as-user", None))
+    shares_processes = switch("share-processes", options.pop("share-processes", None))
     warnings = []
     if claim := options.pop("logdir-claim", None):
         volumes.append(_claimed(claim, None if _LOGS in owned else _named(spec.get("volumes") or [], _LOGS)))
@@ -75,9 +73,7 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
         if not f"{options.setdefault('logdir', '/logs')}/".startswith("/logs/"):
             warnings.append(f"its logdir is the claim {claim}, and not {options['logdir']}")
             options["logdir"] = "/logs"
-    if room := Room.of(Server(memory_limit=int(_limit(main, "memory"))), None):  # The sidecar cannot see the limit.
-        options = {"max-growth": f"{max(room.size // MIB, 1)}MiB"} | options
-    flags = _flags(sidecar["args"][1:], server, spec, options)
+    flags = _flags(sidecar["args"][1:], server, main, spec, options)
     written = [f"--{name}={value}" if value != "true" else f"--{name}" for name, value in flags.items()]
     sidecar["args"][1:] = [flag.replace("$", "$$") for flag in written]  # Or the kubelet expands $(NAME).
     sidecar["lifecycle"]["preStop"]["exec"]["command"][-1] = f"--grace={flags.get('grace', '20s')}"
@@ -97,14 +93,17 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     metadata = template["metadata"] = template.get("metadata") or {}
     _put(metadata, "labels", (metadata.get("labels") or {}) | patch["metadata"]["labels"])
     _set_evictable(metadata, patch["metadata"]["annotations"][_EVICTABLE].split(","), owned)
+    if shares_processes:
+        warnings += _share_processes(template)
     return Added(flags["host"], written, [*warnings, *_warnings(spec, main, sidecar, flags)])
 
 
 def remove(template: Part) -> bool:
     """Return whether there was a sidecar."""
-    spec, metadata = template["spec"], template.get("metadata") or {}
-    if not _sidecar_in(spec):
+    if not is_in(template):
         return False
+    _stop_sharing_processes(template)
+    spec, metadata = template["spec"], dict(template.get("metadata") or {})
     owned = _our_volumes(spec)
     _remove_containers_and_mounts(spec, owned)
     _put(spec, "volumes", _merged(spec.get("volumes") or [], [], owned))
@@ -121,11 +120,15 @@ def server_beside(template: Part) -> str | None:
     return next((each["name"] for each in others if _named(each.get("volumeMounts") or [], _SPOOL)), None)
 
 
-def share_of_the_rest(spec: Part, resource: str) -> float:
-    """How much of a running pod's request is not the sidecar's."""
-    running = [*spec["containers"], *(each for each in spec["initContainers"] if each.get("restartPolicy"))]
-    requests = {each["name"]: _request(each, resource) for each in running}
-    return float(1 - requests[SIDECAR] / sum(requests.values()))
+def is_in(template: Part) -> bool:
+    return _sidecar_in(template["spec"]) is not None
+
+
+def switch(name: str, value: str | None) -> bool | None:
+    """Read a setting that is on or off. None if it was not given."""
+    if value not in (None, "true", "false"):
+        raise UsageError(f"{PREFIX}{name} is {value!r}", 'write "true" or "false"')
+    return None if value is None else value == "true"
 
 
 def _containers(spec: Part) -> list[Part]:
@@ -183,7 +186,9 @@ def _set_evictable(metadata: Part, ours: list[str], owned: list[str]) -> None:
     _put(metadata, "annotations", annotations)
 
 
-def _flags(of_patch: list[str], server: ServerContainer, spec: Part, options: dict[str, str]) -> dict[str, str]:
+def _flags(
+    of_patch: list[str], server: ServerContainer, main: Part, spec: Part, options: dict[str, str]
+) -> dict[str, str]:
     """By name. "true" is a flag that takes no value, and "false" leaves one out."""
     if "notify-url" in options:
         raise UsageError(f"{PREFIX}notify-url would show a secret to all", "put it in the Secret profsync-notify")
@@ -199,6 +204,7 @@ def _flags(of_patch: list[str], server: ServerContainer, spec: Part, options: di
         flags["metrics-url"] = f"http://localhost:{server.rest_port}{metrics.DEFAULT_PATH}"
     if (period := spec.get("terminationGracePeriodSeconds")) is not None and period - _SECONDS_TO_SPARE < 20:
         flags["grace"] = f"{max(period - _SECONDS_TO_SPARE, 1)}s"
+    flags |= resources.bounds(spec, main, flags["spool-cap"])
     flags = {name: value for name, value in (flags | options).items() if value != "false"}
     for name in ("spool", "listen", "host"):
         if flags.get(name, "true") == "true":
@@ -226,39 +232,42 @@ def _mount_spool(server: Part, path: str) -> None:
     server["volumeMounts"] = [*mounts, {"name": _SPOOL, "mountPath": path}]
 
 
-def _fit_user(context: Part, spec: Part, server: Part) -> None:
+def _fit_user(context: Part, spec: Part, server: Part, given: str | None) -> None:
     """With the server's uid, it can remove what that writes for TensorBoard's button. Root is left to the user."""
     theirs = (spec.get("securityContext") or {}) | (server.get("securityContext") or {})
-    if theirs.get("runAsUser"):
-        context["runAsUser"] = theirs["runAsUser"]
+    if given == "false":
+        del context["runAsUser"], context["runAsGroup"]
+    elif given is None:
+        context["runAsUser"] = theirs.get("runAsUser") or context["runAsUser"]
+    elif re.fullmatch("[1-9][0-9]{0,8}", given):
+        context["runAsUser"] = int(given)
+    else:
+        raise UsageError(f"{PREFIX}run-as-user is {given!r}", 'write a uid above 0, or "false" to leave it out')
 
 
-def _fit_resources(ours: Part, spec: Part, cpu: str | None, memory: str | None) -> None:
-    guaranteed = not spec.get("resources") and all(map(_is_guaranteed, _containers(spec)))
-    for resource, limit in (("cpu", cpu), ("memory", memory)):
-        if limit is not None and not quantity(limit):
-            raise UsageError(f"{PREFIX}{resource} is {limit!r}", "write an amount above 0, like 500m or 512Mi")
-        limit = ours["limits"][resource] = limit or ours["limits"][resource]
-        ours["requests"][resource] = limit if guaranteed else min(ours["requests"][resource], limit, key=quantity)
+def _share_processes(template: Part) -> Iterator[str]:
+    """Yield a warning if the pod's own settings stand in the way."""
+    spec = template["spec"]
+    if spec.get("shareProcessNamespace") is False:
+        yield "its own shareProcessNamespace is false, so the sidecar cannot see the server. Remove that line"
+    elif not (spec.get("shareProcessNamespace") or spec.get("hostPID")):  # The API refuses the two together.
+        spec["shareProcessNamespace"] = True
+        template["metadata"]["annotations"][_SHARING] = "true"
 
 
-def _is_guaranteed(container: Part) -> bool:
-    return all(0 < _request(container, each) == _limit(container, each) for each in ("cpu", "memory"))
-
-
-def _limit(container: Part, resource: str) -> Decimal:
-    return quantity(((container.get("resources") or {}).get("limits") or {}).get(resource))
-
-
-def _request(container: Part, resource: str) -> Decimal:
-    given = container.get("resources") or {}
-    return quantity(((given.get("limits") or {}) | (given.get("requests") or {})).get(resource))
+def _stop_sharing_processes(template: Part) -> None:
+    annotations = dict((template.get("metadata") or {}).get("annotations") or {})
+    if annotations.pop(_SHARING, None):
+        _put(template["metadata"], "annotations", annotations)
+        if template["spec"].get("shareProcessNamespace"):
+            del template["spec"]["shareProcessNamespace"]
 
 
 def _warnings(spec: Part, server: Part, sidecar: Part, flags: dict[str, str]) -> Iterator[str]:
     threads = flag_of(server, "grpc_max_threads") or ""
     if re.fullmatch("[0-9]{1,9}", threads) and int(threads) <= _FEW_THREADS:
         yield f"a capture holds one of its {threads} gRPC threads, so calls may be rejected. Raise --grpc_max_threads"
+    yield from resources.disk_warnings(spec, flags.get("spool-cap"))
     if spec.get("hostNetwork"):
         yield f"it has hostNetwork, so the sidecar takes the node's port {sidecar['ports'][0]['containerPort']}"
     if "trigger" in flags and "metrics-url" not in flags and not flag_of(server, "monitoring_config_file"):

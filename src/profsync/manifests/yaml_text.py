@@ -10,13 +10,16 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import yaml
 
 from profsync import limits
+
+_JSON_OBJECT = re.compile(r"\s*\{")
 
 
 class _Loader(yaml.CSafeLoader):
@@ -42,22 +45,37 @@ class Unwritable(Exception):
 
 def load(text: str) -> list[Any]:
     """The value of each document. Raises `yaml.YAMLError`."""
-    _check_shape(text)
-    return list(yaml.load_all(_as_yaml(text), _Loader))
+    documents = []
+    for stream in _streams(text):
+        _check_shape(stream)
+        documents += list(yaml.load_all(_as_yaml(stream), _Loader))
+    return documents
 
 
 def rewrite(text: str, old: Sequence[Any], new: Sequence[Any]) -> str:
     """Edit text whose documents are `old` so that they are `new`."""
-    editor = _Editor(text)
-    for node, before, after in zip(editor.documents, old, new, strict=True):
-        editor.change(node, before, after)
-    result = editor.result()
+    changes, edited = zip(old, new, strict=True), []
+    for stream in _streams(text):
+        editor = _Editor(stream)
+        for node in editor.documents:
+            editor.change(node, *next(changes))
+        edited.append(editor.result())
+    result = "".join(edited)
     try:
         if load(result) == list(new):
             return result
     except yaml.YAMLError as error:
         raise Unwritable from error
     raise Unwritable
+
+
+def _streams(text: str) -> list[str]:
+    """Cut the text between JSON objects that follow one another, which kubectl takes and YAML does not."""
+    cuts = [0]
+    with suppress(ValueError, RecursionError):
+        while start := _JSON_OBJECT.match(text, cuts[-1]):
+            cuts.append(json.JSONDecoder().raw_decode(text, start.end() - 1)[1])
+    return [text[start:end] for start, end in pairwise([*(cuts[:-1] or [0]), len(text)])]
 
 
 @dataclass
@@ -76,8 +94,9 @@ class _Node:
 
 class _Editor:
     def __init__(self, text: str) -> None:
-        self._text = text
         self._newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
+        self._lent = "" if text.endswith("\n") else self._newline  # While it is edited, every line has an end.
+        self._text = text = text + self._lent
         self._edits: list[tuple[int, int, str]] = []
         self._anchors: dict[str, _Node] = {}
         self._aliases: dict[int, list[_Node]] = {}  # By the start of what they stand for.
@@ -104,7 +123,7 @@ class _Editor:
             if start >= done:  # Or it is within something that has been replaced.
                 pieces += [self._text[done:start], text]
                 done = end
-        return "".join([*pieces, self._text[done:]])
+        return "".join([*pieces, self._text[done:]]).removesuffix(self._lent)
 
     def change(self, node: _Node, old: Any, new: Any) -> None:
         if old == new:
@@ -138,7 +157,9 @@ class _Editor:
             else:  # Such as `volumes: []`, which reads better as a block.
                 removed.add(written[key])
                 added.append({key: value})
-        self._splice(node, spans, removed, {len(spans): added})
+        # A block scalar that ends the text with no line break would gain one if anything came after it.
+        must_stay_last = self._lent and node.end == len(self._text)
+        self._splice(node, spans, removed, {len(spans) - bool(must_stay_last): added})
 
     def _change_list(self, node: _Node, old: list[Any], new: list[Any]) -> None:
         """Items are paired by name where they have one, as Kubernetes does, and else by place."""
@@ -166,8 +187,6 @@ class _Editor:
         for index, entries in added.items():
             lines = "".join(f"{indent}{line}{self._newline}" for entry in entries for line in _block(entry))
             at = self._line_end(spans[index - 1][1]) if index else self._line_start(spans[0][0])
-            if lines and at == len(self._text) and not self._text.endswith("\n"):
-                lines = self._newline + lines.removesuffix(self._newline)
             self._edits.append((at, at, lines))
         for index in removed:
             start, end = self._line_start(spans[index][0]), self._line_end(spans[index][1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
@@ -16,6 +16,12 @@ SIDECAR = "profsync"  # The name of the sidecar's container, and of its port.
 Spec = Mapping[str, Any]
 
 _IMAGE = re.compile(r"(tensorflow|tf)[-_/]?serving(?![^/:@]*(client|exporter|gateway|proxy))[^/]*$")
+_NAMED = re.compile(r"(?<![a-z])(tensorflow|tf)[-_/]?serv(ing|er)")
+_IN_FRONT = re.compile(r"client|exporter|gateway|proxy|envoy|nginx")  # In the names of what stands beside a server.
+# What service meshes and the like put into every pod.
+_MESH = ("istio-proxy", "linkerd-proxy", "queue-proxy", "kuma-sidecar", "consul-dataplane", "daprd", "vault-agent")
+_REST_PORT = 8501
+_DISK = "ephemeral-storage"
 _COMMAND = re.compile(r"tensorflow_model_server|tf_serving_entrypoint|--model_base_path|--model_config_file")
 _COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|(?<!\S)#.*""")  # The group is a quoted text, which stays.
 _UNITS: dict[str, int | Decimal] = {"": 1, "m": Decimal("0.001")}
@@ -30,14 +36,16 @@ class ServerContainer:
     name: str
     port: int | None
     rest_port: int | None
+    image: str = field(default="", compare=False)
 
 
 def find_server(
-    spec: Spec, container: str | None = None, *, expected: bool = True, option: str = "--container"
+    spec: Spec, container: str | None = None, *, expected: bool = True, option: str = "--container", workload: str = ""
 ) -> ServerContainer | None:
     """Unless a server is `expected`, only good evidence counts: other programs use port 8500 too."""
     containers = [each for each in spec.get("containers") or [] if each["name"] != SIDECAR]
-    tests: list[Callable[[Spec], object]] = [_is_tf_serving, lambda each: "grpc" in _ports(each).get(WORKER_PORT, "")]
+    containers = [each for each in containers if each["name"] == container or each["name"] not in _MESH]
+    tests: list[Callable[[Spec], object]] = [_is_tf_serving, lambda each: _serves_like_it(each, workload)]
     if container:
         tests = [lambda each: each["name"] == container]
     elif expected:
@@ -45,7 +53,8 @@ def find_server(
     found = next(filter(None, (list(filter(test, containers)) for test in tests)), [])
     if len(found) == 1:
         (server,) = found
-        return ServerContainer(server["name"], _grpc_port(server), _port_number(flag_of(server, "rest_api_port")))
+        rest_port = _port_number(flag_of(server, "rest_api_port"))
+        return ServerContainer(server["name"], _grpc_port(server), rest_port, server.get("image") or "")
     if not found and not container:
         return None
     cause = f"there is no container {container}" if container else "several containers could be the server"
@@ -71,8 +80,36 @@ def quantity(value: object) -> Decimal:
     return Decimal(match[1]) * _UNITS.get(match[2], 0) if match else Decimal(0)
 
 
+def limit_of(container: Spec, resource: str) -> Decimal:
+    return quantity(((container.get("resources") or {}).get("limits") or {}).get(resource))
+
+
+def disk_limit(spec: Spec) -> int | None:
+    """The bytes of emptyDirs, writable layers and logs past which the kubelet evicts the pod."""
+    running = sum(limit_of(each, _DISK) for each in spec["containers"])
+    sidecars = starting = Decimal(0)
+    for each in spec.get("initContainers") or []:
+        starting = max(starting, sidecars + limit_of(each, _DISK))
+        if each.get("restartPolicy") == "Always":
+            sidecars += limit_of(each, _DISK)
+    return int(max(starting, running + sidecars)) or None
+
+
 def _is_tf_serving(container: Spec) -> object:
     return _IMAGE.search(container.get("image") or "") or _COMMAND.search(command_line(container))
+
+
+def _serves_like_it(container: Spec, workload: str) -> bool:
+    """An image with the model baked in shows nothing but TF Serving's ports, and perhaps a name."""
+    image, ports = container.get("image") or "", _ports(container)
+    if _IN_FRONT.search(f"{container['name']} {image.rpartition('/')[2]}"):
+        return False
+    if "grpc" in ports.get(WORKER_PORT, ""):
+        return True
+    is_named = _NAMED.search(f"{container['name']} {image}") or (
+        _NAMED.search(workload) and not _IN_FRONT.search(workload)
+    )
+    return bool(is_named) and (WORKER_PORT in ports or _REST_PORT in ports)
 
 
 def _ports(container: Spec) -> dict[int, str]:
