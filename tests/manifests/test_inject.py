@@ -71,6 +71,10 @@ def workload(server=None, spec=None, **settings):
     return found
 
 
+def without_aliases(manifest):
+    return yaml.safe_dump(json.loads(json.dumps(manifest)))
+
+
 def spec_of(manifest):
     return (yaml.safe_load(manifest) if isinstance(manifest, str) else manifest)["spec"]["template"]["spec"]
 
@@ -201,7 +205,7 @@ def test_the_spools_cap_fits_the_pods_disk_unless_a_setting_gives_it(inject, dis
     ],
 )
 def test_sharing_processes_is_undone_and_never_touches_the_users_own_setting(inject, own, shared):
-    before = yaml.safe_dump(workload(spec=own))
+    before = without_aliases(workload(spec=own))
 
     after = inject(before, "--share-processes")
 
@@ -234,7 +238,7 @@ def owned():
     ],
 )
 def test_a_server_that_a_sidecar_may_not_help_is_named_and_gets_one_only_on_request(inject, manifest, words):
-    before = yaml.safe_dump(manifest)
+    before = without_aliases(manifest)
 
     assert inject(before) == before
     assert words in inject.said.partition("warning: ")[2]
