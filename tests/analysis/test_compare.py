@@ -1,18 +1,41 @@
+import dataclasses
 import random
 
+import msgspec
 import pytest
 from pytest import approx
 
 from profsync.analysis.report import report
 from profsync.errors import Code, UsageError
+from profsync.logdir.layout import RECEIPT
+from profsync.logdir.receipts import Receipt
+from profsync.vitals import SUFFIX, Series, Vital, Vitals
+from profsync.workers.server import Server
 from tests.analysis.scenes import MODEL, codes, request, span, traffic, write
+
+# Mean cores.
+QUIET = {Vital.ON_CORE: 0.5, Vital.WAITING_FOR_CORE: 0.01, Vital.NODE_BUSY: 0.55}
+NEIGHBOURS = {Vital.ON_CORE: 0.5, Vital.WAITING_FOR_CORE: 0.66, Vital.NODE_BUSY: 2}
+OWN_THREADS = {Vital.ON_CORE: 1.95, Vital.WAITING_FOR_CORE: 9, Vital.NODE_BUSY: 1.96}
+THROTTLED = {**NEIGHBOURS, Vital.THROTTLED: 0.65}
+
+
+def write_vitals(trace, cores):
+    series = {name.value: Series((0, 1000), (0, 1000 * rate)) for name, rate in cores.items()}
+    vitals = Vitals(start_ns=0, seconds=1, seen="process", series=series)
+    trace.with_name("pod" + SUFFIX).write_bytes(vitals.encode())
 
 
 @pytest.fixture
 def against(tmp_path):
-    def compare(spans, base=None, gate="10%"):
+    def compare(spans, base=None, gate="10%", machine=None, base_machine=QUIET):
+        """Given a `machine`, both sides have vitals."""
         base = write(tmp_path / "base", traffic(seed=99) if base is None else base)
-        return report(write(tmp_path / "new", spans), against=base, fail_if_slower=gate)
+        new = write(tmp_path / "new", spans)
+        if machine:
+            write_vitals(new, machine)
+            write_vitals(base, base_machine)
+        return report(new, against=base, fail_if_slower=gate)
 
     return compare
 
@@ -54,8 +77,8 @@ def test_faster_model_passes_the_gate(against):
 
 @pytest.mark.slow
 def test_unchanged_model_is_never_a_regression_on_a_machine_whose_speed_and_load_drift(against):
-    def capture(dice):
-        speed, load, wobble = dice.uniform(1, 1.4), dice.choice([0.1, 0.1, 2]), [dice.gauss(1, 0.05) for _ in range(6)]
+    def capture(dice, load):
+        speed, wobble = dice.uniform(1, 1.2), [dice.gauss(1, 0.05) for _ in range(6)]
         stalls = {dice.randrange(60): {dice.choice(list(MODEL)): dice.uniform(3, 20)} for _ in range(dice.randrange(4))}
         return traffic(
             60,
@@ -67,8 +90,11 @@ def test_unchanged_model_is_never_a_regression_on_a_machine_whose_speed_and_load
         )
 
     dice = random.Random(1)
-    results = [against(capture(dice), capture(dice), gate="0%") for _ in range(30)]
-    assert max(result.comparison.slower_by for result in results) > 0.3
+    results = []
+    for _ in range(30):
+        load, machine = dice.choice([(0.1, None), (0.1, QUIET), (2, NEIGHBOURS)])
+        results.append(against(capture(dice, load), capture(dice, 0.1), gate="0%", machine=machine))
+    assert max(result.comparison.slower_by for result in results) > 0.25
     assert [result.verdict for result in results if result.error] == []
 
 
@@ -78,17 +104,92 @@ def test_op_that_load_stretches_in_most_requests_but_not_the_fastest_has_not_cha
 
 
 def test_rise_that_a_slower_machine_could_explain_passes_with_a_note(against):
-    result = against(traffic(scale=lambda index: 1.3 * (1.1 if index // 15 % 2 else 0.9)))
+    result = against(traffic(scale=lambda index: 1.2 * (1.1 if index // 15 % 2 else 0.9)))
     assert (result.comparison.change, result.comparison.ops, result.error) == ("unclear", (), None)
     assert "noisy_comparison" in codes(result)
+    assert result.verdict.startswith("20% slower than the base")
 
 
 def test_the_same_rise_on_a_machine_that_holds_steady_is_a_regression(against):
-    assert against(traffic(scale=lambda index: 1.3)).error.code is Code.SLOWER_THAN_BASE
+    assert against(traffic(scale=lambda index: 1.22)).error.code is Code.SLOWER_THAN_BASE
 
 
-def test_every_op_being_far_slower_is_a_regression(against):
-    assert against(traffic(scale=lambda index: 2)).error.code is Code.SLOWER_THAN_BASE
+@pytest.mark.parametrize("machine", [None, QUIET])
+@pytest.mark.parametrize("times", [1.5, 1.65, 2])
+def test_model_that_is_slower_all_over_fails_however_the_machine_wandered(against, times, machine):
+    def wandering(seed, times):
+        return traffic(seed=seed, jitter=0.15, scale=lambda index: times * (0.7, 1, 1.4)[index // 12 % 3])
+
+    result = against(wandering(1, times), wandering(2, 1), machine=machine)
+    assert result.error.code is Code.SLOWER_THAN_BASE
+    assert result.comparison.groups[0].rise == result.comparison.slower_by == approx(times - 1, abs=0.1)
+    assert ("Without vitals" in result.verdict) == (machine is None)
+
+
+def held_up(times=1):
+    """Most requests wait for a core in one op or another, which doubles them. Each op is spared in some."""
+    slow = {index: {list(MODEL)[index % 5]: 4.1 * times} for index in range(120) if index % 12}
+    return traffic(slow=slow, scale=lambda _: times)
+
+
+def test_only_waiting_that_the_vitals_show_to_be_for_neighbours_is_taken_out(against):
+    result = against(held_up(), machine=NEIGHBOURS)
+    assert (result.error, result.comparison.groups[0].rise) == (None, approx(0, abs=0.03))
+    assert result.verdict.startswith("2.0 times as slow as the base (median 8.")
+    assert "added 99% to its CPU time, against 0% in the base" in result.verdict
+    assert "noisy_comparison" in codes(result)
+
+
+@pytest.mark.parametrize("machine", [QUIET, OWN_THREADS, THROTTLED])
+def test_waiting_that_is_the_servers_own_doing_fails(against, machine):
+    result = against(held_up(), machine=machine)
+    assert (result.error.code, result.comparison.groups[0].rise) == (Code.SLOWER_THAN_BASE, approx(1, abs=0.05))
+
+
+def test_neighbours_do_not_hide_a_slower_model(against):
+    result = against(held_up(1.5), machine=NEIGHBOURS)
+    assert result.verdict.startswith("3.0 times as slow as the base")
+    assert (result.error.code, result.comparison.groups[0].rise) == (Code.SLOWER_THAN_BASE, approx(0.5, abs=0.05))
+
+    result = against(traffic(scale=lambda _: 1.5), held_up(), machine=QUIET, base_machine=NEIGHBOURS)
+    assert (result.comparison.slower_by < 0, result.error.code) == (True, Code.SLOWER_THAN_BASE)
+
+
+def test_base_whose_ops_mostly_waited_is_compared_without_a_crash(against):
+    overloaded = traffic(slow={index: {"dense_0": 30, "dense_1": 30} for index in range(120) if index % 4})
+    result = against(traffic(seed=1), overloaded)
+    assert result.verdict.startswith("16 times as fast as the base")
+    assert -1 < result.comparison.groups[0].rise < 0
+
+
+def test_settings_threads_and_dtypes_that_differ_are_told(tmp_path):
+    def run(name, dtype, threads, **server):
+        spans = [each._replace(args={**each.args, "shape": f"({dtype}[8,64])"}) for each in traffic()]
+        trace = write(tmp_path / name, spans)
+        write_vitals(trace, {Vital.THREADS: threads / 1000})
+        receipt = Receipt(origin="test", time="2026-01-01T00:00:00Z", capture=Server(**server).for_receipt())
+        trace.with_name("pod" + RECEIPT).write_bytes(msgspec.json.encode(receipt))
+        return trace
+
+    base = run("base", "float", 20, cpus=2, cpu_limit=2, flags={"port": "8500"})
+    new = run(
+        "new",
+        "double",
+        80,
+        cpus=2,
+        cpu_limit=0.5,
+        memory_limit=2**30,
+        flags={"port": "8500", "enable_batching": "true"},
+    )
+    result = report(new, against=base)
+    assert [dataclasses.astuple(each) for each in result.comparison.differences] == [
+        ("CPU limit", "2.0", "0.5"),
+        ("dtypes", "float", "double"),
+        ("--enable_batching", "unset", "true"),
+        ("threads", "20", "80"),
+    ]
+    assert "They differ in CPU limit (0.5 against 2.0), dtypes (double against float)" in result.verdict
+    assert report(base, against=base).comparison.differences == ()
 
 
 def test_long_wait_in_every_request_is_a_regression_though_no_op_changed(against):
@@ -266,7 +367,7 @@ def test_model_that_only_one_side_has_is_named_and_not_compared(against):
 def test_slower_layer_fails_the_gate_though_a_faster_machine_hides_it(against):
     result = against(traffic(ops={**MODEL, "dense_1": 2}, scale=lambda _: 0.8))
     assert result.comparison.slower_by == approx(0, abs=0.03)
-    assert (result.comparison.groups[0].rise, result.error.code) == (approx(0.25, abs=0.03), Code.SLOWER_THAN_BASE)
+    assert (result.comparison.groups[0].rise, result.error.code) == (approx(0.15, abs=0.03), Code.SLOWER_THAN_BASE)
 
 
 def in_steps(spans, length):

@@ -341,7 +341,7 @@ class GroupChange:
     """The last four are shares, and null for a group that could not be compared.
 
     `slower_by` is the rise in `percentile`, as measured. `low` and `high` bound the median's. `rise` is what the gate
-    judges: the change that is left when the machine's speed and load are taken out.
+    judges: that, less what the vitals show to be the machine's.
     """
 
     name: str
@@ -357,10 +357,20 @@ class GroupChange:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A setting of the server, or a count such as its threads, that is not as in the base."""
+
+    name: str
+    base: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Comparison:
     """`slower_by` is the rise, as a share, in `percentile`. `noise` is how far the median can move by chance.
 
-    They, and the latencies, are those of `group`: the one that decided `change`.
+    They, and the latencies, are those of `group`: the one that decided `change`. `crowding` is how long other processes
+    kept the server from a core, as a share of its time on one. It is null without vitals.
     """
 
     base: str
@@ -377,6 +387,9 @@ class Comparison:
     confidence: Confidence = "low"
     groups: tuple[GroupChange, ...] = ()
     scopes: tuple[ScopeChange, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    base_crowding: float | None = None
+    crowding: float | None = None
 
 
 @dataclass(frozen=True)

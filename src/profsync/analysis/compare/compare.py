@@ -11,7 +11,8 @@ import numpy as np
 
 from profsync.analysis.columns import ms
 from profsync.analysis.compare import sentences
-from profsync.analysis.compare.judge import Judgement, judge
+from profsync.analysis.compare.conditions import differences
+from profsync.analysis.compare.judge import Judgement, Machines, judge
 from profsync.analysis.compare.sample import GroupSample, Sample, counterpart, likeness, named_as
 from profsync.analysis.measure.breakdown import Key
 from profsync.analysis.measure.groups import ALWAYS_TRACED_NS
@@ -44,7 +45,8 @@ class _Pair:
 
 
 def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: bool = False) -> Comparison:
-    pairs, lone = _pairs(base, sample, machine_counts) if base.measures_as(sample) else ([], [])
+    machines = Machines(base.conditions.crowding, sample.conditions.crowding, machine_counts)
+    pairs, lone = _pairs(base, sample, machines) if base.measures_as(sample) else ([], [])
     unit = sample.plan.unit if sample.plan else None
     if not pairs:
         ops = _one_sided(base.groups[0], sample.groups[0])
@@ -68,16 +70,20 @@ def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: boo
         noise=round((main.judgement.high - main.judgement.low) / 2, 4),
         base_latency=first.base_latency,
         latency=first.latency,
-        ops=_op_changes(main.base, main.new, main.judgement.parts),
+        ops=_op_changes(main.base, main.new, main.judgement.moves.parts),
         group=first.name,
         confidence=first.confidence,
         groups=(*groups, *lone),
         scopes=tuple(sorted(layers, key=lambda each: (each.group != first.name, -abs(each.delta_ms)))[:_MOST_CHANGES]),
+        differences=tuple(differences(base.conditions, sample.conditions)),
+        base_crowding=machines.base and round(machines.base, 4),
+        crowding=machines.new and round(machines.new, 4),
     )
-    return dataclasses.replace(comparison, verdict=sentences.verdict(comparison, main.judgement.tail, main.alike))
+    verdict = sentences.verdict(comparison, machines, main.judgement.tail, main.alike)
+    return dataclasses.replace(comparison, verdict=verdict)
 
 
-def _pairs(base: Sample, sample: Sample, machine_counts: bool) -> tuple[list[_Pair], list[GroupChange]]:
+def _pairs(base: Sample, sample: Sample, machines: Machines) -> tuple[list[_Pair], list[GroupChange]]:
     """Return the groups that can be judged, and the rest."""
     pairs, lone, taken = [], [], set()
     for group in sample.groups:
@@ -85,7 +91,7 @@ def _pairs(base: Sample, sample: Sample, machine_counts: bool) -> tuple[list[_Pa
         others = [] if index is None else [named_as(base.groups[index], group)]
         taken.add(index)
         if others and min(len(others[0].latency), len(group.latency)) >= FEWEST_COMPARED:
-            pairs.append(_Pair(others[0], group, judge(others[0], group, machine_counts=machine_counts)))
+            pairs.append(_Pair(others[0], group, judge(others[0], group, machines)))
         else:
             latencies = _latency(others, base), _latency([group], sample)
             lone.append(GroupChange(group.name, "unclear" if others else "appeared", *latencies))
@@ -120,9 +126,10 @@ def _group_change(pair: _Pair, base: Sample, sample: Sample) -> GroupChange:
 
 
 def _scope_changes(pair: _Pair) -> Iterator[ScopeChange]:
-    for name, parts in pair.judgement.layers:
-        before, after = (ms(side.over(parts, side.usual).sum()) for side in (pair.base, pair.new))
-        yield ScopeChange(name, round(after - before, 6), before, after, pair.new.name)
+    for (kind, name), parts in pair.judgement.moves.layers.items():
+        if kind == "op":
+            before, after = (ms(side.over(parts, side.usual).sum()) for side in (pair.base, pair.new))
+            yield ScopeChange(name, round(after - before, 6), before, after, pair.new.name)
 
 
 def _op_changes(base: GroupSample, new: GroupSample, parts: Sequence[Key]) -> tuple[OpChange, ...]:

@@ -24,11 +24,11 @@ class Gate:
 
     def problem(self, comparison: Comparison) -> Problem | None:
         for group in comparison.groups:
-            if group.change == "slower" and (group.rise or 0) > self.allowance and _count(group) >= FEWEST_TO_FAIL:
+            if self._fails(group):
                 allowed = f"slower than the base by more than the {self.allowance * 100:g}% allowed"
-                even = f"{group.rise:.0%} at equal machine speed and load"
-                figures = even if sentences.evened(group) else sentences.movement(group)
-                message = f"{_name(comparison, group, ' is ')}{allowed}: {figures}"
+                message = f"{_name(comparison, group, ' is ')}{allowed}: {sentences.movement(group)}"
+                if group.rise != group.slower_by:
+                    message += f", and {sentences.how_much(group.rise or 0)} with the machine's part taken out"
                 return Problem(Code.SLOWER_THAN_BASE, message, "start with the largest change in the report")
         # A gate that cannot judge must not pass.
         if sum(_count(group) for group in comparison.groups if group.slower_by is not None) < FEWEST_ROUNDS:
@@ -43,10 +43,13 @@ class Gate:
             return []
         return [Finding("noisy_comparison", f"the gate cannot be sure: {listed(doubts, 3)}", _CAPTURE_AGAIN)]
 
+    def _fails(self, group: GroupChange) -> bool:
+        return group.change == "slower" and (group.rise or 0) > self.allowance and _count(group) >= FEWEST_TO_FAIL
+
     def _doubts(self, comparison: Comparison) -> Iterator[str]:
         for group in comparison.groups:
             name = _name(comparison, group, "'s ") or "the "
-            if group.change == "slower" and (group.rise or 0) > self.allowance and _count(group) >= FEWEST_TO_FAIL:
+            if self._fails(group):
                 continue
             if group.change in ("unclear", "slower") and _count(group) < FEWEST_TO_FAIL:
                 yield f"{name}{comparison.unit}s are too few"

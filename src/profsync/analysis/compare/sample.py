@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from profsync.analysis.columns import spread
+from profsync.analysis.compare.conditions import Conditions, conditions_of, pool_conditions
 from profsync.analysis.measure import scopes
 from profsync.analysis.measure.breakdown import Key, break_down
 from profsync.analysis.measure.facts import Facts
@@ -24,9 +25,7 @@ from profsync.analysis.results import BATCH_WAIT, SPAN_WAIT, Diagnosis
 from profsync.trace.model import Column
 
 STRETCHES = 10
-# Other work on a machine stretches most runs of an op, but leaves the fastest alone.
-FASTEST, MEDIAN = range(2)
-_PERCENTILES = (10, 50)
+_FASTEST = 10  # The percentile. Other work on a machine stretches most runs of an op, but leaves the fastest alone.
 _VERSION = re.compile(r":\d+$")
 
 
@@ -40,15 +39,11 @@ class GroupSample:
     parts: Sequence[Key]  # Ops, the user's spans, and the wait for a batch.
     mean: Column  # By part.
     calls: Column  # By part: how often it ran in a round.
-    times: Column  # By FASTEST or MEDIAN, stretch and part.
-    latencies: Column  # By FASTEST or MEDIAN, and stretch.
+    usual: Column  # By part: its time in the median round.
+    fastest: Column  # By stretch and part.
+    fastest_rounds: Column  # By stretch.
+    median_rounds: Column  # By stretch.
     diagnoses: Sequence[Diagnosis] = ()
-
-    @property
-    def usual(self) -> Column:
-        """By part: its time in the median round."""
-        usual: Column = np.median(self.times[MEDIAN], axis=0)
-        return usual
 
     def over(self, parts: Sequence[Key], figures: Column) -> Column:
         """Return figures by part for another list of parts, with 0 for those that this lacks."""
@@ -62,6 +57,7 @@ class Sample:
     plan: Plan | None
     window: float
     groups: Sequence[GroupSample]
+    conditions: Conditions
 
     @property
     def count(self) -> int:
@@ -79,10 +75,11 @@ class Sample:
 
 def sample_of(facts: Facts, diagnoses: Sequence[Diagnosis], most: int) -> Sample:
     """Look inside at most so many rounds of each group."""
+    window, under = facts.totals.window, conditions_of(facts)
     if facts.unit is None:
-        return Sample(None, facts.totals.window, [_whole_trace(facts)])
+        return Sample(None, window, [_whole_trace(facts)], under)
     groups = [_group(facts, group.name, group.members, most, diagnoses) for group in facts.groups]
-    return Sample(facts.plan, facts.totals.window, groups)
+    return Sample(facts.plan, window, groups, under)
 
 
 def _whole_trace(facts: Facts) -> GroupSample:
@@ -94,7 +91,9 @@ def _whole_trace(facts: Facts) -> GroupSample:
             calls[part] += int(sums.count[label])
     mean, often = (np.array(list(each.values()), np.float32) for each in (time, calls))
     nothing = np.zeros(0)
-    return GroupSample("all", nothing, nothing, list(time), mean, often, np.zeros((2, 0, len(time))), np.zeros((2, 0)))
+    return GroupSample(
+        "all", nothing, nothing, list(time), mean, often, mean, np.zeros((0, len(time))), nothing, nothing
+    )
 
 
 def _group(facts: Facts, name: str, members: Column, most: int, diagnoses: Sequence[Diagnosis]) -> GroupSample:
@@ -110,16 +109,22 @@ def _group(facts: Facts, name: str, members: Column, most: int, diagnoses: Seque
     # Interned, since a run can have a thousand hosts with the same thousands of ops.
     parts = [(kind, sys.intern(text)) for kind, text in seen if kind == "op" or _is_telling_wait(text)]
     tables = [np.array([[row.get(part, 0) for part in parts] for row in stretch], np.float32) for stretch in rows]
+    medians = np.array([np.median(table, axis=0) for table in tables])
+    fastest = np.array([np.percentile(table, _FASTEST, axis=0) for table in tables], np.float32)
+    # The first request in a batch waits the longest and the last hardly at all, so the shortest waits tell nothing.
+    is_queue = np.array([part == ("wait", BATCH_WAIT) for part in parts], bool)
     return GroupSample(
-        name,
-        facts.latency[members],
-        facts.running[members],
-        parts,
-        np.concatenate(tables).mean(axis=0),
-        np.array([calls[part] for part in parts], np.float32) / sum(map(len, rows)),
-        np.stack([np.percentile(table, _PERCENTILES, axis=0) for table in tables], axis=1).astype(np.float32),
-        np.stack([np.percentile(facts.latency[stretch], _PERCENTILES) for stretch in stretches], axis=1),
-        [diagnosis for diagnosis in diagnoses if diagnosis.group in (None, name)],
+        name=name,
+        latency=facts.latency[members],
+        running=facts.running[members],
+        parts=parts,
+        mean=np.concatenate(tables).mean(axis=0),
+        calls=np.array([calls[part] for part in parts], np.float32) / sum(map(len, rows)),
+        usual=np.median(medians, axis=0),
+        fastest=np.where(is_queue, medians, fastest),
+        fastest_rounds=np.array([np.percentile(facts.latency[stretch], _FASTEST) for stretch in stretches]),
+        median_rounds=np.array([np.median(facts.latency[stretch]) for stretch in stretches]),
+        diagnoses=[diagnosis for diagnosis in diagnoses if diagnosis.group in (None, name)],
     )
 
 
@@ -170,7 +175,8 @@ def pool(hosts: Collection[Sample]) -> Sample:
                 kinds.append([group])
             else:
                 kinds[index].append(group)
-    return Sample(main.plan, max(sample.window for sample in hosts), [_pooled(kind) for kind in kinds])
+    window, under = max(host.window for host in hosts), pool_conditions([host.conditions for host in hosts])
+    return Sample(main.plan, window, [_pooled(kind) for kind in kinds], under)
 
 
 def _pooled(groups: Sequence[GroupSample]) -> GroupSample:
@@ -178,15 +184,17 @@ def _pooled(groups: Sequence[GroupSample]) -> GroupSample:
         return groups[0]
     parts = list({part: None for group in groups for part in group.parts})
     weights = [len(group.latency) for group in groups]
-    kept = spread(np.arange(sum(group.latencies.shape[1] for group in groups)), 4 * STRETCHES)
+    kept = spread(np.arange(sum(len(group.fastest) for group in groups)), 4 * STRETCHES)
     return GroupSample(
-        groups[0].name,
-        np.concatenate([group.latency for group in groups]),
-        np.concatenate([group.running for group in groups]),
-        parts,
-        np.average([group.over(parts, group.mean) for group in groups], axis=0, weights=weights),
-        np.average([group.over(parts, group.calls) for group in groups], axis=0, weights=weights),
-        np.concatenate([group.over(parts, group.times) for group in groups], axis=1)[:, kept],
-        np.concatenate([group.latencies for group in groups], axis=1)[:, kept],
-        [diagnosis for group in groups for diagnosis in group.diagnoses],
+        name=groups[0].name,
+        latency=np.concatenate([group.latency for group in groups]),
+        running=np.concatenate([group.running for group in groups]),
+        parts=parts,
+        mean=np.average([group.over(parts, group.mean) for group in groups], axis=0, weights=weights),
+        calls=np.average([group.over(parts, group.calls) for group in groups], axis=0, weights=weights),
+        usual=np.median([group.over(parts, group.usual) for group in groups], axis=0),
+        fastest=np.concatenate([group.over(parts, group.fastest) for group in groups])[kept],
+        fastest_rounds=np.concatenate([group.fastest_rounds for group in groups])[kept],
+        median_rounds=np.concatenate([group.median_rounds for group in groups])[kept],
+        diagnoses=[diagnosis for group in groups for diagnosis in group.diagnoses],
     )
