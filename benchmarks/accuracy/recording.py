@@ -1,9 +1,8 @@
-"""Record cases on real workers, into a folder that keeps them.
+"""Record cases on real workers, into a folder that keeps them. Each is recorded once, whatever comes of it.
 
-CAUSE-SEED/truth.json          written last, so a case that has it is whole
-CAUSE-SEED/capture/trace/      what the report reads. A pair has before/ and after/ in place of capture/
-CAUSE-SEED/capture/client.json every call as its client saw it
-CAUSE-SEED/SETTING=VALUE/      the same arrivals again, with a report's advice followed
+INCIDENT-SEED/capture/trace/       the run that the report reads. A pair also has base/
+INCIDENT-SEED/capture/client.json  what was planted, and every call as its client saw it. It is written last
+INCIDENT-SEED/SETTING=VALUE/       the same arrivals again, with a report's advice followed
 """
 
 import contextlib
@@ -12,21 +11,26 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from benchmarks.accuracy import effects
+from benchmarks.accuracy import cases
+from profsync import capture
 from tests.support import environments
 
-ATTEMPTS = 3
-# Busy processes beside the two captures of a healthy pair. Seeds take these in turn.
-NEIGHBOURS = ((0, 0), (1, 1), (0, 2), (0, 0), (0, 1))
-_FRAMEWORKS = {"jax": ("jax", "on_jax"), "torch": ("torch", "on_torch")}
+_FRAMEWORKS = {"jax": ("jax", "on_jax"), "training": ("torch", "on_torch"), "fastapi": ("torch", "on_fastapi")}
 _TENSORFLOW = ("tf-newest", "on_tensorflow")
 _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # So that the process has no other thread when it forks.
+    "PYTHONPATH": str(environments.ROOT / "src"),  # For the middleware.
     "TF_CPP_MIN_LOG_LEVEL": "2",
 }
+
+
+class WorkerFailed(Exception):
+    pass
 
 
 class Recorder(contextlib.ExitStack):
@@ -38,49 +42,32 @@ class Recorder(contextlib.ExitStack):
         self._workers = {}
 
     def record(self, case):
-        """The case's truth, recorded now unless it was before. `took` is false if no attempt showed the effect."""
-        folder = self.folder / case.name
-        if (folder / "truth.json").exists():
-            return read_truth(folder)
-        took, attempts = False, 0
-        while not took and attempts < ATTEMPTS:
-            shutil.rmtree(folder, ignore_errors=True)
-            captures = self._captures(case)
-            took, effect = effects.check(case.cause, *captures)
-            attempts += 1
-        facts = {key: value for key, value in captures[0].items() if key not in ("calls", "ranks")}
-        truth = {"cause": case.cause, "seed": case.seed, "runtime": case.runtime, "took": took, "effect": effect}
-        truth |= {"attempts": attempts, **facts}
-        (folder / "truth.json").write_text(json.dumps(truth, indent=1))
-        return truth
+        """Returns the case's folder."""
+        settings = {}
+        if case.incident in cases.COMPARISONS:
+            base = self._record(case, "base")
+            settings = {"rate": base.get("rate"), "arrivals": "others", **base.get("then", {})}
+        self._record(case, "capture", **settings)
+        return self.folder / case.name
 
     def follow(self, case, experiment):
         """Start the case's worker again, with one setting changed and the same arrivals."""
-        name = experiment_name(experiment)
-        if not (self.folder / case.name / name / "client.json").exists():
-            rate = read_truth(self.folder / case.name)["rate"]
-            self._capture(case, name, rate=rate, **{experiment["setting"]: experiment["value"]})
+        rate = read_client(self.folder / case.name / "capture")["rate"]
+        self._record(case, experiment_name(experiment), rate=rate, experiment=experiment)
 
-    def _captures(self, case):
-        if case.cause == "healthy":
-            first, second = NEIGHBOURS[case.seed % len(NEIGHBOURS)]
-            before = self._capture(case, "before", neighbours=first)
-            after = self._capture(case, "after", neighbours=second, rate=before.get("rate"), arrivals="others")
-            return [before | {"neighbours": [first, second]}, after]
-        if case.cause == "slower":
-            before = self._capture(case, "before")
-            return [before, self._capture(case, "after", widen=before["widen"], rate=before["rate"], arrivals="others")]
-        return [self._capture(case, "capture")]
-
-    def _capture(self, case, name, **settings):
-        folder, worker = self.folder / case.name / name, self._worker(case.runtime)
-        shutil.rmtree(folder, ignore_errors=True)
-        order = {"cause": case.cause, "seed": case.seed, "runtime": case.runtime, "settings": settings}
-        print(json.dumps({**order, "folder": str(folder)}), file=worker.stdin, flush=True)
-        if not (status := worker.stdout.readline().strip()):
-            raise ChildProcessError(f"the worker for {case.runtime} ended: its error is on stderr")
-        if status != "0":
-            raise ChildProcessError(f"{case.name} exited with {status}\n{(folder / 'worker.log').read_text()[-3000:]}")
+    def _record(self, case, name, **settings):
+        folder = self.folder / case.name / name
+        if not is_recorded(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            worker = self._worker(case.runtime)
+            order = {"incident": case.incident, "seed": case.seed, "runtime": case.runtime, "size": case.size}
+            answer = _ask(worker, json.dumps({**order, "settings": settings, "folder": str(folder)}))
+            if "capture" in answer:
+                _capture(answer["capture"], folder / "trace")
+                answer = _ask(worker, "")
+            if answer["status"]:
+                log = (folder / "worker.log").read_text()[-3000:]
+                raise WorkerFailed(f"the worker of {folder} exited with {answer['status']}\n{log}")
         return read_client(folder)
 
     def _worker(self, runtime):
@@ -92,13 +79,27 @@ class Recorder(contextlib.ExitStack):
         return self._workers[module]
 
 
+def _ask(worker, line):
+    print(line, file=worker.stdin, flush=True)
+    if not (answer := worker.stdout.readline()):
+        raise ChildProcessError("a worker ended: its error is on stderr")
+    return json.loads(answer)
+
+
+def _capture(options, folder):
+    """As a user would, so that the run holds whatever a capture stores of its server."""
+    with tempfile.TemporaryDirectory() as logdir, tempfile.TemporaryDirectory() as spool:
+        result = capture(**options, logdir=logdir, spool=spool, sidecar=False, attempts=1)
+        shutil.move(Path(logdir, "plugins", "profile", result.run), folder)
+
+
 def experiment_name(experiment):
     return f"{experiment['setting']}={experiment['value']}"
 
 
-def read_truth(case_folder):
-    return json.loads((case_folder / "truth.json").read_text())
+def is_recorded(folder):
+    return (folder / "client.json").exists() and (folder / "trace").exists()
 
 
-def read_client(capture_folder):
-    return json.loads((capture_folder / "client.json").read_text())
+def read_client(folder):
+    return json.loads((folder / "client.json").read_text())

@@ -8,32 +8,72 @@ import profsync
 from benchmarks.accuracy import effects, recording
 
 GATE = "10%"
-NOTHING = "no diagnosis"
+DOUBLING, LARGE = 1.6, 3  # From so many times as long.
+
+# The codes that name a cause, where that is not just its own name.
+_CODES = {"neighbours": {"cpu_starved"}, "neighbour_bursts": {"cpu_starved"}, "saturated": {"saturated", "queued"}}
+# What is also true of a server with that cause. To say it is not wrong, but it is not the answer.
+_ALSO_TRUE = {
+    "saturated": {"cpu_starved"},
+    "new_version": {"model_load"},
+    "interference": {"queued"},
+    "gc": {"loop_blocked"},
+}
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The report's word on one capture, or the gate's on one pair."""
+    """The report's word on one capture. `effects` has how many times as long each planted cause made requests."""
 
     path: Path
-    truth: str
-    said: str
+    effects: dict
+    named: bool  # Whether one cause leads the report, or two are both in it.
+    firm: bool  # Whether they are named, and with high confidence.
+    wrong: list  # The diagnoses of what was not so, whether firm or unsure.
+    said: list
     verdict: str
-    right: bool
-    firm: bool = False  # Whether what it said came with high confidence.
+
+    @property
+    def firmly_wrong(self):
+        return any(_is_firm(diagnosis) for diagnosis in self.wrong)
+
+    @property
+    def size(self):
+        least = min(self.effects.values())
+        if least >= LARGE:
+            return "large"
+        return "doubling" if least >= DOUBLING else "slight"
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """What a report's advice promised, and what the clients of a worker that followed it saw."""
+class Gated:
+    """The gate's word on one pair. `error` is its code, if it did not pass."""
 
     path: Path
+    error: str | None
+    verdict: str
+
+    @property
+    def caught(self):
+        return self.error == profsync.Code.SLOWER_THAN_BASE
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The clients' median before and after a report's advice was followed, and what the report predicted."""
+
+    path: Path
+    before_ms: float
+    after_ms: float
     predicted_ms: float
-    measured_ms: float
+
+    @property
+    def helped(self):
+        return self.after_ms < 0.9 * self.before_ms
 
     @property
     def error(self):
-        return abs(self.measured_ms / self.predicted_ms - 1)
+        return abs(self.after_ms / self.predicted_ms - 1)
 
 
 def report(source, **options):
@@ -42,79 +82,58 @@ def report(source, **options):
 
 def diagnoses(result):
     """Each with its host's name, the one that leads the report first."""
-    return [{**each, "host": host["host"]} for host in result["hosts"] for each in host.get("diagnoses", ())]
+    return [{**each, "host": host["host"]} for host in result["hosts"] for each in host["diagnoses"]]
 
 
-def _words(diagnosis):
-    if not diagnosis:
-        return NOTHING
-    subject = f" of {diagnosis['subject']}" if diagnosis["subject"] else ""
-    return f"{diagnosis['code']}{subject} ({diagnosis['confidence']})"
+def _is_firm(diagnosis):
+    return diagnosis["confidence"] == "high"
 
 
-def _names_subject(diagnosis, truth):
-    named = diagnosis["subject"] or (diagnosis["host"] if truth["cause"] == "straggler" else "")
-    return "subjects" not in truth or any(subject.lower() in named.lower() for subject in truth["subjects"])
+def _names(diagnosis, cause, subjects):
+    if diagnosis["code"] not in _CODES.get(cause, {cause}):
+        return False
+    named = diagnosis["subject"] or diagnosis["host"]
+    return cause not in subjects or any(subject.lower() in named.lower() for subject in subjects[cause])
 
 
-def judge_cause(truth, result, path):
-    first = next(iter(diagnoses(result)), None)
-    said = _words(first)
-    if truth["cause"] == "two_models":
-        groups = len(result["hosts"][0].get("groups", ()))
-        right, said = not first and groups == 2, f"{said}, and {groups} groups"
-    else:
-        right = bool(first) and first["code"] == truth["cause"] and _names_subject(first, truth)
-    subject = f" of {truth['subjects'][0]}" if "subjects" in truth else ""
-    wanted = f"{truth['cause']}{subject} in {truth['runtime']}: {truth['effect']}"
-    return Answer(path, wanted, said, result["verdict"], right, bool(first) and first["confidence"] == "high")
+def _also_true(causes, seen):
+    codes = {code for cause in causes for code in _ALSO_TRUE.get(cause, ())}
+    if seen.get("second_model") and effects.times_as_long("interference", seen) >= DOUBLING:
+        codes.add("interference")
+    return codes
 
 
-def judge_health(truth, result, path):
-    """Only a firm diagnosis is wrong here: beside a busy neighbour, a doubtful one may be a fair remark."""
-    found = diagnoses(result)
-    firm = [each for each in found if each["confidence"] == "high"]
-    neighbours = truth["neighbours"][path.parent.name == "after"]
-    wanted = f"healthy in {truth['runtime']}, beside {neighbours} busy processes"
-    return Answer(path, wanted, _words(next(iter(firm or found), None)), result["verdict"], not firm, bool(firm))
+def judge(causes, seen, result, path):
+    """With no `causes` the worker was healthy."""
+    said, subjects, also_true = diagnoses(result), seen["subjects"], _also_true(causes, seen)
+    candidates = said[:1] if len(causes) == 1 else said
+    naming = [[each for each in candidates if _names(each, cause, subjects)] for cause in causes]
+    wrong = [
+        each
+        for each in said
+        if each["code"] not in also_true and not any(_names(each, cause, subjects) for cause in causes)
+    ]
+    firm = all(any(map(_is_firm, found)) for found in naming)
+    sizes = {cause: effects.times_as_long(cause, seen) for cause in causes}
+    return Answer(path, sizes, all(naming), firm, wrong, said, result["verdict"])
 
 
-def judge_gate(truth, result, path):
-    error, wanted = result["error"], f"{truth['cause']} in {truth['runtime']}: {truth['effect']}"
-    failed = bool(error) and error["code"] == profsync.Code.SLOWER_THAN_BASE
-    said = "the gate failed" if failed else error["message"] if error else "the gate passed"
-    return Answer(path, wanted, said, result["verdict"], failed if truth["cause"] == "slower" else not error)
+def answer(folder, causes):
+    return judge(causes, recording.read_client(folder), report(folder / "trace"), folder / "trace")
 
 
-def cause(folder):
-    trace = folder / "capture/trace"
-    return judge_cause(recording.read_truth(folder), report(trace), trace)
+def gate(folder, base):
+    result = report(folder / "trace", against=base / "trace", fail_if_slower=GATE)
+    return Gated(folder / "trace", result["error"] and result["error"]["code"], result["verdict"])
 
 
-def health(folder):
-    traces = [folder / side / "trace" for side in ("before", "after")]
-    return [judge_health(recording.read_truth(folder), report(trace), trace) for trace in traces]
+def experiment(folder):
+    """The first change of a setting that the report proposes, if any."""
+    return next((each["experiment"] for each in diagnoses(report(folder / "trace")) if each["experiment"]), None)
 
 
-def gate(folder, source="after", base="before"):
-    trace = folder / source / "trace"
-    result = report(trace, against=folder / base / "trace", fail_if_slower=GATE)
-    return judge_gate(recording.read_truth(folder), result, trace)
-
-
-def advice(folder):
-    """The experiment that the report proposes for the batching that was planted, if any."""
-    code = recording.read_truth(folder)["cause"]
-    found = diagnoses(report(folder / "capture/trace"))
-    return next((each.get("experiment") for each in found if each["code"] == code), None)
-
-
-def prediction(folder, experiment):
-    """None if that experiment has not been recorded."""
-    followed = folder / recording.experiment_name(experiment)
-    if not (followed / "client.json").exists():
-        return None
-    before, after = (effects.served_ms(recording.read_client(each)["calls"]) for each in (folder / "capture", followed))
+def trial(folder, followed, proposed):
+    before, after = (1000 * effects.latency_s(recording.read_client(each)["calls"]) for each in (folder, followed))
     # A trace leaves out Python's part of a call. Users know it as their clients' median less the report's.
-    untraced = before - report(folder / "capture/trace")["hosts"][0]["requests"]["p50_ms"]
-    return Prediction(followed, experiment["p50_ms"] + untraced, after)
+    untraced = before - report(folder / "trace")["hosts"][0]["requests"]["p50_ms"]
+    return Trial(followed, before, after, proposed["p50_ms"] + untraced)

@@ -1,6 +1,7 @@
 """Import one framework, then record each order on stdin in a fork of its own. Runs in that framework's environment.
 
-An order is a line of JSON, and the answer is a line with the fork's exit status.
+An order is a line of JSON, and so is each answer. A server first answers with what to capture, and waits for an empty
+line. The last answer is the fork's exit status.
 """
 
 import gc
@@ -11,31 +12,41 @@ import random
 import signal
 import sys
 import tempfile
-import time
 import traceback
 from pathlib import Path
 
-import beside
 import serving
+import traffic
 
 DEADLINE_S = 120
+ANSWERS = os.fdopen(os.dup(1), "w")  # A fork sends its stdout to its log.
 
 
-def record(framework, cause, seed, runtime, settings, folder):
-    for number in range(settings.get("neighbours", 0)):
-        beside.start("neighbour", seed + number)
-    draw, load, started = random.Random(f"{cause} {seed}"), os.getloadavg()[0], time.monotonic()
-    if runtime == "torch":
-        seen = framework.record(draw, cause, settings, folder / "trace")
+def answer(**fields):
+    print(json.dumps(fields), file=ANSWERS, flush=True)
+
+
+def record(framework, incident, seed, runtime, size, settings, folder):
+    draw, load = random.Random(f"{incident} {seed}"), os.getloadavg()[0]
+    if runtime == "training":
+        seen = framework.record(draw, incident, size, folder / "trace")
     else:
-        seen = serving.record(framework, draw, cause, runtime, settings, folder / "trace")
-    seen |= {"load_average": round(load, 1), "took_s": round(time.monotonic() - started, 1)}
-    (folder / "client.json").write_text(json.dumps(seen))
+        scene = serving.Scene(framework, draw, runtime, size, settings)
+        for cause in incident.split("+"):
+            getattr(scene, cause)()
+        plan, address = scene.plan(), framework.listen()
+
+        def be_captured():
+            answer(capture={"host": address, "duration": 1000 * traffic.SECONDS, "host_tracer_level": scene.level})
+            sys.stdin.readline()
+
+        seen = traffic.serve(plan, be_captured)
+    (folder / "client.json").write_text(json.dumps(seen | {"load_average": round(load, 1)}))
 
 
 def fork(framework, order):
     folder = Path(order.pop("folder"))
-    (folder / "trace").mkdir(parents=True)
+    folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch, open(folder / "worker.log", "w") as log:
         if child := os.fork():
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -56,4 +67,4 @@ if __name__ == "__main__":
     imported = importlib.import_module(sys.argv[1])
     gc.freeze()
     for line in sys.stdin:
-        print(fork(imported, json.loads(line)), flush=True)
+        answer(status=fork(imported, json.loads(line)))

@@ -1,40 +1,41 @@
-"""What another process does to the worker that started it. Times are on the machine's monotonic clock."""
+"""What another process does to the worker that started it, for so many seconds at each of some moments.
+
+Moments are on the machine's monotonic clock.
+"""
 
 import os
-import random
 import signal
 import subprocess
 import sys
 import time
 
 
-def start(action, *numbers):
-    return subprocess.Popen([sys.executable, "-S", __file__, action, str(os.getpid()), *map(str, numbers)])
+def start(action, seconds, moments):
+    numbers = map(str, (os.getpid(), seconds, *moments))
+    return subprocess.Popen([sys.executable, "-I", "-S", __file__, action, *numbers])
 
 
-def pause(worker, seconds, *moments):
-    """Stop it for so long at each moment, as a CPU quota or a frozen container does."""
-    for moment in moments:
-        time.sleep(max(0, moment - time.monotonic()))
-        if os.getppid() != worker:  # It has ended, and its id may be another's by now.
-            return
-        try:
-            os.kill(worker, signal.SIGSTOP)
-            time.sleep(seconds)
-        finally:
-            os.kill(worker, signal.SIGCONT)
+def pause(worker, seconds):
+    """Stop it, as a CPU quota or a frozen container does."""
+    try:
+        os.kill(worker, signal.SIGSTOP)
+        time.sleep(seconds)
+    finally:
+        os.kill(worker, signal.SIGCONT)
 
 
-def neighbour(worker, seed):
-    """Keep a core and the caches busy, with short rests, until it ends."""
-    draw, block, rest_at = random.Random(seed), bytearray(16 * 2**20), 0
-    while os.getppid() == worker:
-        if time.monotonic() > rest_at:
-            time.sleep(draw.uniform(0, 0.2))
-            rest_at = time.monotonic() + draw.uniform(0.1, 0.8)
+def spin(worker, seconds):
+    """Keep a core busy."""
+    block, until = bytearray(2**18), time.monotonic() + seconds
+    while time.monotonic() < until:
         block.reverse()
 
 
 if __name__ == "__main__":
-    action, worker, *numbers = sys.argv[1:]
-    {"pause": pause, "neighbour": neighbour}[action](int(worker), *map(float, numbers))
+    action, worker = {"pause": pause, "spin": spin}[sys.argv[1]], int(sys.argv[2])
+    seconds, *moments = map(float, sys.argv[3:])
+    for moment in moments:
+        time.sleep(max(0, moment - time.monotonic()))
+        if os.getppid() != worker:  # It has ended, and its id may be another's by now.
+            break
+        action(worker, seconds)

@@ -7,7 +7,7 @@ import numpy as np
 
 VOCABULARY = 2000
 FIELDS = 8  # Of a recommender's candidate.
-BOXES = 3000
+BOXES = 4000
 
 _NAMES = {
     "transformer": (("intent", "toxicity", "reranker", "tagger"), ("encoder_layer_{}", "block_{}", "h_{}", "xf{}")),
@@ -18,8 +18,18 @@ _WIDTHS = {"transformer": (64, 96, 128), "convolutional": (16, 24, 32), "recomme
 _SIDE_NAMES = {"lookup": ("user_features", "fetch_profile", "geo_lookup"), "suppression": ("detections", "prune_boxes")}
 
 
+class Served:
+    """Ways to change a model, whether it is random or pretrained."""
+
+    def with_side(self, side, random):
+        return dataclasses.replace(self, side=side, side_name=random.choice(_SIDE_NAMES[side]))
+
+    def lengthened(self, factor):
+        return dataclasses.replace(self, extent=round(self.extent * factor))
+
+
 @dataclasses.dataclass(frozen=True)
-class Model:
+class Model(Served):
     """A stem, residual layers and a head. An input is `rows` sequences, images or users."""
 
     family: str
@@ -33,12 +43,12 @@ class Model:
     side: str | None = None  # An op beside the layers whose time depends on its data: "lookup" or "suppression".
     side_name: str | None = None
 
-    def with_side(self, side, random):
-        return dataclasses.replace(self, side=side, side_name=random.choice(_SIDE_NAMES[side]))
-
-    def widened(self, index, factor):
+    def widened(self, factor, only=None):
+        """Every layer, or `only` the one at that index."""
         layers = list(self.layers)
-        layers[index] = (layers[index][0], 8 * round(layers[index][1] * factor / 8))
+        for index in range(len(layers)) if only is None else [only]:
+            name, inner = layers[index]
+            layers[index] = (name, 4 * round(inner * factor / 4))
         return dataclasses.replace(self, layers=tuple(layers))
 
     def weights(self):
@@ -56,7 +66,7 @@ class Model:
         return {key: normal(shape, np.float32) / math.sqrt(math.prod(shape[:-1])) for key, shape in shapes.items()}
 
     def inputs(self, rows=None, extent=None, *, hard=0.0):
-        """One request. With `hard`, the side op has that many seconds to wait, or a crowd of boxes to go through."""
+        """One request. The side op has `hard` seconds to wait, or that share of all boxes to go through."""
         rows, extent, random = rows or self.rows, extent or self.extent, np.random.default_rng(1)
         if self.family == "convolutional":
             inputs = [random.random((rows, extent, self.extent, 3), np.float32)]
@@ -66,7 +76,7 @@ class Model:
         if self.side == "lookup":
             inputs.append(np.array([hard], np.float32))
         elif self.side == "suppression":
-            inputs.append((np.arange(BOXES) < (BOXES if hard else 40)).astype(np.float32))
+            inputs.append((np.arange(BOXES) < max(BOXES * hard, 40)).astype(np.float32))
         return inputs
 
     def forward(self, ops, weights, x, side=None):
@@ -98,18 +108,18 @@ class Model:
             return x + apply(inner, weights[f"{name}_down"])
 
 
-def draw(random, *, depths=(3, 6), mflop=(100, 180), rows=None, unlike=None):
-    """A model of so many layers, whose usual request takes as long as about so many million operations."""
+def draw(random, *, cost=1, rows=None, unlike=None):
+    """A model whose usual request takes about `cost` times 200 million operations."""
     family = random.choice([family for family in _NAMES if not unlike or family != unlike.family])
     names, patterns = _NAMES[family]
     width, pattern, first = random.choice(_WIDTHS[family]), random.choice(patterns), random.randint(0, 1)
     inner = width * (random.choice((2, 3)) if family == "transformer" else 1)
-    layers = tuple((pattern.format(first + index), inner) for index in range(random.randint(*depths)))
+    layers = tuple((pattern.format(first + index), inner) for index in range(random.randint(3, 8)))
     rows = rows or random.choice((2, 4, 8))
     # A convolution has 9 taps, and on so few channels each takes about twice the time of a product's.
     per_position = 4 * width * inner * (18 if family == "convolutional" else 1)
     per_position += 8 * width**2 if family == "transformer" else 0
-    positions = random.uniform(*mflop) * 1e6 / (rows * len(layers) * per_position)
+    positions = cost * random.uniform(160e6, 240e6) / (rows * len(layers) * per_position)
     extent = max(3, round(math.sqrt(positions) if family == "convolutional" else positions))
     trunk, activation = random.choice(("backbone", "body", "net", "model")), random.choice(("relu", "tanh"))
     return Model(family, random.choice(names), trunk, width, layers, rows, extent, activation)

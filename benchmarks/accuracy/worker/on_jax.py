@@ -1,15 +1,14 @@
 """Serve a model as a jax.jit function."""
 
-import contextlib
-import shutil
-import tempfile
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
+import traffic
 
+draw = models.draw
 span = jax.profiler.TraceAnnotation
 
 
@@ -47,7 +46,7 @@ def use_threads(inter_op, intra_op):
     """JAX has no such settings: it sizes its pools by the cores."""
 
 
-def load(model, runtime):
+def load(model, runtime, batching):
     def serve(weights, *inputs):
         return model.forward(Ops, weights, *inputs)
 
@@ -56,11 +55,7 @@ def load(model, runtime):
     return lambda *values: np.asarray(function(weights, *values))
 
 
-@contextlib.contextmanager
-def tracing(folder, level):
-    logdir = Path(tempfile.mkdtemp())
-    options = jax.profiler.ProfileOptions()
-    options.host_tracer_level, options.python_tracer_level = level, 0
-    with jax.profiler.trace(logdir, profiler_options=options):
-        yield
-    shutil.move(next(logdir.rglob("*.xplane.pb")), folder / "worker.xplane.pb")
+def listen():
+    port = traffic.free_port()
+    jax.profiler.start_server(port)
+    return f"127.0.0.1:{port}"

@@ -2,16 +2,17 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
 import time
-from pathlib import Path
 
 import models
 import numpy as np
 import tensorflow as tf
+import traffic
+from tensorflow.python.profiler.internal import _pywrap_traceme
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
+draw = models.draw
 v1 = tf.compat.v1
 
 
@@ -75,7 +76,10 @@ def _graph(model, batching):
 
     with tf.Graph().as_default() as graph:
         inputs = [v1.placeholder(spec.dtype, spec.shape) for spec in _signature(model)]
-        wrapped = tf.nondifferentiable_batch_function(**batching, autograph=False)(serve) if batching else serve
+        wrapped = serve
+        if batching:
+            options = {"autograph": False, "enable_large_batch_splitting": False}
+            wrapped = tf.nondifferentiable_batch_function(**batching, **options)(serve)
         output = wrapped(*inputs)
     session = v1.Session(graph=graph)
     return lambda *values: session.run(output, dict(zip(inputs, values, strict=True)))
@@ -104,7 +108,7 @@ class SavedModel:
         return self._session.run(self._output, dict(zip(self._inputs, values, strict=True)))
 
 
-def load(model, runtime, batching=None):
+def load(model, runtime, batching):
     """A function from a request's inputs to its answer. It has not been called yet."""
     if runtime == "saved_model":
         return SavedModel(model).restore()
@@ -115,14 +119,15 @@ def load(model, runtime, batching=None):
     return lambda *values: function(*map(tf.constant, values)).numpy()
 
 
-def span(name, **stats):
-    return tf.profiler.experimental.Trace(name, **stats)
-
-
 @contextlib.contextmanager
-def tracing(folder, level):
-    logdir = Path(tempfile.mkdtemp())
-    options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=level)
-    with tf.profiler.experimental.Profile(str(logdir), options):
-        yield
-    shutil.move(next(logdir.rglob("*.xplane.pb")), folder / "worker.xplane.pb")
+def span(name, **stats):
+    """Not tf.profiler.experimental.Trace, which some releases leave out of a capture that is started over gRPC."""
+    mark = _pywrap_traceme.TraceMe(name, **stats)
+    yield
+    mark.Stop()
+
+
+def listen():
+    port = traffic.free_port()
+    tf.profiler.experimental.server.start(port)
+    return f"127.0.0.1:{port}"

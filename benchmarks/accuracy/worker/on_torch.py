@@ -1,6 +1,7 @@
 """Plant one cause in a PyTorch training loop on CPU, with gloo between its ranks."""
 
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import tempfile
@@ -11,16 +12,26 @@ from pathlib import Path
 import models
 import torch
 import torch._inductor.config  # The profiler imports this as it starts, which would take a second in every fork.
+import traffic
 from torch import distributed, profiler
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 WARM_UP = 3
+FLOATS_SUMMED_A_SECOND = 300e6
 
 
 def _remote_lookup(seconds):
     time.sleep(float(seconds[0]))
     return torch.ones(())
+
+
+@functools.cache
+def lookup_op(name):
+    """An op of that name, which waits for the seconds that it is given."""
+    torch.library.define(f"features::{name}", "(Tensor seconds) -> Tensor")
+    torch.library.impl(f"features::{name}", "cpu", _remote_lookup)
+    return getattr(torch.ops.features, name)
 
 
 class Ops:
@@ -51,7 +62,7 @@ class Ops:
 
     @staticmethod
     def lookup(seconds, name):
-        return getattr(torch.ops.features, name)(seconds)
+        return lookup_op(name)(seconds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +77,13 @@ class Job:
     shared_floats: int = 2000  # What the ranks sum in each step.
     straggler: int | None = None
     straggler_read_s: float = 0
-    straggler_times_the_rows: int = 1
+    straggler_times_the_rows: float = 1
 
 
 class Batches(Dataset):
     def __init__(self, job, rank):
         self.job, straggles = job, rank == job.straggler
-        self.rows = job.model.rows * (job.straggler_times_the_rows if straggles else 1)
+        self.rows = round(job.model.rows * (job.straggler_times_the_rows if straggles else 1))
         self.read_s = job.straggler_read_s if straggles else job.read_s
 
     def __len__(self):
@@ -87,13 +98,8 @@ class Batches(Dataset):
 
 def train(job, rank, meeting, folder):
     """Run one rank, and return its steps as its own clock saw them."""
-    torch.set_num_threads(1)
     if job.ranks > 1:
         distributed.init_process_group("gloo", init_method=meeting.as_uri(), rank=rank, world_size=job.ranks)
-    if job.model.side:
-        library = torch.library.Library("features", "DEF")
-        library.define(f"{job.model.side_name}(Tensor seconds) -> Tensor")
-        library.impl(job.model.side_name, _remote_lookup, "CPU")
     weights = {key: torch.from_numpy(value).requires_grad_() for key, value in job.model.weights().items()}
     optimizer, shared = torch.optim.SGD(weights.values(), lr=1e-4), torch.zeros(job.shared_floats)
     batches = iter(DataLoader(Batches(job, rank), batch_size=None, num_workers=job.loader_workers))
@@ -114,7 +120,7 @@ def train(job, rank, meeting, folder):
                 distributed.all_reduce(shared)
             parts = {"loading": loaded - start, "collective": time.monotonic() - computed}
             optimizer.step()
-            kind = "planted" if number in job.slow_steps else "usual"
+            kind = "slow_op" if number in job.slow_steps else "usual"
             steps.append({"kind": kind, "due": start, "start": start, "end": time.monotonic(), **parts})
             profile.step()
     if job.ranks > 1:
@@ -122,35 +128,43 @@ def train(job, rank, meeting, folder):
     return steps[WARM_UP:]
 
 
-def plant(random, cause):
-    model, steps = models.draw(random, mflop=(80, 140)), random.randint(20, 30)
+def _step_s(model):
+    """About how long a step computes: going backward takes twice as long as going forward."""
+    weights = {key: torch.from_numpy(value) for key, value in model.weights().items()}
+    inputs = [torch.from_numpy(each) for each in model.inputs()]
+    return 3.5 * traffic.alone_s(lambda: model.forward(Ops, weights, *inputs), 3, 1)
+
+
+def plant(random, cause, size):
+    """A job in which the cause makes steps about `size` times as long."""
+    model = models.draw(random, cost=0.6)
+    extra_s = (size - 1) * _step_s(model)
+    steps = 12 if size > 3 else random.randint(20, 30)
     if cause == "healthy":
         ranks = random.randint(1, 2)
-        return Job(model, steps + 10, ranks, loader_workers=random.randint(0, 2 - ranks))
+        return Job(model, 40, ranks, loader_workers=random.randint(0, 2 - ranks))
     if cause == "slow_op":
-        slow_steps = tuple(random.sample(range(steps + 20), random.randint(2, 4)))
-        model = model.with_side("lookup", random)
-        return Job(model, steps + 20, slow_steps=slow_steps, lookup_s=random.uniform(0.08, 0.15))
+        slow_steps = tuple(random.sample(range(50), random.randint(3, 5)))
+        return Job(model.with_side("lookup", random), 50, slow_steps=slow_steps, lookup_s=extra_s)
     if cause == "input_pipeline":  # Storage is slow, and there are too few workers to hide it.
         workers = random.randint(0, 2)
-        return Job(model, steps, loader_workers=workers, read_s=random.uniform(0.05, 0.08) * max(1, workers))
+        read_s = workers * extra_s * size / (size - 1) if workers else extra_s
+        return Job(model, steps, loader_workers=workers, read_s=read_s)
     if cause == "communication":  # The gradients of a big table are summed in every step.
-        return Job(model, steps // 2, ranks=2, shared_floats=random.randint(12, 20) * 10**6)
+        return Job(model, steps, ranks=2, shared_floats=round(extra_s * FLOATS_SUMMED_A_SECOND))
     ranks = random.randint(2, 3)
-    job = Job(model, steps // 2, ranks, straggler=random.randrange(ranks))
+    job = Job(model, steps, ranks, straggler=random.randrange(ranks))
     if random.random() < 0.5:  # Its disk is slow, or its shard holds more.
-        return dataclasses.replace(job, straggler_read_s=random.uniform(0.04, 0.09))
-    return dataclasses.replace(job, straggler_times_the_rows=random.randint(5, 8))
+        return dataclasses.replace(job, straggler_read_s=extra_s)
+    return dataclasses.replace(job, straggler_times_the_rows=1.2 * size)
 
 
-def record(random, cause, settings, folder):
-    job, meeting = plant(random, cause), Path(tempfile.mkdtemp()) / "meeting"
+def record(random, cause, size, folder):
+    torch.set_num_threads(1)
+    job, meeting = plant(random, cause, size), Path(tempfile.mkdtemp()) / "meeting"
     with ProcessPoolExecutor(max(1, job.ranks - 1), multiprocessing.get_context("fork")) as pool:
         others = [pool.submit(train, job, rank, meeting, folder) for rank in range(1, job.ranks)]
         ranks = [train(job, 0, meeting, folder), *(other.result() for other in others)]
-    facts = {key: value for key, value in dataclasses.asdict(job).items() if key != "ranks"}
-    if job.model.side:
-        facts["subjects"] = [job.model.side_name]
-    if cause == "straggler":
-        facts["subjects"] = [f"rank{job.straggler}", f"rank {job.straggler}"]
-    return {**facts, "world_size": job.ranks, "calls": ranks[0], "ranks": ranks}
+    subjects = {"slow_op": [job.model.side_name], "straggler": [f"rank{job.straggler}", f"rank {job.straggler}"]}
+    facts = dataclasses.asdict(job) | {"subjects": {cause: subjects[cause]} if cause in subjects else {}}
+    return facts | {"troubles": {}, "calls": ranks[0], "calls_by_rank": ranks}

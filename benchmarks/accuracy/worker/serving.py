@@ -1,242 +1,334 @@
-"""Plant one cause in a TensorFlow or JAX worker. There is a method for each cause."""
+"""A server under ordinary traffic, with a method for each thing that can happen to it."""
 
 import contextlib
 import dataclasses
-import functools
+import gc
 import json
+import os
 import statistics
 import time
 import zlib
+from functools import cached_property, partial
 
 import beside
-import models
 import numpy as np
 import traffic
+from traffic import SECONDS, Arrival
 
-SECONDS = 2.5
-MOST_BUSY = 0.35  # The share of one core that the usual traffic may take, so that no other case is saturated too.
+MOST_BUSY = 0.3  # The share of one core that the usual traffic may take, so that no other case is saturated too.
+COMPILED = ("xla", "jax", "retracing")  # For each shape.
 
 
-class Plants:
-    def __init__(self, framework, random, runtime, settings):
-        """`settings` holds what a second recording has to keep from the first, or to change."""
-        self.framework, self.random, self.runtime, self.settings = framework, random, runtime, settings
-        self.facts = {"tracer_level": 3 if runtime != "jax" and random.random() < 0.2 else 2}
-        self.threads = random.randint(4, 12)
-        self.use_threads(random.choice((2, 4, 8)), random.choice((1, 1, 2)))
+class Scene:
+    """The model loads at its first use, so a cause can change it, or the server's settings, until then.
+
+    A cause aims to make the requests that it hits `size` times as long. `settings` holds what a second recording has
+    to keep from the first, or to change.
+    """
+
+    def __init__(self, framework, random, runtime, size, settings):
+        self.framework, self.random, self.runtime, self.size, self.settings = framework, random, runtime, size, settings
+        self.model = framework.draw(random)
+        self.level = 3 if runtime != "jax" and random.random() < 0.25 else 2
+        self.request_threads = random.randint(8, 16)
+        self.pools = {"inter_op": random.choice((2, 4, 8)), "intra_op": random.choice((1, 1, 2))}
+        self.batching = None
+        self.varied_inputs = runtime != "batching" and random.random() < 0.5
+        self.second_model = runtime not in ("batching", "retracing") and random.random() < 0.3
         # JAX has no span around a request and its wait for the answer, so servers often add their own.
         self.root = random.choice(("predict", "handle_request", None)) if runtime == "jax" else None
+        self.rate = random.uniform(40, 70)
+        self.slowdown = 1  # Of all requests, for which the rate must leave room.
+        self.planted, self.meanwhile = [], []
+        self.takes_over = None  # An arrival whose like replace the usual ones from then on.
+        self.facts = {"subjects": {}, "troubles": {}}
 
-    def use_threads(self, inter_op, intra_op):
-        self.framework.use_threads(inter_op, intra_op)
-        self.facts |= {"inter_op_threads": inter_op, "intra_op_threads": intra_op}
+    # The ordinary traffic.
+
+    def load(self, model, batching=None):
+        self.framework.use_threads(**self.pools)
+        return self.framework.load(model, self.runtime, batching)
 
     def request(self, predict, inputs, first=None):
-        def call():
+        def send():
             with self.framework.span(self.root, _r=1) if self.root else contextlib.nullcontext():
                 if first:
                     first()
                 predict(*inputs)
 
-        return call
+        return send
 
-    def load(self, model):
-        """Returns the model's function and its usual request, warmed up."""
-        predict = self.framework.load(model, self.runtime)
-        usual = self.request(predict, model.inputs())
-        self.facts |= {"model": dataclasses.asdict(model), "alone_ms": traffic.alone_ms(usual)}
-        return predict, usual
+    @cached_property
+    def predict(self):
+        return self.load(self.model, self.batching)
 
-    def rate(self, low=50, high=110):
-        cost_ms = self.facts.get("batch_ms", self.facts["alone_ms"])
-        return min(self.random.uniform(low, high), MOST_BUSY * 1000 / cost_ms)
+    @cached_property
+    def usual(self):
+        return self.request(self.predict, self.model.inputs())
+
+    @cached_property
+    def usual_s(self):
+        return traffic.alone_s(self.usual)
+
+    @property
+    def extra_s(self):
+        return (self.size - 1) * self.usual_s
+
+    @cached_property
+    def extents(self):
+        """The lengths that inputs come in. A server that compiles each one pads to a few."""
+        shares = [1]
+        if self.varied_inputs:
+            shares = [0.7, 1, 1.3] if self.runtime in COMPILED else [0.6, 0.75, 0.9, 1, 1, 1.1, 1.25, 1.4]
+        return [round(share * self.model.extent) for share in shares]
+
+    def other_model(self, cost):
+        other = self.framework.draw(self.random, cost=cost, unlike=self.model)
+        return self.request(self.load(other), other.inputs())
+
+    def plan(self):
+        self.facts.setdefault("alone_s", self.usual_s)
+        requests = [self.request(self.predict, self.model.inputs(extent=extent)) for extent in self.extents]
+        other = self.other_model(cost=2) if self.second_model else None
+        for send in filter(None, [*requests, other]):
+            traffic.alone_s(send, 1, 1)
+        if self.slowdown:
+            self.rate = min(self.rate, MOST_BUSY / self.facts["alone_s"] / self.slowdown)
+        self.rate = self.settings.get("rate", self.rate)
+
+        self.random.seed(f"{self.random.random()} {self.settings.get('arrivals')}")
+        arrivals = list(self.planted)
+        for due in traffic.poisson(self.random, self.rate):
+            if self.takes_over and due > self.takes_over.due:
+                arrivals.append(self.takes_over._replace(due=due))
+            elif other and self.random.random() < 0.15:
+                arrivals.append(Arrival(due, "other", other))
+            else:
+                arrivals.append(Arrival(due, "usual", self.random.choice(requests)))
+        for name in ("level", "request_threads", "pools", "batching", "varied_inputs", "second_model", "root", "rate"):
+            self.facts[name] = getattr(self, name)
+        self.facts["model"] = dataclasses.asdict(self.model)
+        return traffic.Plan(arrivals, self.request_threads, self.facts, self.meanwhile)
 
     def moments(self, count, first=0.15, last=0.85):
         """So many times, spread over the window."""
         stretch = SECONDS * (last - first) / count
-        return [SECONDS * first + stretch * (index + self.random.uniform(0, 0.5)) for index in range(count)]
+        return [SECONDS * first + stretch * (index + self.random.uniform(0, 0.7)) for index in range(count)]
 
-    def plan(self, requests, rate, extra=(), *, mix=None, meanwhile=None):
-        """`mix` weighs the kinds of the ordinary stream, and `extra` adds arrivals to it."""
-        mix = mix or {"usual": 1}
-        rate = self.facts["rate"] = self.settings.get("rate", rate)
-        self.random.seed(f"{self.random.random()} {self.settings.get('arrivals')}")
-        arrivals = traffic.arrivals(self.random, rate, SECONDS, list(mix), list(mix.values()))
-        facts = self.facts | {"root_span": self.root}
-        return traffic.Plan(requests, [*arrivals, *extra], SECONDS, self.threads, facts, meanwhile)
+    def now_and_then(self, cause, send):
+        """The longer such requests take, the fewer there are, or they would fill the window."""
+        count = self.random.randint(3, 5) if self.size > 3 else self.random.randint(5, 10)
+        self.planted += [Arrival(at, cause, send) for at in self.moments(count)]
 
-    def now_and_then(self, usual, planted):
-        moments = self.moments(self.random.randint(3, 6))
-        return self.plan({"usual": usual, "planted": planted}, self.rate(), [(at, "planted") for at in moments])
+    def from_beside(self, cause, action, seconds, moments, processes=1):
+        def act(origin):
+            for process in [beside.start(action, seconds, [origin + at for at in moments]) for _ in range(processes)]:
+                process.wait()
 
-    def healthy(self):
-        model = models.draw(self.random)
-        if self.runtime == "batching":
-            return self._batching(model, [model.rows], (50, 110), 500, [model.rows * count for count in range(1, 9)])
-        return self.plan({"usual": self.load(model)[1]}, self.rate())
+        self.meanwhile.append(act)
+        self.facts["troubles"][cause] = [[at, at + seconds] for at in moments]
 
-    def slower(self):
-        """A healthy worker, in which the settings may widen one layer."""
-        model = models.draw(self.random, mflop=(140, 200))
-        index = self.random.randrange(len(model.layers))
-        _, usual = self.load(model.widened(index, self.settings.get("widen", 1)))
-        self.facts["subjects"] = [model.layers[index][0]]
-        if "widen" not in self.settings:
-            self.facts |= self._widening(model, index, usual)
-        return self.plan({"usual": usual}, self.rate(50, 80))
-
-    def _widening(self, model, index, usual):
-        """Find the factor that makes the model 25% slower. The two take turns, so the machine's drift cancels."""
-        factor, trials = 1 + 0.35 * len(model.layers), []
-        while len(trials) < 4:
-            wider = self.request(self.framework.load(model.widened(index, factor), self.runtime), model.inputs())
-            ratio = statistics.median(traffic.alone_ms(wider, 2, 1) / traffic.alone_ms(usual, 2, 1) for _ in range(15))
-            trials.append({"widen": factor, "times_slower": ratio})
-            if abs(ratio - 1.25) < 0.03:
-                break
-            factor = 1 + (factor - 1) * 0.25 / max(ratio - 1, 0.08)
-        return min(trials, key=lambda trial: abs(trial["times_slower"] - 1.25))
-
-    def two_models(self):
-        """A few of the requests go to a model several times as big. Nothing is wrong."""
-        small = models.draw(self.random, mflop=(60, 100))
-        _, other = self.load(models.draw(self.random, mflop=(500, 800), unlike=small))
-        _, usual = self.load(small)
-        others = [(self.random.uniform(0.1, SECONDS - 0.1), "other") for _ in range(self.random.randint(8, 14))]
-        return self.plan({"usual": usual, "other": other}, self.rate() * 0.7, others)
+    # Causes that a few requests carry.
 
     def slow_op(self):
         """A lookup misses its cache, or non-max suppression meets a crowd. The input's shape is as ever."""
-        sides = {"saved_model": ["suppression"], "jax": ["lookup"]}.get(self.runtime, ["lookup", "suppression"])
-        model = models.draw(self.random).with_side(self.random.choice(sides), self.random)
-        predict, usual = self.load(model)
-        kind = "callback" if self.runtime == "jax" else {"lookup": "PyFunc"}.get(model.side, "NonMaxSuppression")
-        self.facts["subjects"] = [model.side_name, kind]
-        return self.now_and_then(usual, self.request(predict, model.inputs(hard=self.random.uniform(0.04, 0.15))))
+        sides = {"saved_model": ["suppression"], "jax": ["lookup"], "fastapi": ["lookup"]}
+        side = self.random.choice(sides.get(self.runtime, ["lookup", "suppression"]))
+        self.model = self.model.with_side(side, self.random)
+        op_type = "callback" if self.runtime == "jax" else {"lookup": "PyFunc"}.get(side, "NonMaxSuppression")
+        self.facts["subjects"]["slow_op"] = [self.model.side_name, op_type]
+        hard = self.extra_s
+        if side == "suppression":  # It compares every box with every other.
+            full_s = traffic.alone_s(self.request(self.predict, self.model.inputs(hard=1)), 1, 1) - self.usual_s
+            hard = (self.extra_s / full_s) ** 0.5
+        self.now_and_then("slow_op", self.request(self.predict, self.model.inputs(hard=hard)))
 
     def input_size(self):
-        """A few requests have many more rows, in a shape that has been compiled already."""
-        model = models.draw(self.random)
-        predict, usual = self.load(model)
-        self.facts["times_the_rows"] = self.random.randint(12, 24)
-        big = self.request(predict, model.inputs(model.rows * self.facts["times_the_rows"]))
+        """A few requests have more rows, in a shape that has been compiled already."""
+        big = self.request(self.predict, self.model.inputs(round(self.model.rows * self.size * 1.2)))
         big()
-        return self.now_and_then(usual, big)
+        self.now_and_then("input_size", big)
 
     def compile(self):
         """A few requests have a shape that is new, though hardly bigger."""
-        model = models.draw(self.random)
-        predict, usual = self.load(model)
-        requests, planted = {"usual": usual}, []
-        for number, at in enumerate(self.moments(self.random.randint(1, 3), last=0.8), 1):
-            requests[f"planted {number}"] = self.request(predict, model.inputs(extent=model.extent + 2 * number - 3))
-            planted.append((at, f"planted {number}"))
-        return self.plan(requests, self.rate(), planted)
-
-    def cold_start(self):
-        """A model that was loaded with no warm-up gets its first traffic, alone or beside one that is warm."""
-        model, at = models.draw(self.random, depths=(8, 14)), self.random.uniform(0.3, 1.0)
-        cold = self.request(self.framework.load(model, self.runtime), model.inputs())
-        _, usual = self.load(models.draw(self.random, unlike=model))
-        self.facts["cold_model"] = dataclasses.asdict(model)
-        plan = self.plan({"usual": usual, "other": cold, "planted": cold}, self.rate(), mix={"usual": 3, "other": 1})
-        if self.random.random() < 0.5:
-            plan.arrivals = [(due, "other") for due, _ in plan.arrivals]
-        plan.arrivals = [(at, "planted"), *((due, kind) for due, kind in plan.arrivals if due > at or kind == "usual")]
-        return plan
-
-    def model_load(self):
-        """The next version, with big tables, is restored on the pool that serves requests. It gets no traffic yet."""
-        self.use_threads(1, self.random.choice((1, 2)))
-        model, (at,) = models.draw(self.random), self.moments(1, 0.3)
-        _, usual = self.load(model)
-        version = self.framework.SavedModel(model, table_mib=self.random.choice((192, 256, 320)))
-
-        def restore(origin):
-            time.sleep(max(0, origin + at - time.monotonic()))
-            version.restore()
-            return {"troubles": [[at, time.monotonic() - origin]]}
-
-        return self.plan({"usual": usual}, self.rate(), meanwhile=restore)
-
-    def paused(self):
-        _, usual = self.load(models.draw(self.random))
-        seconds, moments = self.random.uniform(0.09, 0.2), self.moments(self.random.randint(2, 4))
-
-        def pause(origin):
-            beside.start("pause", seconds, *(origin + at for at in moments)).wait()
-            return {"troubles": [[at, at + seconds] for at in moments]}
-
-        return self.plan({"usual": usual}, self.rate(80, 130), meanwhile=pause)
-
-    def saturated(self):
-        """More traffic than there are request threads for, or than the one inter-op thread gets through."""
-        if self.runtime in ("saved_model", "graph") and self.random.random() < 0.5:
-            self.threads = self.random.randint(10, 16)
-            self.use_threads(1, 1)
-        else:
-            self.threads = self.random.randint(2, 3)
-        _, usual = self.load(models.draw(self.random, mflop=(250, 400)))
-        return self.plan({"usual": usual}, traffic.capacity(usual, self.threads) * self.random.uniform(1.3, 1.8))
-
-    def batch_wait(self):
-        """The timeout is long, and the traffic too thin to fill a batch."""
-        self.facts["subjects"] = ["batch_timeout_micros"]
-        model, most = models.draw(self.random, mflop=(80, 140), rows=1), self.random.choice((32, 64))
-        timeout = 1000 * self.random.choice((40, 50, 80, 100))
-        return self._batching(model, [1], (35, 60), timeout, list(range(1, most + 1)))
-
-    def padding(self):
-        """Batches of a few rows are padded to the smallest size allowed, which is far bigger."""
-        self.facts["subjects"] = ["allowed_batch_sizes"]
-        least = self.random.choice((16, 24, 32))
-        model = models.draw(self.random, mflop=(400 / least, 500 / least), rows=1)
-        timeout = self.random.choice((0, 500, 1000))
-        return self._batching(model, [1, 2, 3], (25, 35), timeout, [least, 2 * least])
-
-    def _batching(self, model, sizes, rates, timeout, allowed):
-        self.load(model)  # With no batching, for the time that a request takes alone.
-        self.threads = 24
-        if "allowed_batch_sizes" in self.settings:
-            advised = [int(size) for size in self.settings["allowed_batch_sizes"].split(",")]
-        else:
-            advised = allowed
-        batching = self.facts["batching"] = {
-            "num_batch_threads": self.random.randint(1, 2),
-            "max_batch_size": max(*allowed, *advised),
-            "batch_timeout_micros": int(self.settings.get("batch_timeout_micros", timeout)),
-            "allowed_batch_sizes": advised,
-        }
-        predict = self.framework.load(model, self.runtime, batching)
-        requests = {f"{rows} rows": self.request(predict, model.inputs(rows)) for rows in sizes}
-        for rows in [*advised[:6], *sizes]:  # Kernels are set up for each shape at its first use.
-            predict(*model.inputs(rows))
-        if timeout <= 1000:
-            self.facts["batch_ms"] = traffic.alone_ms(requests[f"{sizes[0]} rows"], 3)
-        return self.plan(requests, self.rate(*rates), mix=dict.fromkeys(requests, 1))
+        new = [extent for extent in range(self.model.extent, self.model.extent + 6) if extent not in self.extents]
+        for at, extent in zip(self.moments(self.random.randint(1, 3), last=0.7), new, strict=False):
+            self.planted.append(Arrival(at, "compile", self.request(self.predict, self.model.inputs(extent=extent))))
 
     def outside_model(self):
         """A few requests have a big body to parse or inflate, of which the model gets no more than usual."""
         self.root = self.random.choice(("handle_request", "POST /predict"))
-        model = models.draw(self.random)
-        predict, _ = self.load(model)
-        form, marked = self.random.choice(("json", "deflate")), self.random.random() < 0.5
-        self.facts |= {"body": form, "parsing_marked": marked}
-        row = json.dumps(np.random.default_rng(0).random(4000).tolist())
+        deflated, marked = self.random.random() < 0.5, self.random.random() < 0.5
+        row = json.dumps(np.random.default_rng(0).random(1000).tolist())
 
         def parse(body):
             with self.framework.span("read_body") if marked else contextlib.nullcontext():
-                (json.loads if form == "json" else zlib.decompress)(body)
+                (zlib.decompress if deflated else json.loads)(body)
 
-        def with_body(rows):
+        def parsing(rows):
             text = f"[{','.join([row] * rows)}]".encode()
-            body = text if form == "json" else zlib.compress(text, 1)
-            return self.request(predict, model.inputs(), functools.partial(parse, body))
+            return partial(parse, zlib.compress(text, 1) if deflated else text)
 
-        rows = self.random.randint(50, 80) * (1 if form == "json" else 2)
-        return self.now_and_then(with_body(0), with_body(rows))
+        rows = round(20 * self.extra_s / traffic.alone_s(parsing(20), 3, 1))
+        self.now_and_then("outside_model", self.request(self.predict, self.model.inputs(), parsing(rows)))
 
+    def cold_start(self):
+        """A model that was loaded with no warm-up gets its first traffic, beside one that is warm."""
+        self.second_model = False
+        cold, first = self.other_model(cost=1), self.random.uniform(0.5, 1.2)
+        later = [due for due in traffic.poisson(self.random, 10) if due > first + 0.5]
+        self.planted += [Arrival(first, "cold_start", cold), *(Arrival(due, "other", cold) for due in later)]
 
-def record(framework, random, cause, runtime, settings, folder):
-    plan = getattr(Plants(framework, random, runtime, settings), cause)()
-    return traffic.serve(plan, framework.tracing(folder, plan.facts["tracer_level"]))
+    def gc(self):
+        """The program keeps a big cache of small objects, which each full collection goes through."""
+        extra_s = self.extra_s
+        gc.freeze()
+        self.cache = [[number] for number in range(200_000)]
+        objects = round(len(self.cache) * extra_s / traffic.alone_s(gc.collect, 3, 1))
+        self.cache = [[number] for number in range(objects)]
+        self.now_and_then("gc", partial(self.predict, *self.model.inputs(), collect=True))
+
+    def loop_blocked(self):
+        """A few requests make a blocking call from the async handler."""
+        self.now_and_then("loop_blocked", partial(self.predict, *self.model.inputs(), block_s=self.extra_s))
+
+    # Causes that hit whichever requests are there at the time.
+
+    def paused(self):
+        seconds = 1.7 * self.extra_s  # A request that arrives meanwhile waits for half of it.
+        count = max(3, min(20, round(0.12 * SECONDS / seconds)))
+        self.from_beside("paused", "pause", min(seconds, 0.25), self.moments(count))
+
+    def neighbour_bursts(self):
+        """Other processes want every core now and then."""
+        self.slowdown = 1.3
+        self.from_beside("neighbour_bursts", "spin", 0.25, self.moments(3), self._neighbours())
+
+    def interference(self):
+        """A bigger model shares the one thread that runs ops."""
+        self.pools, self.second_model = {"inter_op": 1, "intra_op": 1}, False
+        big = self.other_model(cost=1.7 * (self.size - 1))
+        count = max(3, min(25, round(0.2 * SECONDS / traffic.alone_s(big, 1, 1))))
+        self.planted += [Arrival(at, "other", big) for at in self.moments(count)]
+
+    def model_load(self):
+        """The next version, with big tables, is restored on the pool that serves requests. It gets no traffic yet."""
+        self.pools["inter_op"], self.second_model = 1, False
+        self.framework.use_threads(**self.pools)
+        self._restore(self.framework.SavedModel(self.model, table_mib=self.random.choice((192, 256, 320))))
+
+    def new_version(self):
+        """A version with the same names and wider layers is restored, and takes the traffic. It has been warmed up."""
+        self.slowdown, self.varied_inputs, self.second_model = self.size / 1.5, False, False
+        version = self.load(self.model.widened(1 + 1.4 * (self.size - 1)))
+        send = self.request(version, self.model.inputs())
+        traffic.alone_s(send, 1)
+        self.takes_over = Arrival(self._restore(version) + 0.2, "new_version", send)
+
+    def _restore(self, version):
+        at = SECONDS * self.random.uniform(0.3, 0.5)
+
+        def restore(origin):
+            time.sleep(max(0, origin + at - time.monotonic()))
+            version.restore()
+            self.facts["troubles"]["model_load"] = [[at, time.monotonic() - origin]]
+
+        self.meanwhile.append(restore)
+        return at
+
+    # Causes that hit all requests.
+
+    def neighbours(self):
+        """Other processes want every core all the time."""
+        self.slowdown = self.size / 2
+        self.from_beside("neighbours", "spin", SECONDS + 0.3, [-0.1], self._neighbours())
+        del self.facts["troubles"]["neighbours"]
+
+    def _neighbours(self):
+        return round(os.cpu_count() * (self.size - 0.7))
+
+    def saturated(self):
+        """More traffic than there are request threads for, or than the one thread that runs ops gets through."""
+        self.second_model, self.slowdown = False, None
+        if self.runtime == "fastapi" or (self.runtime in ("saved_model", "graph") and self.random.random() < 0.5):
+            self.pools = {"inter_op": 1, "intra_op": 1}
+        else:
+            self.request_threads = self.random.randint(2, 3)
+        self.facts["alone_s"] = self.usual_s
+        self.rate = traffic.capacity(self.usual, self.request_threads) * self.random.uniform(1.3, 1.8)
+
+    def batch_wait(self):
+        """The timeout is long, and the traffic too thin to fill a batch."""
+        self.facts["subjects"]["batch_wait"] = ["batch_timeout_micros"]
+        alone_s = self._unbatched_s(rows=1)
+        self._batch(500 * round(2000 * (self.size - 1) * alone_s), list(range(1, self.random.choice((32, 64)) + 1)))
+
+    def padding(self):
+        """Batches of a row or two are padded to the smallest size allowed."""
+        self.facts["subjects"]["padding"] = ["allowed_batch_sizes"]
+        least = round(1.4 * self.size)
+        self._unbatched_s(rows=1, cost=min(1, 4 / least))
+        self.slowdown = self.size / 1.5
+        self._batch(self.random.choice((0, 500)), [least, 2 * least, 4 * least])
+
+    def _unbatched_s(self, **wanted):
+        self.model = self.framework.draw(self.random, **wanted)
+        self.facts["alone_s"] = traffic.alone_s(self.request(self.load(self.model), self.model.inputs()))
+        return self.facts["alone_s"]
+
+    def _batch(self, timeout_us, sizes):
+        """Advice changes one setting. As in TF Serving, the model does not load unless the rest fit it."""
+        self.request_threads = 24
+        self.batching = {
+            "num_batch_threads": self.random.randint(1, 2),
+            "max_batch_size": sizes[-1],
+            "batch_timeout_micros": timeout_us,
+            "allowed_batch_sizes": sizes,
+        }
+        if "experiment" in self.settings:
+            setting, value = self.settings["experiment"]["setting"], self.settings["experiment"]["value"]
+            numbers = [int(number) for number in value.split(",")]
+            if setting == "add_to_allowed_batch_sizes":
+                setting, numbers = "allowed_batch_sizes", sorted({*sizes, *numbers})
+            self.batching[setting] = numbers if setting == "allowed_batch_sizes" else numbers[0]
+        for rows in self.batching["allowed_batch_sizes"][:5]:  # Kernels are set up for each shape at its first use.
+            self.predict(*self.model.inputs(rows))
+
+    # Pairs of captures. The second is given the facts that the first put under `then`.
+
+    def healthy(self):
+        if self.runtime == "batching":
+            self._batch(500, [self.model.rows * count for count in range(1, 9)])
+
+    def busier_machine(self):
+        self.slowdown = self.size / 2
+        self.facts["then"] = {"beside_neighbours": True}
+        if self.settings.get("beside_neighbours"):
+            self.neighbours()
+
+    def slower_all_over(self):
+        """Every layer is wider, or inputs are padded to a greater length, which slows every op alike."""
+        wider = self.runtime != "fastapi" and self.random.random() < 0.5
+        self._slower(self.model.widened if wider else self.model.lengthened, 1.6)
+
+    def slower_layer(self):
+        index = self.random.randrange(len(self.model.layers))
+        self._slower(partial(self.model.widened, only=index), 1 + 0.35 * len(self.model.layers))
+
+    def _slower(self, changed, factor):
+        """Find the factor that makes the model `size` times as slow. The two take turns, so drift cancels."""
+        self.slowdown = self.size
+        if "factor" in self.settings:
+            self.model = changed(self.settings["factor"])
+            return
+        trials = {}
+        for _ in range(4):
+            slower = self.request(self.load(changed(factor)), changed(factor).inputs())
+            traffic.alone_s(slower, 1, 1)
+            ratios = [traffic.alone_s(slower, 1, 0) / traffic.alone_s(self.usual, 1, 0) for _ in range(21)]
+            trials[factor] = statistics.median(ratios)
+            if abs(trials[factor] / self.size - 1) < 0.03:
+                break
+            factor = 1 + (factor - 1) * (self.size - 1) / max(trials[factor] - 1, 0.08)
+        factor = min(trials, key=lambda tried: abs(trials[tried] - self.size))
+        self.facts |= {"then": {"factor": factor}, "times_side_by_side": trials[factor]}
