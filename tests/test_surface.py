@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import profsync
-from profsync import annotate
+from profsync import annotate, asgi
 from profsync.cli.drain import DrainResult
 from profsync.cli.ls import RunList
 from profsync.cli.main import COMMANDS, build
@@ -70,6 +70,7 @@ def surface(folder):
         "bodies": {name: in_pinned_order(name, schema["components"]["schemas"][name]["properties"]) for name in bodies},
         "python": {name: parameters_of(getattr(profsync, name)) for name in profsync.__all__},
         "annotate": {name: parameters_of(getattr(annotate, name)) for name in annotate.__all__},
+        "asgi": {name: parameters_of(getattr(asgi, name)) for name in asgi.__all__},
     }
 
 

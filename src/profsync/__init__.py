@@ -1,6 +1,7 @@
 """Get a profile off a serving pod and into TensorBoard, and learn why the slow requests were slow.
 
-The names in `__all__`, and `profsync.annotate`, are public; all else is private. Each is imported at its first use.
+The names in `__all__` here, in `profsync.annotate` and in `profsync.asgi` are public; all else is private. Each is
+imported at its first use.
 """
 
 import importlib
@@ -67,8 +68,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name == "annotate":
-            return importlib.import_module("profsync.annotate")
+        if name in ("annotate", "asgi"):
+            return importlib.import_module(f"profsync.{name}")
         for home, names in _HOMES.items():
             if name in names:
                 if home not in ("errors", "results"):

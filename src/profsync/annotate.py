@@ -120,7 +120,16 @@ def _connect() -> None:
             _starts.append(start)
 
 
+# While profsync's middleware records, it takes every mark, and gives it to its request.
+_divert: Optional[Callable[[str, Dict[str, object]], _Stop]] = None
+
+
 def _open(name: str, args: Dict[str, object]) -> List[_Stop]:
+    divert = _divert
+    return [divert(name, _clean(args))] if divert else _open_in_profilers(name, args)
+
+
+def _open_in_profilers(name: str, args: Dict[str, object]) -> List[_Stop]:
     if not _imported.isdisjoint(_awaited):
         _connect()
     stops = []

@@ -1,0 +1,59 @@
+"""Says where in the program a thread or a coroutine is."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from types import FrameType
+from typing import Any
+
+_PROFSYNC = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_PROGRAM = ("<", sysconfig.get_path("stdlib") + os.sep, _PROFSYNC)
+
+
+def position(frame: FrameType) -> str:
+    """Spelt as PyTorch spells a frame: `app.py(31): predict`."""
+    return f"{os.path.basename(frame.f_code.co_filename)}({frame.f_lineno}): {frame.f_code.co_name}"
+
+
+def own_frame(frames: Iterable[FrameType]) -> FrameType | None:
+    """The first that is the program's own code, and not a library's."""
+    return next((frame for frame in frames if _is_own(frame.f_code.co_filename)), None)
+
+
+def innermost(frames: Sequence[FrameType]) -> FrameType:
+    """Not counting the middleware's own, which are in the way only while it records."""
+    return next((frame for frame in frames if not frame.f_code.co_filename.startswith(_PROFSYNC)), frames[0])
+
+
+@lru_cache(4096)
+def _is_own(filename: str) -> bool:
+    is_installed = "/site-packages/" in filename or "/dist-packages/" in filename
+    return not is_installed and not filename.startswith(_NOT_THE_PROGRAM)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """The innermost first, here and below."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def task_stack(frame: FrameType) -> list[FrameType]:
+    """The frames of the task that an event loop is running, without those of the loop itself. None between tasks."""
+    frames = list(stack(frame))
+    while frames and not frames[-1].f_code.co_flags & inspect.CO_COROUTINE:
+        frames.pop()
+    return frames
+
+
+def awaiting(coroutine: Any) -> list[FrameType]:
+    """The frames of a suspended coroutine."""
+    frames = []
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append(frame)
+        coroutine = coroutine.cr_await
+    return frames[::-1]
