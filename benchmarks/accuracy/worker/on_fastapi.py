@@ -17,13 +17,14 @@ import huggingface_hub
 import models
 import numpy as np
 import on_torch
-import profsync.asgi
 import torch
 import traffic
 import transformers
 import uvicorn
 from transformers.models.bert import modeling_bert  # noqa: F401 - or each fork would import it
 from transformers.models.distilbert import modeling_distilbert  # noqa: F401
+
+import profsync.asgi
 
 _SMALL = {"embed": "sentence-transformers/all-MiniLM-L6-v2", "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 _BIG = {"sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}
