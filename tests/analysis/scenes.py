@@ -74,6 +74,7 @@ def write(path, spans, **options):
 
 def host_of(folder, spans, **options):
     (host,) = report(write(folder, spans, **options)).hosts
+    assert "rule_failed" not in codes(host)
     return host
 
 

@@ -65,7 +65,7 @@ def test_requests_held_up_by_a_slow_op_name_it_and_the_verdict_blames_the_op(tmp
     host = host_of(tmp_path, [*steady(), *culprit, *victims])
     assert (*cause_of(host.slowest[0]), host.slowest[0].cause.behind) == ("wait", "other work", "embed")
     assert [(cause.name, cause.count) for cause in host.tail] == [("embed", 1), ("other work", 3)]
-    assert "op embed added 99.5 ms to 1 of 24 requests" in host.verdict
+    assert "Op embed added 99.5 ms to 1 of 24 requests" in host.verdict
     assert host.diagnoses[0].count == 4
 
 

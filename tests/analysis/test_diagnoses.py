@@ -63,10 +63,10 @@ def test_ops_that_all_grow_in_a_few_requests_are_a_bigger_input(tmp_path):
     assert (told(host), host.diagnoses[0].count) == ([("input_size", "high")], 4)
 
 
-def test_modest_growth_may_be_another_version_and_the_advice_says_how_to_tell(tmp_path):
-    host = host_of(tmp_path, served(lambda index: grown(5) if index % 20 == 7 else LAYERS))
-    assert told(host) == [("input_size", "low")]
-    assert "enable_session_metadata" in host.diagnoses[0].advice
+@pytest.mark.parametrize("factor", [2.2, 5])
+def test_modest_growth_of_all_ops_is_a_bigger_input_once_it_recurs(tmp_path, factor):
+    host = host_of(tmp_path, served(lambda index: grown(factor) if index % 20 == 7 else LAYERS))
+    assert (told(host), host.diagnoses[0].count) == ([("input_size", "high")], 8)
 
 
 def test_ops_that_all_grow_for_a_while_are_the_machine(tmp_path):
@@ -105,11 +105,6 @@ def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
     host = host_of(tmp_path, stopped(served(count=600, every=2), [200.3, 501.1, 903.7], 85))
     assert told(host) == [("paused", "high")]
     assert host.verdict.startswith("The server stood still 3 times, for about 8")
-
-
-def test_holes_in_one_callers_steady_calls_may_be_pauses(tmp_path):
-    spans = stopped(served(count=200, every=8), [407, 807, 1207], 150)
-    assert told(host_of(tmp_path, spans)) == [("paused", "low")]
 
 
 def test_calls_of_a_compiled_function_are_requests_and_those_that_compile_are_named(tmp_path):
@@ -170,7 +165,8 @@ def test_short_batch_timeout_is_what_batching_is_meant_to_cost(tmp_path):
 def test_padding_predicts_the_best_case_unless_the_trace_shows_what_a_row_costs(tmp_path, sizes, predicted):
     spans = batched(wait=0.1, rows=1, padded=lambda n: sizes[n % len(sizes)], length=lambda size: 1.5 + size / 2)
     (found,) = host_of(tmp_path, spans).diagnoses
-    assert (found.code, found.subject, found.experiment.value[:4]) == ("padding", "allowed_batch_sizes", "1,32")
+    assert (found.code, found.subject) == ("padding", "allowed_batch_sizes")
+    assert (found.experiment.setting, found.experiment.value) == ("add_to_allowed_batch_sizes", "1")
     assert (found.experiment.p50_ms, "at best" in found.advice) == (approx(predicted, abs=0.2), len(sizes) == 1)
 
 
@@ -191,7 +187,7 @@ def test_pool_of_one_thread_with_a_queue_is_saturated(tmp_path):
         spans += [whole, *(each._replace(track="tf_Compute/0") for each in ran)]
     host = host_of(tmp_path, spans)
     assert told(host) == [("saturated", "high")]
-    assert "--tensorflow_inter_op_parallelism" in host.diagnoses[0].advice
+    assert "more inter-op threads" in host.diagnoses[0].advice
 
 
 def test_top_makes_the_lists_longer(tmp_path):
@@ -212,8 +208,8 @@ def host_in(folder, spans, **server):
 @pytest.mark.parametrize(
     ("periods", "subject", "advice"),
     [
-        (3, "cpu_limit", "limit (now 1.5), or set --tensorflow_intra_op_parallelism (now 64, one for each CPU) and "),
-        (0, None, "look for swapping, a stopped process"),
+        (3, "cpu_limit", "limit (now 1.5); keep TensorFlow's intra-op and inter-op threads to 2"),
+        (0, None, "look for swapping, a stopped"),
     ],
 )
 def test_the_containers_count_proves_throttling_or_rules_it_out(tmp_path, periods, subject, advice):

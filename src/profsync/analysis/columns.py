@@ -23,6 +23,12 @@ def places(ordered: Column, value: int) -> Column:
     return np.arange(*np.searchsorted(ordered, np.array([value, value + 1], ordered.dtype)))
 
 
+def index_in(ordered: Column, values: Column) -> Column:
+    """Return where a sorted column has each value, or -1."""
+    place = np.searchsorted(ordered, values)
+    return np.where((place < len(ordered)) & (at(ordered, place) == values), place, -1)
+
+
 def spread(values: Column, most: int) -> Column:
     """Return at most so many of the values, evenly spaced."""
     return values if len(values) <= most else values[np.arange(most) * len(values) // most]
@@ -138,6 +144,10 @@ class Cover:
         gaps[1:-1] = start[1:] > end[:-1]
         start, end = start[gaps[:-1]], end[gaps[1:]]
         return cls(start, end, np.concatenate(([0], np.cumsum(end - start))))
+
+    @classmethod
+    def of_rows(cls, table: Column) -> Cover:
+        return cls.of(table["start"], table["end"])
 
     @property
     def total(self) -> int:

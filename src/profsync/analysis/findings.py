@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from profsync.analysis.columns import ms
 from profsync.analysis.measure.facts import Facts, open_facts
@@ -47,6 +49,14 @@ def findings_of(facts: Facts) -> list[Finding]:
     ]
 
 
+def failed_rules(codes: Sequence[str]) -> Iterator[Finding]:
+    if codes:
+        message = (
+            f"profsync's rule for {wording.listed(codes, len(codes))} failed on this trace, so that was not checked"
+        )
+        yield Finding("rule_failed", message, "please report it, with the trace if you can share it")
+
+
 def unseen(facts: Facts) -> Iterator[str]:
     """Say what a server's trace cannot show, however healthy it looks."""
     if facts.unit != "request":
@@ -54,7 +64,7 @@ def unseen(facts: Facts) -> Iterator[str]:
     yield "the network, and any queue before the runtime"
     yield "calls that were rejected" if facts.metrics else "which calls failed or were rejected"
     if frameworks.is_tf_serving(facts.source.trace) and not any(group.has_model_id for group in facts.groups):
-        yield f"which version ran ({wording.MODEL_ID})"
+        yield "which version ran (see enable_session_metadata in docs/report.md#groups)"
 
 
 def merge_findings(by_host: Iterable[tuple[str, Iterable[Finding]]]) -> tuple[Finding, ...]:
@@ -175,10 +185,12 @@ def _counted(facts: Facts) -> Iterator[Finding]:
 def _padding(facts: Facts) -> Iterator[Finding]:
     batching = batching_of(facts.batches, facts.tasks)
     if batching and batching.padding_share and batching.padding_share >= _HEAVY_PADDING:
+        padded = facts.batches[facts.batches["padded"] > facts.batches["size"]]
         yield Finding(
             "heavy_padding",
             f"{wording.share(batching.padding_share)} of the rows computed are padding",
-            f"add a size near {round(batching.mean_size or 1)} to allowed_batch_sizes",
+            f"add {np.percentile(padded['size'], 50, method='higher')} to allowed_batch_sizes, in rising order, and "
+            "keep the sizes that are there",
         )
 
 

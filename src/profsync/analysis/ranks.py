@@ -7,31 +7,49 @@ from dataclasses import replace
 
 import numpy as np
 
-from profsync.analysis.diagnose.straggler import Rank, Straggler, find_stragglers
-from profsync.analysis.host import Host
+from profsync.analysis.diagnose.arbiter import Ruling, among_ranks, straggler_ruling, waits_for_peer
+from profsync.analysis.diagnose.straggler import Straggler, find_stragglers
+from profsync.analysis.host import Host, told
+from profsync.analysis.measure.ranks import Rank
 from profsync.analysis.measure.totals import latency_of
-from profsync.analysis.present import wording
-from profsync.analysis.results import Comparison, Diagnosis, HostReport, Latency, Outlier
+from profsync.analysis.present.sentences import diagnosis_of
+from profsync.analysis.present.verdict import held_up_verdict
+from profsync.analysis.results import Check, Comparison, Latency, Outlier
 
 
 def with_stragglers(hosts: Sequence[Host]) -> tuple[list[Host], tuple[Outlier, ...]]:
-    """Return the hosts with their reports amended, and an outlier for each host that has a straggler."""
-    stragglers = find_stragglers([rank for host in hosts for rank in host.ranks])
-    if not stragglers:
-        return list(hosts), ()
+    """Return the hosts with their final rulings, and an outlier for each host that has a straggler."""
+    ranks = [rank for host in hosts for rank in host.ranks]
+    found = [(straggler, straggler_ruling(straggler)) for straggler in find_stragglers(ranks)]
     outliers: dict[str, Outlier] = {}
-    for straggler in stragglers:
-        outliers.setdefault(straggler.rank.host, _outlier(straggler))
-    return [replace(host, report=_amended(host, stragglers)) for host in hosts], tuple(outliers.values())
+    for straggler, ruling in found:
+        outliers.setdefault(straggler.rank.host, _outlier(straggler, ruling))
+    hosts = [_retold(host, found, alone=len(ranks) == 1) if host.ranks else host for host in hosts]
+    return hosts, tuple(outliers.values())
 
 
-def _outlier(straggler: Straggler) -> Outlier:
+def _retold(host: Host, found: Sequence[tuple[Straggler, Ruling]], *, alone: bool) -> Host:
+    report = host.report
+    own = [ruling for straggler, ruling in found if straggler.rank.host == report.host]
+    held_up_by = next((late.rank for late, _ in found if any(waits_for_peer(rank, late) for rank in host.ranks)), None)
+    rulings = among_ranks(host.rulings, own, held_up=held_up_by is not None)
+    check = Check("straggler", "not_checked", "the other ranks' files") if alone else Check("straggler", "ruled_out")
+    if held_up_by:
+        slowest = (replace(s, diagnosis="straggler") if s.diagnosis == "communication" else s for s in report.slowest)
+        report, check = replace(report, slowest=tuple(slowest)), Check("straggler", "found")
+    report = told(replace(report, checked=(*report.checked, check)), rulings)
+    if held_up_by and not rulings:
+        report = replace(report, verdict=held_up_verdict(host.ranks[0].times, held_up_by.name))
+    return replace(host, report=report, rulings=rulings)
+
+
+def _outlier(straggler: Straggler, ruling: Ruling) -> Outlier:
     """All ranks' steps take as long, so compare the time that is their own."""
 
     def own(rank: Rank) -> Latency:
         return latency_of(np.maximum(rank.latency - rank.waited, 1), 0)
 
-    diagnosis, base, this = straggler.diagnosis, own(straggler.beside), own(straggler.rank)
+    diagnosis, base, this = diagnosis_of(ruling, "step", among_groups=False), own(straggler.beside), own(straggler.rank)
     comparison = Comparison(
         base=straggler.beside.host,
         unit="step",
@@ -46,29 +64,3 @@ def _outlier(straggler: Straggler) -> Outlier:
         confidence=diagnosis.confidence,
     )
     return Outlier(straggler.rank.host, comparison, diagnosis)
-
-
-def _amended(host: Host, stragglers: Sequence[Straggler]) -> HostReport:
-    report, worst = host.report, stragglers[0]
-    own = [each.diagnosis for each in stragglers if each.rank.host == report.host]
-    # Time in collectives that is mostly waiting for the straggler is not the network's fault.
-    waits = any(0 < rank.times.communication_ms < 2 * (worst.diagnosis.extra_ms or 0) for rank in host.ranks)
-    waits &= any(rank is not worst.rank for rank in host.ranks)
-    if not own and not waits:
-        return report
-    kept = [each for each in report.diagnoses if not (waits and each.code == "communication")]
-    slowest = tuple(
-        replace(each, diagnosis="straggler") if waits and each.diagnosis == "communication" else each
-        for each in report.slowest
-    )
-    report = replace(report, diagnoses=tuple(sorted([*own, *kept], key=_urgency)), slowest=slowest)
-    if report.diagnoses:
-        return replace(report, verdict=wording.host_verdict(report))
-    waited = wording.time(host.ranks[0].times.communication_ms)
-    return replace(report, verdict=f"It waits {waited} a step in collectives, mostly for {worst.rank.name}.")
-
-
-def _urgency(diagnosis: Diagnosis) -> tuple[bool, float]:
-    """What delays every rank goes before its own reason, such as slow input."""
-    leads = diagnosis.code == "straggler" and diagnosis.confidence == "high"
-    return not leads, -diagnosis.count * (diagnosis.extra_ms or 0)

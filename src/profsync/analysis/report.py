@@ -176,7 +176,7 @@ def _worst_first(hosts: Sequence[Host], outliers: Sequence[Outlier]) -> list[Hos
 
 
 def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier]) -> str:
-    if outliers and outliers[0].diagnosis and outliers[0].diagnosis is not hosts[0].diagnoses[0]:
+    if outliers and outliers[0].diagnosis and hosts[0].diagnoses[0].code != outliers[0].diagnosis.code:
         return f"On {hosts[0].host}: {hosts[0].diagnoses[0].summary} {outlier_verdict(outliers)}"  # It costs more.
     if outliers:
         return outlier_verdict(outliers)

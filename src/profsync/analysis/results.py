@@ -87,7 +87,8 @@ class Cause:
 class SlowRequest:
     """A request or a step. `offset_ms` is its start on the trace viewer's time axis.
 
-    `cause` is the part of it that grew, and `diagnosis` the code of the one that says why, if any does.
+    `cause` is the part of it that grew, and `diagnosis` the code of the one that says why, if any does. The last
+    three split its latency by the vitals, if the run has them.
     """
 
     latency_ms: float
@@ -98,6 +99,9 @@ class SlowRequest:
     cause: Cause
     group: str = ""
     diagnosis: str | None = None
+    computing_ms: float | None = None
+    waiting_for_core_ms: float | None = None
+    blocked_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -225,6 +229,15 @@ class ScopeTime:
 
 
 @dataclass(frozen=True)
+class TypeTime:
+    """The ops of one type, such as MatMul, in all layers. `share` is as a scope's."""
+
+    name: str
+    self_ms: float
+    share: float
+
+
+@dataclass(frozen=True)
 class Experiment:
     """A value to try for a setting, and the latency that replaying the trace's arrivals gives for it."""
 
@@ -305,6 +318,7 @@ class HostReport:
     groups: tuple[GroupReport, ...] = ()
     scopes: tuple[ScopeTime, ...] = ()
     unseen: tuple[str, ...] = ()
+    op_types: tuple[TypeTime, ...] = ()
     checked: tuple[Check, ...] = ()
     cpu: CpuUse = CpuUse()
 

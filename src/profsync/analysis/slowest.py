@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profsync.analysis.columns import ms
-from profsync.analysis.diagnose import examine
+from profsync.analysis.diagnose.arbiter import judge
+from profsync.analysis.diagnose.case import Case
 from profsync.analysis.host import slow_request
 from profsync.analysis.measure.breakdown import ORDINARY, Explainer
 from profsync.analysis.measure.facts import open_facts
 from profsync.analysis.present import wording
+from profsync.analysis.present.sentences import diagnosis_of
+from profsync.analysis.present.verdict import request_verdict
+from profsync.vitals import Vitals
 from profsync.workers.server import Server
 
 
@@ -30,23 +34,28 @@ class SlowestRequest:
     suspect_offset_ms: float | None = None
 
 
-def slowest_request(path: Path, *, threshold_ms: float, server: Server | None = None) -> SlowestRequest:
-    with open_facts(path, server=server) as facts:
+def slowest_request(
+    path: Path, *, threshold_ms: float, server: Server | None = None, vitals: Vitals | None = None
+) -> SlowestRequest:
+    with open_facts(path, server=server, vitals=vitals) as facts:
         if facts.unit is None:
             return SlowestRequest(0)
-        case = examine(facts, Explainer(facts))
+        case = Case(facts, Explainer(facts))
+        judgement, several = judge(case), len(facts.groups) > 1
         slowest = int(case.explainer.slowest_first[0])
-        request, median = slow_request(case, slowest), ms(case.explainer.median[slowest])
+        request, median = slow_request(case, judgement, slowest), ms(case.explainer.median[slowest])
         figures = (facts.count, request.latency_ms, request.offset_ms)
         if request.latency_ms > threshold_ms:
-            if diagnosis := case.ranked.get(int(case.charged[slowest])):
+            if ruling := judgement.ruling_of(slowest):
                 took = f"The slowest {facts.unit} took {wording.time(request.latency_ms)}."
-                return SlowestRequest(*figures, f"{took} {diagnosis.summary}")
+                return SlowestRequest(
+                    *figures, f"{took} {diagnosis_of(ruling, facts.unit, among_groups=several).summary}"
+                )
             ordinary = request.latency_ms <= ORDINARY * median
-            verdict = wording.request_verdict(request, facts.unit, median, ordinary, named=len(facts.groups) > 1)
-            return SlowestRequest(*figures, verdict)
-        for number, diagnosis in case.ranked.items():
-            if case.troubles[number].hides and ms(case.troubles[number].hides) + median > threshold_ms:
-                verdict = f"{diagnosis.summary} That may hide a {facts.unit} over {wording.time(threshold_ms)}."
-                return SlowestRequest(*figures, verdict, diagnosis.code, diagnosis.offsets_ms[0])
+            return SlowestRequest(*figures, request_verdict(request, facts.unit, median, ordinary, named=several))
+        for ruling in judgement.rulings:
+            if ruling.hides and ms(ruling.hides) + median > threshold_ms:
+                summary = diagnosis_of(ruling, facts.unit, among_groups=several).summary
+                verdict = f"{summary} That may hide a {facts.unit} over {wording.time(threshold_ms)}."
+                return SlowestRequest(*figures, verdict, ruling.code, ms(ruling.offsets[0]))
         return SlowestRequest(*figures)

@@ -15,6 +15,7 @@ from profsync.logdir.copies import Copies
 from profsync.logdir.location import is_url, open_store
 from profsync.names import command_line
 from profsync.trace.check import check_json
+from profsync.vitals import Vitals, read_vitals
 from profsync.workers.metrics import ServerMetrics, stored_metrics
 from profsync.workers.server import Server, stored_server
 
@@ -72,15 +73,15 @@ def find_traces(source: str | os.PathLike[str]) -> dict[str, Path]:
     )
 
 
-def stored_beside(trace: Path) -> tuple[ServerMetrics | None, Server | None]:
-    """Return what the capture stored of the server's metrics page and of its container. A report does without."""
+def stored_beside(trace: Path) -> tuple[ServerMetrics | None, Server | None, Vitals | None]:
+    """Return what the capture stored of the server: its metrics, settings and vitals. A report does without."""
     host, _ = layout.host_and_rank(trace.name) or ("", 0)
-    path = trace.with_name(host + layout.RECEIPT)
+    path, vitals = trace.with_name(host + layout.RECEIPT), read_vitals(trace.with_name(host + layout.VITALS))
     try:
         capture = receipts.decode(path.read_bytes(), receipts.Receipt, str(path)).capture
     except (OSError, ProfsyncError):
-        return None, None
-    return stored_metrics(capture), stored_server(capture)
+        return None, None, vitals
+    return stored_metrics(capture), stored_server(capture), vitals
 
 
 def _traces_in(folder: Path) -> dict[str, Path]:

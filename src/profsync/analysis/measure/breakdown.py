@@ -10,10 +10,11 @@ from functools import cached_property
 
 import numpy as np
 
-from profsync.analysis.columns import Cover, distinct, ms
+from profsync.analysis.columns import Cover, at, distinct, index_in, ms
 from profsync.analysis.measure.facts import Facts
+from profsync.analysis.measure.timeline import Timeline
 from profsync.analysis.read import frameworks
-from profsync.analysis.read.frameworks import Role
+from profsync.analysis.read.frameworks import Role, Sign
 from profsync.analysis.results import (
     BATCH_WAIT,
     COMPILING,
@@ -31,8 +32,10 @@ from profsync.trace.model import Column, is_any
 
 # Up to this multiple of the median, a round did nothing differently that is worth naming.
 ORDINARY = 1.2
-SLOW = 1.5
 _TYPICAL_ROUNDS = 31
+# Rounds are looked into while their pieces fit in this, which bounds time and memory for a model of many ops.
+_MOST_PIECES = 300_000
+_FEWEST_LOOKED_INTO, _MOST_LOOKED_INTO = 5, 200
 
 Key = tuple[PartKind, str]  # An op goes by its plain name.
 
@@ -62,6 +65,13 @@ class Breakdown:
         codes = distinct(self.doing[self.doing >= 0]).tolist()
         return {self.wait_names[code]: Cover.of(start[self.doing == code], end[self.doing == code]) for code in codes}
 
+    @cached_property
+    def each_call(self) -> tuple[Column, Column]:
+        """Return a number for each call of an op, which is the same in every round of one model, and the calls."""
+        calls = self.ops[np.lexsort((self.ops["start"], self.ops["label"]))]
+        turn = np.arange(len(calls)) - np.searchsorted(calls["label"], calls["label"])
+        return (calls["label"].astype(np.int64) << 32) + turn, calls
+
     def stretches(self, key: Key) -> Cover:
         """Return when the round was in a part."""
         if key[0] == "wait" and key[1] in self.waits:
@@ -78,8 +88,9 @@ def break_down(facts: Facts, round_: int) -> Breakdown:
     calls, labels = Counter[Key](), {}
     ran, inverse, counts = np.unique(ops["label"], return_inverse=True, return_counts=True)
     times = np.bincount(inverse, _exposed(ops, begin, finish))
+    op_names = facts.op_names
     for label, time, count in zip(ran.tolist(), times.tolist(), counts.tolist(), strict=True):
-        key: Key = ("op", frameworks.plain_name(frameworks.split_op(names[label])[0]))
+        key: Key = ("op", op_names[label])
         parts[key] += time
         calls[key] += count
         labels[key] = label
@@ -130,8 +141,8 @@ class Usual:
     running: float
     crowded: float
     parts: dict[Key, float]
-    calls: dict[Key, float]
     nearest: Breakdown
+    call_times: Column  # For each of `nearest.each_call`.
 
 
 @dataclass(frozen=True)
@@ -165,42 +176,48 @@ class Excess:
     def top(self) -> Key:
         return max(self.added, key=lambda key: (self.added[key], self.grown[key]))
 
-    @cached_property
-    def own(self) -> float:
-        """The extra time in which it did something, and was not merely waiting its turn."""
-        queueing = sum(max(self.added.get(("wait", name), 0), 0) for name in (IDLE, BATCH_WAIT))
-        return max(self.extra - queueing, 0)
-
 
 class Explainer:
-    """Explains the rounds of a trace that has some."""
+    """Explains the rounds of a trace."""
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         self._usual: dict[int, Usual] = {}
         self._excess: dict[int, Excess] = {}
+        self.timeline = Timeline(facts)
+        self.median, self.slow = self.timeline.median, self.timeline.slow
         self.slowest_first = np.argsort(-facts.latency, kind="stable")
-        self.median = np.array([np.median(facts.latency[group.members]) for group in facts.groups])[facts.group]
-        slow = np.flatnonzero(facts.latency > SLOW * self.median)
-        self.slow = slow[np.argsort((self.median - facts.latency)[slow], kind="stable")]  # The most extra time first.
+        self.looked_into = self.slow[: self._affordable(self.slow[:_MOST_LOOKED_INTO])]
+
+    def _affordable(self, rounds: Column) -> int:
+        facts = self._facts
+        batched = np.bincount(facts.tasks["round"], facts.batches["pieces"][facts.tasks["batch"]], facts.count)
+        pieces = np.cumsum(facts.rounds["pieces"][rounds] + batched[rounds])
+        return max(int(np.searchsorted(pieces, _MOST_PIECES)), _FEWEST_LOOKED_INTO)
 
     def usual(self, group: int) -> Usual:
         if group not in self._usual:
-            members = self._facts.groups[group].members
-            ranked = members[np.argsort(-self._facts.latency[members], kind="stable")]
-            middle, reach = len(ranked) // 2, min(_TYPICAL_ROUNDS, len(ranked) // 2) // 2
-            near = [break_down(self._facts, each) for each in ranked[middle - reach : middle + reach + 1].tolist()]
-            keys = {key: None for each in near for key in each.parts}
-            self._usual[group] = Usual(
-                int(ranked[middle]),
-                float(self.median[members[0]]),
-                statistics.median(each.running for each in near),
-                statistics.median(each.crowded for each in near),
-                {key: statistics.median(each.parts.get(key, 0) for each in near) for key in keys},
-                {key: statistics.median(each.calls[key] for each in near) for key in keys},
-                near[reach],
-            )
+            self._usual[group] = self._median_round(self._facts.groups[group].members)
         return self._usual[group]
+
+    def _median_round(self, members: Column) -> Usual:
+        ranked = members[np.argsort(-self._facts.latency[members], kind="stable")]
+        middle = len(ranked) // 2
+        reach = min(self._affordable(ranked[middle:]), _TYPICAL_ROUNDS, middle) // 2
+        near = [break_down(self._facts, each) for each in ranked[middle - reach : middle + reach + 1].tolist()]
+        keys = list({key: None for breakdown in near for key in breakdown.parts})
+        parts = np.median([[breakdown.parts.get(key, 0) for key in keys] for breakdown in near], axis=0)
+        wanted, _ = near[reach].each_call
+        times = [at(calls["self"], index_in(numbers, wanted), 0) for numbers, calls in (b.each_call for b in near)]
+        return Usual(
+            round=int(ranked[middle]),
+            latency=float(self.median[members[0]]),
+            running=statistics.median(breakdown.running for breakdown in near),
+            crowded=statistics.median(breakdown.crowded for breakdown in near),
+            parts=dict(zip(keys, parts.tolist(), strict=True)),
+            nearest=near[reach],
+            call_times=np.median(times, axis=0),
+        )
 
     def excess(self, round_: int) -> Excess:
         if round_ not in self._excess:
@@ -220,7 +237,8 @@ class Explainer:
     def typical(self, group: int, most: int) -> tuple[Part, ...]:
         usual = self.usual(group)
         largest = sorted(usual.parts.items(), key=lambda item: -item[1])[:most]
-        return tuple(Part(*self._named(key, usual.nearest, usual.crowded), ms(time)) for key, time in largest if time)
+        named = ((self._named(key, usual.nearest, usual.crowded), time) for key, time in largest if time)
+        return tuple(Part(*key, ms(min(time, usual.latency))) for key, time in named)
 
     def cause(self, round_: int) -> Cause:
         excess = self.excess(round_)
@@ -230,7 +248,8 @@ class Explainer:
         kind, name = self._named(key, breakdown, breakdown.crowded)
         waited = kind == "wait" and name in (BATCH_WAIT, OTHER_WORK)
         behind = self._behind(breakdown.stretches(key)) if waited else None
-        return Cause(kind, name, ms(max(excess.added[key], 0)), ms(breakdown.parts[key]), behind)
+        total = min(breakdown.parts[key], excess.end - excess.start)  # One op can run on several threads at once.
+        return Cause(kind, name, ms(min(max(excess.added[key], 0), total)), ms(total), behind)
 
     def _named(self, key: Key, breakdown: Breakdown, crowded: float) -> Key:
         if key in breakdown.labels:
@@ -239,7 +258,7 @@ class Explainer:
 
     def _behind(self, wait: Cover) -> str | None:
         """Return the op that ran during most of a wait, if one did."""
-        ops = self._facts.long_ops
+        ops = self._facts.signs[Sign.LONG_OP]
         ops = ops[(ops["start"] < wait.end[-1]) & (ops["end"] > wait.start[0])] if wait.total else ops[:0]
         if not len(ops):
             return None
@@ -257,11 +276,9 @@ def group_by_cause(slow: Sequence[tuple[float, Cause]]) -> list[TailCause]:
     causes = []
     for (kind, name), rounds in sorted(groups.items(), key=lambda item: -sum(each.extra_ms for _, each in item[1])):
         behind, agreeing = Counter(cause.behind for _, cause in rounds).most_common(1)[0]
-        latencies, extra = [each for each, _ in rounds], statistics.median_high(each.extra_ms for _, each in rounds)
+        latencies, extra = [each for each, _ in rounds], statistics.median(each.extra_ms for _, each in rounds)
         behind = behind if 2 * agreeing > len(rounds) else None
-        causes.append(
-            TailCause(kind, name, len(rounds), statistics.median_high(latencies), max(latencies), extra, behind)
-        )
+        causes.append(TailCause(kind, name, len(rounds), statistics.median(latencies), max(latencies), extra, behind))
     # Requests that only waited for an op are its victims, however many they are.
     culprits = {cause.behind for cause in causes[:1]}
     return sorted(causes, key=lambda cause: not (cause.kind == "op" and cause.name in culprits))

@@ -23,7 +23,7 @@ from profsync.analysis.measure.readings import Readings, on_axis
 from profsync.analysis.measure.totals import Totals
 from profsync.analysis.read import frameworks, steps
 from profsync.analysis.read.attribution import TASK, Attribution, attribute
-from profsync.analysis.read.frameworks import Role
+from profsync.analysis.read.frameworks import Role, Sign
 from profsync.analysis.read.frameworks.kernels import Purpose
 from profsync.analysis.read.reading import Source
 from profsync.analysis.read.rounds import Plan
@@ -38,11 +38,12 @@ from profsync.workers.server import Server
 _Fields = list[tuple[str, type]]
 _INTERVAL: _Fields = [("start", np.int64), ("end", np.int64)]
 _WHERE: _Fields = [("track", np.int32), ("label", np.int32)]
-# A round or a batch. It was in the runtime from `entered` to `left`, and `running` for as long as an op ran for it.
+# A round or a batch. It `arrived` in a queue before its start, where the trace shows one. It was in the runtime from
+# `entered` to `left`, and `running` for as long as an op ran for it.
 # Its pieces are at `place`. A batch's `size` is its rows, and `padded` with the padding. What is not known is -1.
 OWNER = np.dtype(
     _INTERVAL
-    + [(name, np.int64) for name in ("entered", "left", "running", "place")]
+    + [(name, np.int64) for name in ("arrived", "entered", "left", "running", "place")]
     + [(name, np.int32) for name in ("pieces", "track", "label", "kind", "size", "padded")]
 )
 # An op, or a frame that an owner's waits can be in. `self` is an op's self time.
@@ -71,10 +72,7 @@ class Facts:
     batches: Column
     tasks: Column
     busy: Cover  # When any op at all ran.
-    long_ops: Column  # Signs, from here on.
-    compiles: Column
-    foldings: Column
-    loads: Column  # The ops and the runs of a model's loader.
+    signs: Mapping[Sign, Column]  # Each in order of start.
     on_device: Column  # By round, if the trace has kernels.
     by_device: bool  # Whether steps are timed by their kernels.
     stalls: Mapping[Purpose, Column]  # When the host fetched input, or was in a collective.
@@ -117,6 +115,11 @@ class Facts:
     def _task_rounds(self) -> Column:
         return np.ascontiguousarray(self.tasks["round"])
 
+    @cached_property
+    def op_names(self) -> list[str]:
+        """By label: the name that an op has in every export of its model."""
+        return [frameworks.plain_name(frameworks.split_op(label)[0]) for label in self.source.labels]
+
     def tasks_of(self, round_: int) -> Column:
         tasks: Column = self.tasks[places(self._task_rounds, round_)]
         return tasks
@@ -147,14 +150,14 @@ def open_facts(
         with open_scratch() as rows:
             with open_trace(path, max_json_bytes=max_json_bytes) as trace:
                 source = Source(trace, rows)
-            ledger = _Ledger(source, pieces)
+            gatherer = _Gatherer(source, pieces)
             for attribution in attribute(source, marks=marks):
-                ledger.add(attribution)
+                gatherer.add(attribution)
                 del attribution  # Or two slices would be in memory.
-        yield ledger.close(metrics, server, on_axis(vitals, trace.origin_ns))
+        yield gatherer.close(metrics, server, on_axis(vitals, trace.origin_ns))
 
 
-class _Ledger:
+class _Gatherer:
     """Until it is closed, rounds and batches are numbered in the order in which they were settled."""
 
     def __init__(self, source: Source, scratch: Scratch) -> None:
@@ -163,7 +166,7 @@ class _Ledger:
         self.plan: Plan | None = None
         self.busy = Cover.of(*np.zeros((2, 0), np.int64))
         self.tables: defaultdict[str, list[Column]] = defaultdict(list)
-        self.signs = {name: np.zeros(0, SIGN) for name in ("long_ops", "compiles", "foldings", "loads")}
+        self.signs = {sign: np.zeros(0, SIGN) for sign in Sign}
         self.stalls = {purpose: np.zeros(0, STALL) for purpose in (Purpose.INPUT, Purpose.COLLECTIVE)}
         self.loading = np.array([frameworks.loads_model(label) for label in source.labels], bool)
 
@@ -191,15 +194,26 @@ class _Ledger:
 
         number[count:] = -1
         number[attribution.tasks["batch"]] = number[attribution.tasks["round"]]
-        for name, rows in (
-            ("long_ops", work[attribution.self_time[work] >= _LONG_OP_NS]),
-            ("compiles", attribution.rows(Role.COMPILE)),
-            ("foldings", attribution.rows(Role.FOLDING)),
-            ("loads", work[self.loading[events.label[work]]]),
-        ):
+        for sign, rows in self._sign_rows(attribution, work).items():
             columns = {name: getattr(events, name)[rows] for name in ("start", "end", "track", "label")}
-            signs = np.append(self.signs[name], table_of(SIGN, **columns, round=at(number, attribution.owner[rows])))
-            self.signs[name] = signs[np.argsort(signs["start"] - signs["end"], kind="stable")[:_MOST_SIGNS]]
+            signs = np.append(self.signs[sign], table_of(SIGN, **columns, round=at(number, attribution.owner[rows])))
+            self.signs[sign] = signs[np.argsort(signs["start"] - signs["end"], kind="stable")[:_MOST_SIGNS]]
+
+    def _sign_rows(self, attribution: Attribution, work: Column) -> dict[Sign, Column]:
+        events = attribution.events
+        launches = np.flatnonzero(events.for_purpose(Purpose.LAUNCH) & attribution.settled)
+        found = {
+            Sign.LONG_OP: work[attribution.self_time[work] >= _LONG_OP_NS],
+            Sign.COMPILE: attribution.rows(Role.COMPILE),
+            Sign.FOLDING: attribution.rows(Role.FOLDING),
+            Sign.LOAD: work[self.loading[events.label[work]]],
+            Sign.LONG_LAUNCH: launches[events.duration(launches) >= _LONG_OP_NS],
+        }
+        named = attribution.rows(Role.SIGN)
+        for sign, pattern in frameworks.SIGNS.items():
+            labels = [label for label in np.unique(events.label[named]) if pattern.match(events.labels[label])]
+            found[sign] = named[np.isin(events.label[named], labels)]
+        return found
 
     def _add_stalls(self, attribution: Attribution) -> None:
         events, plan = attribution.events, attribution.rounds.plan
@@ -218,6 +232,8 @@ class _Ledger:
         start, end = events.start[heads], attribution.end
         owners["start"], owners["end"], owners["track"] = start, end, events.track[heads]
         owners["label"] = events.label[heads]
+        given = attribution.up[heads]
+        owners["arrived"] = np.where(at(events.role, given, 0) == Role.POOL_TASK, at(events.start, given), start)
         owners["running"] = covered_by_group(owner[work], events.start[work], events.end[work], start, end)
         owners["kind"][: attribution.count] = self.grouping.kinds(attribution, work)
         owners["entered"], owners["left"] = _time_in_runtime(attribution, work)
@@ -242,9 +258,9 @@ class _Ledger:
     def close(self, metrics: ServerMetrics | None, server: Server | None, readings: Readings) -> Facts:
         rounds, batches, tasks = (np.concatenate(self.tables.pop(name)) for name in ("rounds", "batches", "tasks"))
         serves = self.plan and self.plan.unit == "request"
-        loaders = _loaders_rounds(rounds, self.signs["loads"]) if serves else np.zeros(0, int)
+        loaders = _loaders_rounds(rounds, self.signs[Sign.LOAD]) if serves else np.zeros(0, int)
         runs = {name: rounds[name][loaders] for name in ("start", "end", "track")}
-        self.signs["loads"] = np.append(self.signs["loads"], table_of(SIGN, **runs, label=-1, round=-1))
+        self.signs[Sign.LOAD] = np.append(self.signs[Sign.LOAD], table_of(SIGN, **runs, label=-1, round=-1))
         order = np.delete(np.arange(len(rounds)), [*loaders, *steps.stubs(rounds, self.plan, self.source.labels)])
         order = order[np.argsort(rounds["start"][order], kind="stable")]
         number = np.full(len(rounds), -1)
@@ -255,9 +271,9 @@ class _Ledger:
             by_device = steps.time_by_device(rounds, on_device, self.plan, self.source.process)
         tasks["round"] = number[tasks["round"]]
         tasks = tasks[np.argsort(tasks["round"], kind="stable")[np.count_nonzero(tasks["round"] < 0) :]]
-        for name, signs in self.signs.items():
+        for sign, signs in self.signs.items():
             signs["round"] = at(number, signs["round"])
-            self.signs[name] = signs[np.argsort(signs["start"], kind="stable")]
+            self.signs[sign] = signs[np.argsort(signs["start"], kind="stable")]
         groups = self.grouping.groups(rounds["kind"], metrics.models if metrics else ())
         return Facts(
             source=self.source,
@@ -274,8 +290,8 @@ class _Ledger:
             on_device=on_device,
             by_device=by_device,
             stalls=self.stalls,
+            signs=self.signs,
             _scratch=self.scratch,
-            **self.signs,
         )
 
 

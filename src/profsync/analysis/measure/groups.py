@@ -64,7 +64,7 @@ class Grouping:
         if not count or not plan:
             return np.zeros(0, np.int32)
         owner, graph, model = attribution.owner[work], np.full(owners, _NO_GRAPH), np.full(owners, -1)
-        if plan.basis in (Basis.REQUESTS, Basis.CALLS):  # A step that also saves a checkpoint is a slow step.
+        if plan.unit == "request" or plan.basis is Basis.CALLS:  # A step that also saves a checkpoint is a slow step.
             graph = self._graphs_of(owners, owner, events.label[work], attribution.self_time[work])
             runs = attribution.rows(Role.REQUEST, Role.BATCHED_REQUEST)
             runs = runs[(events.table["text"][runs] >= 0) & (attribution.owner[runs] >= 0)]

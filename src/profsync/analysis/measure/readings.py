@@ -41,6 +41,12 @@ class Curve:
         gained: Column = np.interp(end, self.at, count) - np.interp(start, self.at, count)
         return gained
 
+    def around(self, start: Column, end: Column) -> tuple[Column, Column]:
+        """Return the times of the last reading before each interval, and of the first after it."""
+        before = np.maximum(np.searchsorted(self.at, start, "right") - 1, 0)
+        after = np.minimum(np.searchsorted(self.at, end), len(self.at) - 1)
+        return self.at[before], self.at[after]
+
     @property
     def rate(self) -> float:
         """A count's mean gain in a nanosecond. For time on a core, that is how many cores were in use."""

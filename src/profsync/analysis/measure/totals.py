@@ -15,7 +15,7 @@ from profsync.analysis.read.frameworks import Role
 from profsync.analysis.read.frameworks.kernels import Purpose, short_name
 from profsync.analysis.read.modules import time_by_path
 from profsync.analysis.read.reading import Source
-from profsync.analysis.results import Batching, KernelKind, KernelTime, Latency, OpTime, SpanTime
+from profsync.analysis.results import Batching, KernelKind, KernelTime, Latency, OpTime, SpanTime, TypeTime
 from profsync.trace.model import Column
 
 _KINDS: dict[int, KernelKind] = {Purpose.COLLECTIVE: "communication", Purpose.COPY: "copy"}
@@ -122,6 +122,15 @@ class Totals:
             OpTime(*frameworks.split_op(labels[label]), count, total, longest, launched, ms(self.ops.waited[label]))
             for label, count, total, longest, launched in self.ops.largest(most)
         )
+
+    def largest_types(self, most: int) -> tuple[TypeTime, ...]:
+        """PyTorch's ops are named by their types. With kernels, an op's time is that of those that it launched."""
+        times, by_type = self.ops.launched if self.kernels.count.any() else self.ops.total, Counter[str]()
+        for label in np.flatnonzero(times).tolist():
+            name, type_ = frameworks.split_op(self._source.labels[label])
+            by_type[type_ or name] += int(times[label])
+        whole = int(self.kernels.total.sum()) or by_type.total()
+        return tuple(TypeTime(name, ms(time), round(time / whole, 4)) for name, time in by_type.most_common(most))
 
     def largest_spans(self, most: int) -> tuple[SpanTime, ...]:
         return tuple(SpanTime(self._source.labels[each[0]], *each[1:]) for each in self.spans.largest(most))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from profsync.analysis.diagnose.rules import all_rules
 from profsync.analysis.read.frameworks import plain_name
 from profsync.analysis.read.frameworks.kernels import short_name
 from profsync.analysis.results import (
@@ -30,10 +31,8 @@ from profsync.analysis.results import (
 from profsync.units import format_count, format_time
 
 _NAME_LENGTH = 80
-_LEAST_SHOWN, _WASTED = 0.005, 0.3  # Of a device's time.
-MODEL_ID = "set enable_session_metadata in --platform_config_file, which records model_id"
-_STALL_MS = 25  # On a busy machine this lands in any op, and naming that one would mislead.
-_MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
+_LEAST_SHOWN = 0.005  # Of a device's time.
+MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
 
 
 def time(milliseconds: float | None) -> str:
@@ -106,8 +105,8 @@ def layers(host: HostReport) -> list[tuple[ScopeTime, str]]:
 
 def grown_part(host: HostReport, slow: SlowRequest) -> str:
     median = next((group.requests.p50_ms or 0 for group in host.groups if group.name == slow.group), 0)
-    spread = slow.cause.extra_ms < _MAIN_SHARE * (slow.latency_ms - median) and slow.latency_ms > 2 * median
-    return f"{'many, led by ' * spread}{phrase(slow.cause)}"
+    spread = slow.cause.extra_ms < MAIN_SHARE * (slow.latency_ms - median) and slow.latency_ms > 2 * median
+    return f"several parts, the most in {phrase(slow.cause)}" if spread else phrase(slow.cause)
 
 
 def has_layers(host: HostReport) -> bool:
@@ -128,7 +127,11 @@ def phrase(part: Part | Cause | TailCause | OpChange) -> str:
     if part.name == BATCH_WAIT:
         return "waiting for a batch" + (f" while op {shorten(behind)} ran" if behind else "")
     if part.name == OTHER_WORK:
-        return f"waiting while op {shorten(behind)} ran for others" if behind else "waiting while other work ran"
+        return (
+            f"waiting while op {shorten(behind)} ran for others"
+            if behind
+            else "waiting for a thread while other ops ran"
+        )
     if part.name == EXECUTOR:
         return "executor time between ops"
     if part.name in (COMPILING, OUTSIDE):
@@ -140,87 +143,6 @@ def phrase(part: Part | Cause | TailCause | OpChange) -> str:
 
 def sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
-
-
-def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary: bool, *, named: bool) -> str:
-    of = f", of {request.group}," if named else ""
-    cause, took = request.cause, f"the slowest {unit}{of} took {time(request.latency_ms)}"
-    if ordinary:
-        return sentence(
-            f"{took}, much like the median, and its largest part is {phrase(cause)} ({time(cause.total_ms)})"
-        )
-    lead = f"{took} against a median of {time(median_ms)}"
-    if cause.extra_ms < _MAIN_SHARE * (request.latency_ms - median_ms):
-        return sentence(f"{lead}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}")
-    return sentence(f"{lead}: {phrase(cause)} added {time(cause.extra_ms)}")
-
-
-def host_verdict(host: HostReport) -> str:
-    """Lead with the costliest diagnosis. With none, say where the time goes."""
-    if not host.unit:
-        first = [diagnosis.summary for diagnosis in host.diagnoses[:1]]
-        return " ".join([*first, _verdict_without_rounds(host), *([] if first else _device_sentence(host))])
-    groups = ""
-    if len(host.groups) > 1:
-        each = [f"{g.name} ({g.requests.count:,}, median {time(g.requests.p50_ms)})" for g in host.groups]
-        groups = (
-            f"{len(each)} {'models or functions' if host.unit == 'request' else 'kinds of step'}: {listed(each, 4)}"
-        )
-    failures = [sentence(finding.message) for finding in host.findings if finding.code == "failed_requests"]
-    if host.diagnoses:
-        sentences = [host.diagnoses[0].summary, *failures, *([f"There are {groups}."] if groups else [])]
-    else:
-        wasteful = bool(host.devices) and main_device(host).compute_ms < (1 - _WASTED) * main_device(host).extent_ms
-        lead = (
-            "no cause of slowness stands out"
-            if host.tail or failures or wasteful or _lacks_kernels(host)
-            else "nothing is wrong in the trace"
-        )
-        sentences = [sentence(f"{lead} among {groups}" if groups else f"{lead}: {_usual(host)}"), *failures]
-        if groups and (layer := _largest_layer(host)):
-            sentences.append(f"Layer {layer}.")
-        sentences += _device_sentence(host)
-    slowest = host.slowest[0]
-    median = next(group.requests.p50_ms or 0 for group in host.groups if group.name == slowest.group)
-    told = max((diagnosis.extra_ms or 0 for diagnosis in host.diagnoses[:1]), default=0)
-    if slowest.latency_ms > 2 * (median + told):  # What cost the most in all need not be the worst request's cause.
-        if not slowest.diagnosis and slowest.latency_ms - median < _STALL_MS:
-            if not host.diagnoses:  # Beside a cause whose time is outside the spans, it would read as the worst case.
-                sentences.append(f"The slowest took {time(slowest.latency_ms)}, as a brief stall of the machine would.")
-        elif not slowest.diagnosis:
-            sentences.append(request_verdict(slowest, host.unit, median, ordinary=False, named=bool(groups)))
-        elif slowest.diagnosis != host.diagnoses[0].code:
-            sentences.append(next(each.summary for each in host.diagnoses if each.code == slowest.diagnosis))
-    return " ".join(sentences)
-
-
-def _usual(host: HostReport) -> str:
-    median, largest = host.latency.p50_ms or 0.0, host.typical[0] if host.typical else None
-    text = f"the {'median' if host.latency.count > 1 else 'only'} {host.unit} took {time(median)}"
-    if largest and largest.kind == "wait" and largest.ms > median / 2:
-        return f"{text}, mostly {'in ' * phrase(largest).startswith('span')}{phrase(largest)} ({time(largest.ms)})"
-    layer = _largest_layer(host)
-    return f"{text}, and {layer}" if layer else text
-
-
-def _largest_layer(host: HostReport) -> str | None:
-    scope = next(iter(host.scopes), None)
-    whole = "the device's time" if host.kernels else "the time in ops"
-    return f"{scope_name(scope)} takes {share(scope.share)} of {whole}" if scope else None
-
-
-def _verdict_without_rounds(host: HostReport) -> str:
-    if not host.events:
-        return "The trace holds no events."
-    lead, kernels, spans = "The trace shows no requests or steps", host.kernels, host.spans
-    ops = sorted(host.ops, key=lambda op: -op.host_ms)
-    if kernels:
-        return f"{lead}. Its largest kernel is {shorten(kernels[0].name)} ({time(kernels[0].total_ms)})."
-    if ops:
-        return f"{lead}. Its largest op is {shorten(ops[0].name)} ({time(ops[0].host_ms)})."
-    if spans:
-        return f"{lead}. Its largest span is {shorten(spans[0].name)} ({time(spans[0].total_ms)})."
-    return f"{lead}, and no ops."
 
 
 def host_line(host: HostReport) -> str:
@@ -258,22 +180,6 @@ def device_line(device: Device) -> str:
     return f"{', '.join(shown)}, of {time(device.extent_ms)}"
 
 
-def _lacks_kernels(host: HostReport) -> bool:
-    return any(finding.code in ("missing_kernels", "untraced_device_work") for finding in host.findings)
-
-
-def _device_sentence(host: HostReport) -> list[str]:
-    if not host.devices:
-        return []
-    device, why = main_device(host), ""
-    if _lacks_kernels(host):
-        why = ", but some of its work is missing from the trace"
-    elif device.host_idle_ms > max(device.idle_ms / 2, _WASTED / 2 * device.extent_ms):
-        why = "; it idles waiting for the host"
-        why += f", which is often in {shorten(device.host_in)}" if device.host_in else ""
-    return [f"{device.name}: {device_line(device)}{why}."]
-
-
 def launching_ops(host: HostReport) -> list[OpTime]:
     return sorted((op for op in host.ops if op.device_ms), key=lambda op: -op.device_ms)
 
@@ -306,4 +212,4 @@ def checked_lines(host: HostReport) -> list[str]:
 
 
 def cause_name(code: str) -> str:
-    return code.replace("_", " ")
+    return next((rule.name for rule in all_rules() if rule.code == code), f"a {code}")

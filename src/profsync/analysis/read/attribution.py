@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profsync.analysis.columns import at, latest_match, mask_of, nearest, places
+from profsync.analysis.columns import at, firsts, latest_match, mask_of, nearest, places
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.events import Events
 from profsync.analysis.read.frameworks import Role
 from profsync.analysis.read.frameworks.kernels import Purpose
 from profsync.analysis.read.reading import ROW, Source
-from profsync.analysis.read.rounds import Plan, Rounds, find_requests, find_rounds
+from profsync.analysis.read.rounds import Basis, Plan, Rounds, find_requests, find_rounds
 from profsync.trace.model import Column
 
 # Which round waited for which batch, from when until when, and with how many rows.
@@ -84,6 +84,8 @@ def _attribute(events: Events, plan: Plan | None, marks: bool, until: int | None
     owner[heads] = np.arange(len(heads))
     owner = at(owner, nearest(up, owner >= 0))
     _own_by_group_id(events, heads, owner)
+    if count and rounds.plan and rounds.plan.unit == "request" and rounds.plan.basis is Basis.SPANS:
+        _own_by_turn(events, rounds, owner, up)
     if count and rounds.plan and (rounds.plan.unit == "step" or events.source.unlinked):
         _own_by_time(events, rounds, owner, up, cut)
 
@@ -185,12 +187,41 @@ def _own_by_group_id(events: Events, heads: Column, owner: Column) -> None:
         owner[rows[loose]] = at(owner[rows[is_head]], match)
 
 
+def _own_by_turn(events: Events, rounds: Rounds, owner: Column, up: Column) -> None:
+    """An async handler's span holds no ops, since it hands the model's call to a pool, and nothing links the two.
+
+    A pool takes calls in turn. So each such request gets the first thread to begin after it that no other one holds.
+    """
+    working = events.having(Role.OP, Role.CALL)
+    empty = np.setdiff1d(np.arange(len(rounds.rows)), owner[working])
+    loose = np.flatnonzero(working & (owner < 0))
+    loose = loose[~events.in_pool(loose) & ~np.isin(events.track[loose], events.track[rounds.rows])]
+    if not len(empty) or not len(loose):
+        return
+    threads = np.split(loose, np.flatnonzero(firsts(events.track[loose]))[1:])
+    starts = [events.start[rows] for rows in threads]
+    held_until = np.full(len(threads), np.iinfo(np.int64).min)
+    for round_ in empty.tolist():
+        begin, finish = events.start[rounds.rows[round_]], events.end[rounds.rows[round_]]
+        offers = []
+        for thread, start in enumerate(starts):
+            first, last = np.searchsorted(start, (max(begin, held_until[thread]), finish))
+            if first < last:
+                offers.append((start[first], thread, first, last))
+        if offers:
+            _, thread, first, last = min(offers)
+            owner[threads[thread][first:last]] = round_
+            held_until[thread] = finish
+    owner[:] = at(owner, nearest(up, owner >= 0))
+
+
 def _own_by_time(events: Events, rounds: Rounds, owner: Column, up: Column, cut: Column) -> None:
     """Give work with no link, such as PyTorch's backward pass, to the one step in which it began or was launched."""
     loose = np.flatnonzero((events.having(*frameworks.WORK) | events.for_purpose(Purpose.COLLECTIVE)) & (owner < 0))
     if not len(loose):
         return
-    loose = loose[nearest(up, cut | events.having(Role.DATASET))[loose] < 0]
+    ahead = np.array([frameworks.prepares_input(track.name) for track in events.source.trace.tracks], bool)
+    loose = loose[nearest(up, cut | events.having(Role.DATASET) | ahead[events.track])[loose] < 0]
     began = events.start[loose]
     launch = nearest(up, events.role != Role.KERNEL)[loose]
     launched = (events.role[loose] == Role.KERNEL) & (launch >= 0)

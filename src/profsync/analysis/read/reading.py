@@ -95,6 +95,7 @@ class Source:
         self._repeats = np.array([device == "" for device in self.devices], bool)
         self._modules = self._on_device & self._tracks_named(frameworks.XLA_MODULES)
         self._computes = np.array([frameworks.is_compute_thread(track.name) for track in trace.tracks], bool)
+        self._serves_rest = np.array([frameworks.serves_rest(track.name) for track in trace.tracks], bool)
         self._has_executor = "ExecutorState::Process" in self._labels
         self.has_modules = bool(np.any(self._host_role == Role.MODULE))
         if np.any(self._host_role == Role.STEP):
@@ -221,7 +222,8 @@ class Source:
         role[(role == Role.FRAME) & (batch.duration < _SHORTEST_FRAME_NS * PS_PER_NS)] = Role.IGNORED
         role[self._repeats[batch.track] | (batch.kind != Kind.SPAN)] = Role.IGNORED
         if self._has_executor:  # It carries the links, so a pool's many events tell only when a server's task ran.
-            role[is_any(role, *frameworks.POOL) & (self._computes[batch.track] | (role == Role.POOL_TASK))] = 0
+            handed_over = (role == Role.POOL_TASK) & ~self._serves_rest[batch.track]
+            role[handed_over | (is_any(role, *frameworks.POOL) & self._computes[batch.track])] = Role.IGNORED
             role[(role == Role.EXECUTOR) & (self._arg(batch, "id")[0] == _FOLDING_STEP_ID)] = Role.FOLDING
         for key, meaning in (("hlo_op", Role.OP), ("tf_function_call", Role.CALL)):
             marked = self._events_with(batch, key)
@@ -240,7 +242,9 @@ class Source:
         if self.trace.key("_c") >= 0:
             link(produces, self._arg(batch, "_pt")[0], *self._arg(batch, "_p"))
             link(consumes, self._arg(batch, "_ct")[0], *self._arg(batch, "_c"))
-            consumes[is_any(role, Role.FOLDING, *(frameworks.POOL if self._has_executor else ()))] = 0
+            consumes[role == Role.FOLDING] = 0
+            if self._has_executor:
+                consumes[is_any(role, *frameworks.POOL) & ~self._serves_rest[batch.track]] = 0
         else:  # TensorFlow 2.2, and JSON from any release.
             ids, present = self._arg(batch, "id")
             link(produces, _BY_STEP_ID, ids, present & is_any(role, Role.REQUEST, Role.CALL))

@@ -155,8 +155,8 @@ def _calls(events: Events, up: Column) -> Rounds:
     """
     calls = events.rows(Role.CALL)
     calls = calls[~events.in_pool(calls)]
-    if not len(calls):
-        return Rounds(None, calls, calls)
+    if not len(calls) or _are_handed_over(events, calls):
+        return Rounds(None, calls[:0], calls[:0])
     outermost = is_any(at(events.role, events.parent, Role.SPAN), Role.SPAN, Role.STEP)
     calls = np.unique(nearest(events.parent, outermost)[calls])
     calls = _in_order(events, calls[~events.having(*frameworks.WORK, Role.EXECUTOR)[calls]])
@@ -170,6 +170,14 @@ def _calls(events: Events, up: Column) -> Rounds:
     serving = len(np.unique(events.track[rows[name == _main_name(events, rows, name)]])) > 1
     wanted, title = _main_functions(events, rows, named, serving=serving)
     return Rounds(Plan(Basis.CALLS, "request" if serving else "step", title), rows[wanted], named[wanted])
+
+
+def _are_handed_over(events: Events, calls: Column) -> bool:
+    """Whether the user marked requests on other threads than those of the calls, as an async handler does."""
+    spans = events.rows(Role.SPAN)
+    names, name = _by_pattern(events, spans)
+    requests = spans[np.array([bool(_REQUEST_NAME.fullmatch(text)) for text in names], bool)[name]]
+    return len(requests) >= _FEWEST_REPEATS and not np.isin(events.track[calls], events.track[requests]).any()
 
 
 def _without_replicas(events: Events, up: Column, calls: Column) -> Column:

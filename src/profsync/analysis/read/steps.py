@@ -91,7 +91,7 @@ def time_by_device(rounds: Column, device: Column, plan: Plan, process: Column) 
         # What the first step queued behind is not in the trace.
         before = np.append(work["first"][0] if work["first"][0] > work["returned"][0] else start[0], end[:-1])
         start = np.where(ran[own], np.maximum(start, np.minimum(before, work["first"])), start)
-        rounds["start"][own] = rounds["entered"][own] = start
+        rounds["start"][own] = rounds["arrived"][own] = rounds["entered"][own] = start
         rounds["end"][own] = rounds["left"][own] = np.maximum(end, start)
     rounds["running"] = np.maximum(rounds["running"], device["busy"])
     return True

@@ -36,7 +36,21 @@ class Role(IntEnum):
     DATASET = auto()  # An op of tf.data.
     KERNEL = auto()
     COMPILE = auto()  # A function is traced or compiled.
+    SIGN = auto()  # No part of any request, but in SIGNS.
 
+
+class Sign(IntEnum):
+    """Events that show a cause. Facts keep a table of each."""
+
+    LONG_OP = auto()
+    COMPILE = auto()
+    FOLDING = auto()
+    LOAD = auto()  # An op or a run of a model's loader.
+    LONG_LAUNCH = auto()
+    GC = auto()
+
+
+SIGNS = {Sign.GC: re.compile(r"Python GC\b")}  # Those that are known by their names alone.
 
 WORK = (Role.OP, Role.DATASET, Role.KERNEL)
 POOL = (Role.REGION_START, Role.REGION_STOP, Role.POOL_TASK)
@@ -71,6 +85,7 @@ _BY_ACTIVITY = {
 _NOT_KERNELS = (Activity.ANNOTATION, Activity.DEVICE_NOTE, Activity.PROFILER, Activity.PYTHON)
 _MODULE = "nn.Module: "
 _ONNX_SUFFIX = "_kernel_time"
+_CACHED_NAMES = 2**16  # A cache that holds fewer names than a model has ops is never hit.
 
 _OP = re.compile(r"(.*[^:\s]):([A-Z_]\w*)", re.DOTALL)
 _RUNTIME = re.compile(
@@ -108,6 +123,8 @@ def host_role(name: Name) -> Role:
     text = name.name
     if text.startswith(PROFILER_STEP) or engine_step(text):
         return Role.STEP
+    if any(pattern.match(text) for pattern in SIGNS.values()):
+        return Role.SIGN
     if name.activity is Activity.PYTHON:
         return Role.MODULE if text.startswith(_MODULE) else Role.IGNORED if text.startswith("<") else Role.FRAME
     if _COMPILE.match(text):
@@ -136,6 +153,8 @@ def _role_by_category(name: Name) -> Role | None:
         return Role.OP
     if name.category == ONNX_OP:
         return Role.OP if name.name.endswith(_ONNX_SUFFIX) else Role.IGNORED
+    if name.category == "osrt_api":  # Nsight Systems' record of calls to the OS, such as waits for a lock.
+        return Role.IGNORED
     if name.category == "Session":
         return Role.REQUEST if name.name == "model_run" else Role.RUNTIME
     return _BY_ACTIVITY.get(name.activity)
@@ -162,7 +181,7 @@ def label_of(name: Name) -> str:
     return _NVTX_COUNTER.sub("", name.name) if name.nvtx else _PROGRAM_ID.sub("", name.name)
 
 
-@lru_cache(4096)
+@lru_cache(_CACHED_NAMES)
 def split_op(label: str) -> tuple[str, str]:
     """Return an op's name and type. Only TensorFlow's ops have a type."""
     if label.startswith("Iterator::"):
@@ -171,7 +190,7 @@ def split_op(label: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else (label, "")
 
 
-@lru_cache(4096)
+@lru_cache(_CACHED_NAMES)
 def plain_name(name: str) -> str:
     """Return an op's or function's name without what each export or trace of the same code numbers anew."""
     if match := _TRACED_FUNCTION.fullmatch(name):
@@ -200,6 +219,23 @@ def is_tf_serving(trace: Trace) -> bool:
 def is_tensorflow(trace: Trace) -> bool:
     """JAX's threads are named tf_XLA too."""
     return any(name.name.startswith(("SessionRun", "ExecutorState::", "EagerExecute", "Tfrt")) for name in trace.names)
+
+
+def is_jax(trace: Trace) -> bool:
+    return any(name.name.startswith(("PjitFunction(", "PjRt", "jit_")) for name in trace.names)
+
+
+def is_pytorch(trace: Trace) -> bool:
+    return any(name.activity is Activity.OP or name.name.startswith("aten::") for name in trace.names)
+
+
+def is_onnx_runtime(trace: Trace) -> bool:
+    return any(name.category == ONNX_OP for name in trace.names)
+
+
+def prepares_input(thread: str) -> bool:
+    """Whether it is one of tf.data's, which work ahead of the loop."""
+    return thread.startswith("tf_data_")
 
 
 def is_compute_thread(name: str) -> bool:

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
 
 _COLLECTIVE_KERNEL = re.compile(
     r"(nccl|rccl|msccl|hccl|oneccl|nvshmem)\w*kernel|cross_device_reduce|deep_ep::|quickreduce"
+    r"|::(internode|intranode)(_ll)?::\w*(dispatch|combine)"
     r"|(?<![a-z])all[_-]?(reduce|gather)|reduce[_-]?scatter|all[_-]?(to|2)[_-]?all|collective-(permute|broadcast)"
     r"|async-collective",
     re.IGNORECASE,
@@ -35,7 +36,8 @@ _SYNC = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|M
 # On a GPU, `nccl:all_reduce` is only the launch of a kernel, but these backends do the work inside their span.
 _HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):[a-z_]+$")
 _INPUT = re.compile(
-    r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|(.*:)?IteratorGetNext(AsOptional|Sync)?$"
+    r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|(.*:)?IteratorGetNext(AsOptional|Sync)?(Op::DoCompute)?$"
+    r"|(.*:)?MultiDeviceIteratorGetNextFromShard$"
     r"|(?i:\W*(data[ _-]?load(er|ing)?|(load|get|next|fetch|read)[ _-]?(next[ _-]?)?(batch|data))\W*$)"
     r"|.*\.(train|val)_dataloader_next$"
 )

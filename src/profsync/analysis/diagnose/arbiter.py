@@ -1,0 +1,341 @@
+"""Decides among the rules' candidates: which gets each round, who only queued behind it, how sure it is, and the order.
+
+Candidates are heard in order of proof, the firm ones first. A slow round has one cause, so each is judged on the rounds
+that are left.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from profsync.analysis.columns import NS_PER_MS, Cover, at_least
+from profsync.analysis.diagnose import straggler
+from profsync.analysis.diagnose.case import PREEMPTION, Case
+from profsync.analysis.diagnose.rule import Candidate, Figures, Proof, Rule, Words
+from profsync.analysis.diagnose.rules import all_rules
+from profsync.analysis.diagnose.setup import Setup, setup_of
+from profsync.analysis.diagnose.straggler import Straggler
+from profsync.analysis.measure.ranks import Rank
+from profsync.analysis.results import Check, Confidence, Experiment
+from profsync.trace.model import Column
+
+# Shares of the time: from which a cause is named, and from which firmly. A device's time is dear, and plain to see.
+ON_A_CPU, ON_A_DEVICE = (0.2, 0.3), (0.1, 0.2)
+_FELT = NS_PER_MS
+# How likely the machine's stalls are to make a pattern: up to which it is named, and up to which firmly.
+_UNLIKELY, _BEYOND_CHANCE = 0.01, 0.001
+_LEAST_CHANCE = 0.08  # Even a short op is where a thread often loses its core, if it wakes other threads.
+_FAR_LONGER = 3  # Times any stall of the machine. Then it takes no pattern to tell.
+_WEIGHT_OF_A_GUESS = 0.4
+_LEAST_GUESS = 0.1  # Of the costliest cause. An unsure one that cost less is not worth the reader's time.
+_MOST_RULINGS = _MOST_OFFSETS = 10
+_MOST_EPISODES = 30  # Enough for any test of chance.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ruling:
+    """A cause that stands. It `hit` so many `of` its group's rounds. Times are nanoseconds."""
+
+    code: str
+    form: str
+    words: Words
+    confidence: Confidence
+    subject: str | None
+    figures: Figures
+    setup: Setup
+    group: str | None = None
+    hit: int = 0
+    of: int = 0
+    partly_counted: bool = False  # More rounds were slow than were looked into.
+    victims: int = 0
+    unseen: int = 0
+    extra: float | None = None
+    took: Sequence[float] = ()  # The median and the longest of those that it hit, and their group's median.
+    offsets: Sequence[float] = ()
+    cost: float = 0
+    hides: float = 0
+    experiment: Experiment | None = None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`cause_of` has each round's ruling, as an index into `accepted`, or -1. `failed` has the rules that raised.
+
+    `checked` says what became of each cause that no ruling names.
+    """
+
+    accepted: Sequence[Ruling]
+    cause_of: Column
+    checked: Sequence[Check]
+    failed: Sequence[str]
+
+    @property
+    def rulings(self) -> list[Ruling]:
+        return in_order(self.accepted)
+
+    def ruling_of(self, round_: int) -> Ruling | None:
+        ruling = self.accepted[self.cause_of[round_]] if self.cause_of[round_] >= 0 else None
+        return ruling if any(ruling is listed for listed in self.rulings) else None
+
+
+def judge(case: Case, rules: Iterable[Rule] | None = None) -> Judgement:
+    waiting: list[tuple[Rule, Candidate]] = []
+    needs: dict[str, str | None] = {}
+    failed = []
+    for rule in all_rules() if rules is None else rules:
+        try:
+            if not rule.applies(case):
+                continue
+            lacking = next((need.how for need in rule.needs if not need.is_met(case)), None)
+            if lacking is None:
+                waiting += [(rule, candidate) for candidate in rule.find(case)]
+        except Exception:  # It costs its own answer, and not the report.
+            _log.debug("the rule for %s failed", rule.code, exc_info=True)
+            failed.append(rule.code)
+            lacking = "a fix to its rule, which failed"
+        needs[rule.code] = needs.get(rule.code) or lacking
+
+    hearing = _Hearing(case)
+    waiting.sort(key=lambda pair: (pair[1].proof, -pair[1].added.max(initial=0)))
+    for wanted in ("high", "low"):
+        waiting = [(rule, candidate) for rule, candidate in waiting if not hearing.admits(rule, candidate, wanted)]
+    checked = [Check(code, "not_checked" if lacking else "ruled_out", lacking) for code, lacking in needs.items()]
+    return Judgement(hearing.accepted, hearing.cause_of(), checked, failed)
+
+
+def in_order(rulings: Iterable[Ruling]) -> list[Ruling]:
+    """Return those that are worth listing, the costliest first."""
+    ordered = sorted(rulings, key=_weight, reverse=True)
+    least = _LEAST_GUESS * _weight(ordered[0]) if ordered else 0
+    return [ruling for ruling in ordered if ruling.confidence == "high" or _weight(ruling) >= least][:_MOST_RULINGS]
+
+
+def _weight(ruling: Ruling) -> float:
+    return ruling.cost * (1 if ruling.confidence == "high" else _WEIGHT_OF_A_GUESS)
+
+
+def straggler_ruling(late: Straggler) -> Ruling:
+    firm = not late.has_lookalike and by_share(late.share, on_device=late.rank.on_device) == "high"
+    return Ruling(
+        code="straggler",
+        form=late.form,
+        words=straggler.WORDS[late.form],
+        confidence="high" if firm else "low",
+        subject=late.rank.name,
+        figures=late.figures,
+        setup=Setup(),
+        hit=len(late.hit),
+        extra=float(np.median(late.added)),
+        offsets=late.rank.start[late.hit[np.argmax(late.added)], None].tolist(),
+        cost=float(late.added.sum()) * (late.others + 1),  # It delays every rank, so it comes before its own reason.
+    )
+
+
+def waits_for_peer(rank: Rank, late: Straggler) -> bool:
+    """Whether most of a rank's time in collectives is waiting for a straggler, and so not the network's fault."""
+    return rank is not late.rank and bool(2 * late.added.sum() > rank.waited.sum())
+
+
+def among_ranks(rulings: Sequence[Ruling], as_straggler: Sequence[Ruling], *, held_up: bool) -> list[Ruling]:
+    """Return a host's rulings, once the other ranks are known."""
+    kept = [ruling for ruling in rulings if not (held_up and ruling.code == "communication")]
+    return sorted([*as_straggler, *kept], key=_weight, reverse=True)
+
+
+def by_share(share: float, *, on_device: bool) -> Confidence | None:
+    named, firmly = ON_A_DEVICE if on_device else ON_A_CPU
+    if share < named:
+        return None
+    return "high" if share >= firmly else "low"
+
+
+def _only(candidate: Candidate, kept: Column) -> Candidate:
+    return replace(candidate, hit=candidate.hit[kept], added=candidate.added[kept])
+
+
+class _Hearing:
+    """One host's rounds, and what has been charged to each so far."""
+
+    def __init__(self, case: Case) -> None:
+        self._case, self._timeline = case, case.timeline
+        self.accepted: list[Ruling] = []
+        self._charged = np.full(case.facts.count, -1)  # The cause of a round's extra time.
+        self._slowed_by = np.full(case.facts.count, -1)  # A cause that slows it as it does the usual round.
+        self._explained = np.zeros(case.facts.count)
+        self._troubles = self._timeline.cover(np.zeros(0, int))  # When the accepted causes were at work.
+        # A cause need not explain the time in which a round waited for a core, unless that is most of it.
+        self._to_explain = np.maximum(case.cores.own_extra, self._timeline.extra / 2)
+
+    def cause_of(self) -> Column:
+        return np.where((self._charged < 0) & ~self._timeline.is_slow, self._slowed_by, self._charged)
+
+    def admits(self, rule: Rule, candidate: Candidate, wanted: str) -> bool:
+        """Accept a candidate if it earns this confidence or more on the rounds that are left."""
+        candidate = replace(candidate, added=np.clip(candidate.added, 0, self._timeline.period[candidate.hit]))
+        if candidate.proof is Proof.SYMPTOM and self._is_explained(candidate):
+            return False
+        if candidate.share is None:
+            candidate, confidence = self._weigh_tail(candidate)
+        else:
+            confidence = self._weigh_steady(candidate, candidate.share)
+        if confidence and candidate.has_lookalike:
+            confidence = "low"
+        if confidence is None or confidence not in (wanted, "high"):
+            return False
+        self._accept(rule, candidate, confidence)
+        return True
+
+    def _is_explained(self, candidate: Candidate) -> bool:
+        claimed = candidate.added if candidate.added.any() else self._timeline.latency[candidate.hit]
+        return bool(2 * np.minimum(self._explained[candidate.hit], claimed).sum() > claimed.sum())
+
+    def _weigh_steady(self, candidate: Candidate, share: float) -> Confidence | None:
+        on_device = self._case.facts.totals.devices.main is not None
+        if not on_device and candidate.added.any() and np.median(candidate.added) < _FELT:
+            return None
+        return by_share(share, on_device=on_device)
+
+    def _weigh_tail(self, candidate: Candidate) -> tuple[Candidate, Confidence | None]:
+        """Return it with the rounds that are its own, and how sure that is."""
+        hit, had_rounds = candidate.hit, len(candidate.hit) > 0
+        candidate = _only(candidate, (self._charged[hit] < 0) & (2 * candidate.added >= self._to_explain[hit]))
+        if not len(candidate.hit):
+            stands_alone = candidate.during and not had_rounds and not self._is_in_trouble(candidate.during)
+            return candidate, "high" if stands_alone else None
+        if candidate.proof in (Proof.PATTERN, Proof.PLACE):
+            candidate, confidence = self._against_chance(candidate)
+        else:
+            confidence = "high"
+        if candidate.hides or confidence is None:
+            return candidate, confidence
+        share = candidate.added.sum() / max(self._timeline.latency[candidate.hit].sum(), 1)
+        by_size = by_share(share, on_device=False) if candidate.added.max() >= _FELT else None
+        return candidate, confidence if by_size == "high" else by_size
+
+    def _is_in_trouble(self, when: Cover) -> bool:
+        return bool(2 * self._troubles.within(when.start, when.end).sum() > when.total)
+
+    def _against_chance(self, candidate: Candidate) -> tuple[Candidate, Confidence | None]:
+        """Tell a pattern from the stalls that a machine scatters over all rounds. Its small hits can be such stalls.
+
+        Rounds that overlap are one episode, since one stall catches all that are open. The test is binomial: of the
+        episodes down to some size, are more the candidate's than chance would make?
+        """
+        timeline, own_extra = self._timeline, self._case.cores.own_extra
+        sizes = np.minimum(own_extra[candidate.hit], 2 * candidate.added)
+        own = self._episodes(candidate.hit, sizes)
+        others = timeline.slow[self._charged[timeline.slow] < 0]
+        others = others[~self._is_near(timeline.cover(candidate.hit), others)]
+        noise = self._episodes(others, own_extra[others])
+        chance = min(max(candidate.chance, _LEAST_CHANCE), 1 - _LEAST_CHANCE)
+        odds = [at_least(count, count + int((noise >= size).sum()), chance) for count, size in enumerate(own, 1)]
+        best = int(np.argmin(odds))
+
+        if odds[best] <= _BEYOND_CHANCE:
+            return _only(candidate, sizes >= own[best] * (best < _MOST_EPISODES - 1)), "high"
+
+        # Otherwise only its size can tell. Up to two of the other stalls can be accidents of their own.
+        rivals = noise[min(len(own), 3) - 1 :]
+        stall = max(self._case.stall, rivals.max(initial=0))
+        large = _only(candidate, sizes > stall)
+        recurs = np.count_nonzero(own > stall) > 1
+        if own[0] >= _FAR_LONGER * (stall if recurs else max(stall, PREEMPTION)):
+            return large, "high"
+        if odds[best] <= _UNLIKELY:
+            return _only(candidate, sizes >= own[best]), "low"
+        stands_out = own[0] > max(PREEMPTION, 2 * rivals.max(initial=0), 2 * timeline.median[candidate.hit].max())
+        return large, "low" if stands_out else None
+
+    def _episodes(self, rounds: Column, sizes: Column) -> Column:
+        """Return the size of each run of rounds that overlap, the largest first."""
+        timeline = self._timeline
+        runs = timeline.cover(rounds)
+        run = np.searchsorted(runs.start, timeline.start[rounds], "right") - 1
+        largest, longest = np.zeros((2, len(runs.start)))
+        np.maximum.at(largest, run, sizes)
+        np.maximum.at(longest, run, timeline.latency[rounds])
+        times = np.maximum((runs.end - runs.start) // np.maximum(2 * longest, 1), 1)  # No one stall made a long run.
+        episodes: Column = -np.sort(-np.repeat(largest, times.astype(int)))[:_MOST_EPISODES]
+        return episodes
+
+    def _is_near(self, trouble: Cover, rounds: Column) -> Column:
+        """Return a mask of the rounds that ran during some trouble, or in the queue that it left behind."""
+        timeline = self._timeline
+        start, end = timeline.start[rounds], timeline.end[rounds]
+        aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
+        queued = (aftermath.within(start, end) > 0) & (timeline.beside[rounds] > 0)
+        near: Column = (trouble.within(start, end) > 0) | queued
+        return near
+
+    def _victims(self, candidate: Candidate, trouble: Cover) -> Column:
+        timeline = self._timeline
+        slow = timeline.slow[self._charged[timeline.slow] < 0]
+        if not trouble.total:
+            return slow[:0]
+        longest = (trouble.end - trouble.start).max()
+        in_ops = self._case.facts.running[slow] - timeline.usual_running[slow] - self._case.cores.more_starved[slow]
+        has_no_cause_of_its_own = in_ops < max(candidate.added.max(initial=0), candidate.hides)
+        aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
+        held_up = 2 * aftermath.within(timeline.start[slow], timeline.end[slow]) > timeline.extra[slow]
+        fits = timeline.extra[slow] < 2 * longest
+        victims: Column = slow[self._is_near(trouble, slow) & held_up & fits & has_no_cause_of_its_own]
+        return victims
+
+    def _accept(self, rule: Rule, candidate: Candidate, confidence: Confidence) -> None:
+        timeline, number, hit = self._timeline, len(self.accepted), candidate.hit
+        victims = hit[:0]
+        if candidate.share is None:
+            self._charged[hit] = number
+            victims = self._victims(candidate, candidate.during or timeline.cover(hit))
+            self._charged[victims] = number
+            self._explained[victims] += timeline.extra[victims]
+            began = timeline.start[hit] - int(candidate.hides)
+            self._troubles = Cover.of(
+                np.append(self._troubles.start, began), np.append(self._troubles.end, timeline.end[hit])
+            )
+        else:
+            added = np.bincount(hit, candidate.added, len(self._charged))
+            beyond_usual = added - timeline.usual(added)
+            self._charged[(self._charged < 0) & timeline.is_slow & (2 * beyond_usual >= self._to_explain)] = number
+            self._slowed_by[hit[self._slowed_by[hit] < 0]] = number
+        self._explained[hit] += candidate.added
+        self.accepted.append(self._ruling(rule, candidate, confidence, victims))
+
+    def _ruling(self, rule: Rule, candidate: Candidate, confidence: Confidence, victims: Column) -> Ruling:
+        case, timeline, hit = self._case, self._timeline, candidate.hit
+        numbers = np.unique(case.facts.group[hit])
+        group = case.facts.groups[numbers[0]] if len(numbers) == 1 else None
+        worst = np.argsort(-candidate.added, kind="stable")[:_MOST_OFFSETS]
+        offsets = timeline.start[hit[worst]]
+        if during := candidate.during:
+            offsets = during.start[np.argsort(during.start - during.end, kind="stable")[:_MOST_OFFSETS]]
+        latency, looked_into = timeline.latency[hit], case.explainer.looked_into
+        extra = float(np.median(candidate.added)) if len(hit) else 0  # A small part of what is hidden says nothing.
+        cut_short = candidate.share is None and len(looked_into) < len(timeline.slow)
+        return Ruling(
+            code=rule.code,
+            form=candidate.form,
+            words=rule.words[candidate.form],
+            confidence=confidence,
+            subject=candidate.subject,
+            figures=candidate.figures,
+            setup=setup_of(case, hit if len(hit) else np.arange(case.facts.count)),
+            group=group.name if group else None,
+            hit=len(hit),
+            of=len(group.members) if group else case.facts.count,
+            partly_counted=cut_short and looked_into[-1] in hit and bool(np.isin(hit, looked_into).all()),
+            victims=len(victims),
+            unseen=candidate.unseen,
+            extra=extra if extra > min(candidate.hides / 2, PREEMPTION) else None,
+            took=(np.median(latency), latency.max(), np.median(timeline.median[hit])) if len(hit) else (),
+            offsets=sorted(offsets.tolist()),
+            cost=float(candidate.added.sum() + timeline.extra[victims].sum() + candidate.lost),
+            hides=candidate.hides,
+            experiment=candidate.experiment,
+        )

@@ -1,0 +1,117 @@
+"""input_size: a round had more to do. Its rows or shapes are on record, or most of its ops grew together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from profsync.analysis.diagnose.case import Case
+from profsync.analysis.diagnose.rule import (
+    A_USUAL_ROUND,
+    OPS,
+    Candidate,
+    Proof,
+    Rule,
+    Words,
+    has_rounds,
+)
+from profsync.analysis.measure.breakdown import Excess
+from profsync.analysis.measure.growth import Growth
+from profsync.analysis.read import frameworks
+from profsync.analysis.results import IDLE
+from profsync.trace.model import Column
+
+_HEADLINE = "a bigger input made {some} take {took}"
+_WORDS = {
+    "rows": Words(
+        _HEADLINE, ["one had {rows:,} rows against a usual {usual:,}", "they were split over {split} batches"]
+    ),
+    "shapes": Words(_HEADLINE, ["in one, op {op:op} was given {size:,} against {usual:,} in dimension {dimension}"]),
+    "repeats": Words(_HEADLINE, ["in one, most ops ran {factor:times} as often as usual"]),
+    "growth": Words(
+        _HEADLINE,
+        [
+            "in one, the ops grew together, to {factor:times} their usual time, and the {unit}s around it did not",
+            "{with_cores:if}it did not wait for a core",
+        ],
+    ),
+    "growth_or_version": Words(
+        "a bigger input, or a bigger version of the model, made {some} take {took}",
+        ["in one, the ops grew to {factor:times} their usual time, but some far more than others"],
+    ),
+}
+_BIGGER = 2  # Times the usual rows, or the usual calls.
+
+
+def _find(case: Case) -> Iterator[Candidate]:
+    facts = case.facts
+    for number, group in enumerate(facts.groups):
+        if facts.size[group.members].any():  # In a batch, each request's ops are those of all the others too.
+            yield from _by_rows(case, group.members)
+            continue
+        growths = [growth for growth in case.growths if facts.group[growth.excess.round] == number]
+        shapes = [growth for growth in growths if 2 * growth.by_shapes >= case.cores.own_extra[growth.excess.round]]
+        repeats = [growth for growth in growths if growth.repeats >= _BIGGER]
+        grown = [growth for growth in growths if case.grew_all_over(growth) and not growth.same_shapes]
+        if shapes and (bigger := shapes[0].bigger):
+            yield _candidate("shapes", Proof.RECORDED, shapes, vars(bigger))
+        elif repeats:
+            yield _candidate("repeats", Proof.RECORDED, repeats, {"factor": repeats[0].repeats})
+        elif grown:
+            yield _by_growth(case, grown, has_model_id=group.has_model_id)
+
+
+def _candidate(form: str, proof: Proof, growths: Sequence[Growth], figures: dict[str, object]) -> Candidate:
+    hit = np.array([growth.excess.round for growth in growths])
+    added = np.array([growth.excess.extra - _queued(growth.excess) for growth in growths])
+    return Candidate(form=form, proof=proof, hit=hit, added=added, figures=figures)
+
+
+def _queued(excess: Excess) -> float:
+    """Return the extra time in which it waited for others' ops."""
+    return max(excess.grown["wait", IDLE], 0) * excess.breakdown.crowded
+
+
+def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> Candidate:
+    # Two versions of a model have the same op names, but its layers seldom grow alike.
+    uneven = np.median([growth.whole / growth.together for growth in growths]) > _BIGGER
+    could_be_version = bool(uneven) and not has_model_id and frameworks.is_tf_serving(case.facts.source.trace)
+    figures: dict[str, object] = {"factor": growths[0].whole, "with_cores": case.cores.measured}
+    found = _candidate("growth_or_version" if could_be_version else "growth", Proof.PATTERN, growths, figures)
+    # A stall is as likely to land in any one of the witnesses as not.
+    chance = 0.5 ** float(np.median([growth.witnesses for growth in growths]))
+    return replace(found, chance=chance, has_lookalike=could_be_version)
+
+
+def _by_rows(case: Case, members: Column) -> Iterator[Candidate]:
+    facts, timeline = case.facts, case.timeline
+    rows = facts.size[members]
+    usual = max(float(np.median(rows)), 1)
+    hit = members[(rows >= _BIGGER * usual) & (2 * (rows - usual) >= timeline.batch_rows[members] - usual)]
+    # The rows must tell in all that have as many, and not only in a few that stalled.
+    sizes = [size for size in np.unique(facts.size[hit]) if timeline.is_slow[members[rows >= size]].mean() > 0.5]
+    hit = hit[np.isin(facts.size[hit], sizes) & timeline.is_slow[hit]]
+    if not len(hit):
+        return
+    biggest = int(hit[np.argmax(facts.size[hit])])
+    split = len(np.unique(facts.tasks_of(biggest)["batch"]))
+    waited_longer = np.maximum(timeline.batch_wait - timeline.usual(timeline.batch_wait), 0)
+    yield Candidate(
+        form="rows",
+        proof=Proof.RECORDED,
+        hit=hit,
+        added=(timeline.extra - waited_longer)[hit],
+        figures={"rows": int(facts.size[biggest]), "usual": round(usual), "split": split if split > 1 else None},
+    )
+
+
+RULE = Rule(
+    code="input_size",
+    name="a bigger input",
+    applies=has_rounds,
+    needs=[A_USUAL_ROUND, OPS],
+    find=_find,
+    words=_WORDS,
+)
