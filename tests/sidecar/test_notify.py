@@ -1,3 +1,4 @@
+import dataclasses
 import html
 import shlex
 import threading
@@ -9,13 +10,14 @@ from profsync.errors import Code, Problem
 from profsync.results import CaptureResult, HostResult, HuntResult
 from profsync.shipping.journal import Journal
 from profsync.sidecar import notify
+from profsync.sidecar.message import compose, for_google_chat, for_slack, for_teams
 from tests.support.processes import free_port, run_profsync, wait_until
 from tests.support.services import check_metrics
 from tests.support.webhook import SECRET, Webhook
 
 HOST = HostResult("pod-a", logdir="/logs", hunt=HuntResult(1, 0.2, 300, verdict="The hunt's verdict."))
 DONE = CaptureResult("id", "succeeded", "run", hosts=(HOST,))
-BODY = notify.message("slow", DONE, None)
+BODY = for_slack(compose("slow", DONE, None))
 TRIGGER = ["--trigger", "p95>200ms", "--trigger-window", "3s", "--trigger-min-requests", "20"]
 
 
@@ -35,7 +37,7 @@ def waits(monkeypatch):
 @pytest.mark.parametrize("op", ["<!channel> <http://x|y> *a* :b: &amp;", "\x1b[2J\udc80\n", "&" * 9000, "a" * 9000])
 def test_an_ops_name_stays_text_and_no_length_gets_the_message_refused(op):
     with Webhook() as webhook:
-        assert notify.post(notify.Webhook(webhook.url), notify.message("slow", DONE, report_about(op))) is None
+        assert notify.post(notify.Webhook(webhook.url), for_slack(compose("slow", DONE, report_about(op)))) is None
 
     (message,) = webhook.messages
     shown = [block["text"]["text"] for block in message["blocks"]]
@@ -45,8 +47,39 @@ def test_an_ops_name_stays_text_and_no_length_gets_the_message_refused(op):
     assert html.unescape(shown[1]).startswith(op[:500].encode("unicode_escape").decode())
 
 
+@pytest.mark.parametrize(
+    ("url", "form"),
+    [
+        ("https://chat.googleapis.com/v1/spaces/A/messages?key=k", for_google_chat),
+        ("https://a.environment.api.powerplatform.com:443/powerautomate/triggers/manual", for_teams),
+        ("https://hooks.slack.com/services/T", for_slack),
+        ("https://chat.example.com/chat.googleapis.com", for_slack),
+    ],
+)
+def test_a_webhooks_host_says_what_it_takes(url, form):
+    assert notify.Webhook.parse(url).format is form
+
+
+@pytest.mark.parametrize("op", ["a<b & ``` <users/all> [x](y)", "\U0001f600" * 9000])
+@pytest.mark.parametrize(("service", "form"), [("google_chat", for_google_chat), ("teams", for_teams)])
+def test_other_services_get_what_they_take_with_no_escapes_of_slacks(service, form, op):
+    linked = dataclasses.replace(DONE, hosts=(dataclasses.replace(HOST, trace_url="http://viewer.invalid/?a=1&b=2"),))
+    with Webhook(service=service) as webhook:
+        body = form(compose("slow", linked, report_about(op), "http://viewer.invalid"))
+        assert notify.post(notify.Webhook(webhook.url), body) is None
+        assert notify.post(notify.Webhook(webhook.url), BODY).code is Code.FORBIDDEN
+
+    (message,) = webhook.messages
+    assert "http://viewer.invalid/?a=1&b=2" in str(message) and "&amp;" not in str(message)
+    if service == "google_chat":
+        assert message["text"].count("```") == 2 and "<users/" not in message["text"]
+    else:
+        shown = [block["inlines"][0]["text"] for block in message["attachments"][0]["content"]["body"]]
+        assert shown[1].startswith(op[:300])
+
+
 def test_with_no_report_the_message_has_the_hunts_verdict_and_says_why():
-    text = notify.message("slow", DONE, Problem(Code.OUT_OF_MEMORY, "out of memory", "allow more"))["text"]
+    text = for_slack(compose("slow", DONE, Problem(Code.OUT_OF_MEMORY, "out of memory", "allow more")))["text"]
 
     assert "The hunt's verdict.\nThere is no full report: out of memory" in text
 

@@ -1,31 +1,26 @@
-"""Telling someone what a triggered capture found, in the JSON of Slack's incoming webhooks."""
+"""Telling someone what a triggered capture found, through a webhook."""
 
 from __future__ import annotations
 
-import html
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import urlencode
 
 import httpx
 
 from profsync.errors import Code, Problem, UsageError, problem_of
-from profsync.logdir.layout import PROFILE, join
-from profsync.names import command_line, printable
 from profsync.results import CaptureResult
 from profsync.shipping.journal import Journal
 from profsync.sidecar.job import Job
+from profsync.sidecar.message import Format, compose, for_slack, format_for
+from profsync.sidecar.message import Report as Report
 from profsync.threads import in_background
 
 log = logging.getLogger(__name__)
-
-Report = Mapping[str, Any]  # A report's JSON.
 
 WAITS = (1.0, 4.0, 15.0, 40.0)  # Between tries.
 TRY_SECONDS = 10.0
@@ -34,8 +29,6 @@ _LONGEST_WAIT = 60.0
 _REPORT_SECONDS = 120.0
 _BUSY_QUIET_SECONDS = 3600.0
 _MOST_PENDING = 4
-_DIAGNOSES = 3
-_BLOCK_LENGTH = 3000  # Slack refuses a message that has a longer block.
 _TEMPORARY = (408, 425, 429)
 
 
@@ -44,13 +37,14 @@ class Webhook:
     """Whoever has the URL can post to the channel, so it goes in no log, error or answer."""
 
     url: str = field(repr=False)
+    format: Format = for_slack
 
     @classmethod
     def parse(cls, text: str) -> Webhook:
         try:
             url = httpx.URL(text.strip())  # A Secret that was made from a file ends in a newline.
             if url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 65536:
-                return cls(str(url))
+                return cls(str(url), format_for(url.host))
         except (httpx.InvalidURL, ValueError):
             pass
         raise UsageError("--notify-url is not an HTTP URL", "give the webhook's whole URL, beginning with https://")
@@ -88,7 +82,8 @@ class Notifier:
                 return
             self._busy_told_at = time.monotonic()
         try:
-            problem = post(self._webhook, message(headline, result, self._report(result), self._viewer))
+            message = compose(headline, result, self._report(result), self._viewer)
+            problem = post(self._webhook, self._webhook.format(message))
         except Exception as error:
             problem = problem_of(error)
         if problem:
@@ -109,58 +104,6 @@ class Notifier:
     def _give_up(self, run: str, problem: Problem) -> None:
         self._journal.count("notifications_failed")
         self._journal.error(Problem(problem.code, f"no one was told of the run {run}: {problem.message}", problem.fix))
-
-
-def message(
-    headline: str, result: CaptureResult, report: Report | Problem | None, viewer: str | None = None
-) -> dict[str, Any]:
-    """`blocks` is what Slack shows. `text` says the same, for its notifications and for other receivers."""
-    paragraphs = [[headline]]
-    if isinstance(report, Problem):
-        verdicts = [host.hunt.verdict for host in result.hosts if host.hunt and host.hunt.verdict]
-        paragraphs.append([*verdicts, f"There is no full report: {report.message}"])
-    elif report:
-        paragraphs.append([report["verdict"]])
-        diagnoses = [diagnosis for host in report["hosts"] for diagnosis in host["diagnoses"]]
-        for diagnosis in diagnoses[:_DIAGNOSES]:
-            summary = [] if diagnosis["summary"] in report["verdict"] else [diagnosis["summary"]]
-            paragraphs.append([*summary, f"Seen: {diagnosis['evidence']}", f"Try: {diagnosis['advice']}"])
-    if result.error:
-        what = "The capture failed" if result.state == "failed" else "Note"
-        paragraphs.append([f"{what}: {result.error.message}", f"Fix: {result.error.fix}"])
-    links = []
-    for host in result.hosts:
-        if host.logdir and not host.error:
-            paragraphs.append([command_line("report", join(host.logdir, PROFILE, result.run))])
-        if viewer and host.trace_url:
-            page = f"{viewer}/data/plugin/profsync/index.html#{urlencode({'report': result.run})}"
-            links.append(f"{_link(page, 'Open the report')} or {_link(host.trace_url, 'the trace')}")
-
-    texts = [_shortened("\n".join(map(_escaped, lines))) for lines in paragraphs]
-    # Only the links are markup, so that an op's name cannot become a link, a mention or bold type.
-    parts = [{"type": "plain_text", "text": text, "emoji": False} for text in texts]
-    parts += [{"type": "mrkdwn", "text": link, "verbatim": True} for link in links if len(link) <= _BLOCK_LENGTH]
-    return {
-        "text": "\n".join([*texts, *links]),
-        "mrkdwn": False,
-        "unfurl_links": False,
-        "blocks": [{"type": "section", "text": part} for part in parts],
-    }
-
-
-def _link(url: str, words: str) -> str:
-    return f"<{_escaped(url).replace('|', '%7C')}|{words}>"
-
-
-def _escaped(text: str) -> str:
-    return html.escape(printable(text), quote=False)
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= _BLOCK_LENGTH:
-        return text
-    start, _, rest = text[: _BLOCK_LENGTH - 1].rpartition("&")
-    return (start if start and len(rest) < len("amp;") else text[: _BLOCK_LENGTH - 1]) + "…"
 
 
 def post(webhook: Webhook, body: object) -> Problem | None:
