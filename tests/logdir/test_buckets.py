@@ -1,5 +1,6 @@
 """What clouds do to a bucket's client, played by a stand-in."""
 
+import re
 import time
 
 import pytest
@@ -69,6 +70,17 @@ def test_a_key_with_an_empty_part_hides_nothing_else(bucket, spool, logs, caplog
     assert prune(store, keep=0, older_than=None, min_age=0, dry_run=False, now=time.time()).error is None
     assert [key for key in bucket.objects if ".profsync/" not in key] == [f"logs{folder}//stray"]
     assert f"logs{folder}//" in caplog.text
+
+
+def test_a_store_with_no_bulk_delete_is_told_the_setting_that_mends_it(bucket, monkeypatch):
+    bucket.has_bulk_delete, bucket.objects["logs/key"] = False, b"x"
+    with pytest.raises(LogdirError) as refused:
+        open_store(S3).delete("key")
+
+    monkeypatch.setenv(*re.search(r"(AWS_\w+)=(\w+)", refused.value.fix).groups())
+    open_store(S3).delete("key")
+
+    assert bucket.objects == {}
 
 
 def test_another_impossible_key_costs_only_its_folder(bucket, logs):

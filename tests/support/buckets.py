@@ -20,6 +20,7 @@ class StandInBucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.parts, self.written, self.refused = {}, {}, {}, []
         self.write_gap, self.rate, self.key_id = 0, None, ""
+        self.has_bulk_delete = True
         self.link = threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.s3_env = {"AWS_ENDPOINT_URL": self.url, "AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
@@ -55,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "POST" and "uploadId" in query:
             bucket.objects[key] = b"".join(bucket.parts.pop(number) for number in sorted(bucket.parts))
             return self.answer(200, b"<Result><ETag>1</ETag></Result>")
+        if self.command == "POST" and not bucket.has_bulk_delete:
+            return self.answer(400, b"<Error><Code>NotImplemented</Code></Error>")
         if self.command == "POST":  # S3's removal of several keys.
             key = body.decode().partition("<Key>")[2].partition("</Key>")[0]
             bucket.objects.pop(key, None)

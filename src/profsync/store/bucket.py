@@ -47,6 +47,9 @@ _GCS_RETRY = _RETRY | {
     "backoff": {"init_backoff": timedelta(seconds=1), "max_backoff": timedelta(seconds=2), "base": 2},
 }
 
+_CHECK_SETTINGS = "check that the bucket exists, and the credentials, region and endpoint (docs/storage.md)"
+_NO_BULK_DELETE = "if the store has no DeleteObjects, set AWS_DISABLE_BULK_DELETE=true; else allow s3:DeleteObject"
+
 _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 # Once given any of these, obstore reads none of them from the environment.
 _CLIENT_OPTION = re.compile(
@@ -212,7 +215,8 @@ class BucketStore:
         return put_each(self, writes)
 
     def delete(self, key: str) -> None:
-        with self._failing("remove", key), suppress(FileNotFoundError):
+        is_bulk = self._scheme == "s3"  # obstore asks S3 for a bulk delete, even of one key.
+        with self._failing("remove", key, _NO_BULK_DELETE if is_bulk else _CHECK_SETTINGS), suppress(FileNotFoundError):
             obstore.delete(self._client(), key)
 
     def tidy(self, folder: str, *, remove_if_empty: bool = False) -> None:
@@ -259,7 +263,7 @@ class BucketStore:
         return True
 
     @contextmanager
-    def _failing(self, action: str, key: str) -> Iterator[None]:
+    def _failing(self, action: str, key: str, fix: str = _CHECK_SETTINGS) -> Iterator[None]:
         try:
             yield
         except InvalidPathError as error:
@@ -270,7 +274,7 @@ class BucketStore:
             raise LogdirError(
                 Code.LOGDIR_UNAVAILABLE,
                 f"cannot {action} {join(self.location, key)}: {_summary(error)}",
-                "check that the bucket exists, and the credentials, region and endpoint (docs/storage.md)",
+                fix,
             ) from error
         except BaseException as error:
             if type(error).__name__ != "PanicException":  # Rust's, which is no Exception and cannot be imported.
