@@ -15,11 +15,13 @@ from profsync.logdir.copies import Copies
 from profsync.logdir.location import is_url, open_store
 from profsync.names import command_line
 from profsync.trace.check import check_json
+from profsync.trace.detect import Format, detect_format
 from profsync.vitals import Vitals, read_vitals
 from profsync.workers.metrics import ServerMetrics, stored_metrics
 from profsync.workers.server import Server, stored_server
 
-_ANY_JSON = re.compile(r"(.+)\.json(\.gz)?", re.DOTALL)  # PyTorch's users name their files as they like.
+# PyTorch's users name their JSON as they like, and TensorFlow 2.0 wrote `local.trace`.
+_MAY_BE_TRACE = re.compile(r"(.+)\.(json(\.gz)?|trace)", re.DOTALL)
 _RUNS_NAMED = 5
 _FOLDERS_SEARCHED = 5000
 
@@ -89,14 +91,15 @@ def _traces_in(folder: Path) -> dict[str, Path]:
     traces = layout.best_traces(names) or {
         layout.host_name(match[1]): name
         for name in reversed(names)  # Of two files for one host, the first.
-        if (match := _ANY_JSON.fullmatch(name)) and _is_trace(folder / name)
+        if (match := _MAY_BE_TRACE.fullmatch(name)) and _is_trace(folder / name)
     }
     return {host: folder / name for host, name in sorted(traces.items())}
 
 
 def _is_trace(path: Path) -> bool:
     try:
-        check_json(path, max_bytes=limits.JSON_BYTES)
+        if detect_format(path) is Format.chrome:
+            check_json(path, max_bytes=limits.JSON_BYTES)
     except ProfsyncError as error:
         return error.code != Code.NOT_A_TRACE  # The report names a damaged one.
     return True
@@ -110,5 +113,4 @@ def _runs_below(top: Path) -> Iterator[Path]:
 
 
 def _is_named_as_trace(name: str) -> bool:
-    match = _ANY_JSON.fullmatch(name)
-    return bool(layout.host_and_rank(name) or (match and match[1].endswith("trace")))
+    return bool(layout.host_and_rank(name)) or name.endswith(("trace.json", "trace.json.gz", ".trace"))

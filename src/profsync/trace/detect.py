@@ -25,6 +25,10 @@ _SQLITE_MAGIC = b"SQLite format 3\0"
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:["}]|\Z)|\[\s*(?:[\]\[{"\d-]|\Z)|\Z)')
 # A line feed, a length, and the tag of a plane's id or name.
 _XPLANE_START = re.compile(r"\r?\n.{1,6}[\x08\x12]", re.DOTALL)
+# Its first device is framed like a plane, but has a message where a plane has its name.
+TF20_START = re.compile(
+    rb"\n%(varint)s(\x08%(varint)s)?\x12%(varint)s\n" % {b"varint": rb"[\x80-\xff]{0,4}[\x00-\x7f]"}
+)
 _ROCPROF_START = re.compile(r'\s*\{\s*"rocprofiler-sdk-tool"\s*:')
 _PERFETTO_SUFFIXES = (".pftrace", ".perfetto-trace")  # Its framing is an XPlane's, so here the name has to help.
 _SUPPORTED = "give an XPlane (.xplane.pb), Chrome trace JSON, or an Nsight Systems or nvprof SQLite database"
@@ -63,6 +67,7 @@ class Format(str, Enum):
     chrome = "chrome"
     nsys = "nsys"
     nvprof = "nvprof"
+    tf20 = "tf20"
 
 
 def detect_format(path: Path) -> Format:
@@ -82,6 +87,8 @@ def detect_format(path: Path) -> Format:
             and not _JSON_START.match(head.decode("latin-1"))
         ):
             raise TraceError(Code.NOT_A_TRACE, f"{path} is in Perfetto's own format", framing.FROM_PERFETTO)
+        if TF20_START.match(head):
+            return Format.tf20
         if _is_whole_xplane(file, path):
             return Format.xplane
         if packed := head.startswith(GZIP_MAGIC):
@@ -153,6 +160,10 @@ def open_trace(
         from profsync.trace.chrome.reader import open_chrome
 
         return open_chrome(path, max_json_bytes, report)
+    if format_ is Format.tf20:
+        from profsync.trace.tf20 import open_tf20
+
+        return open_tf20(path, report)
     if format_ is Format.nsys:
         from profsync.trace.nvidia.nsys import open_nsys
 
