@@ -1,36 +1,18 @@
 """One capture is one run, with its ranks on one clock."""
 
-import gzip
 import json
 import shutil
+from hashlib import sha256
 
+import obstore
 import pytest
 
 import profsync
 from profsync.shipping.imports import import_files
 from tests.support.folders import files, is_shipped, put, snapshot
 from tests.support.processes import run_profsync
+from tests.support.ranks import rank, recorded, timed
 from tests.support.traces import spans_in_xplane
-
-SECOND = 1_773_709_742
-
-
-def rank(starts_ms=0, *, packed=True):
-    event = {
-        "ph": "X",
-        "cat": "cpu_op",
-        "name": "aten::mm",
-        "pid": 7,
-        "tid": 7,
-        "ts": 1e12 + starts_ms * 1e3,
-        "dur": 90,
-    }
-    data = json.dumps({"baseTimeNanoseconds": 1_767_189_312 * 10**9, "traceEvents": [event]}).encode()
-    return gzip.compress(data, mtime=0) if packed else data
-
-
-def timed(worker, seconds):
-    return f"{worker}.{round((SECOND + seconds) * 1000)}000000"
 
 
 def vllm(number, seconds, job=""):
@@ -95,6 +77,93 @@ def test_a_rank_joins_those_that_have_already_left_the_source(spool, logs, case,
     assert sorted(map(sorted, runs(logs).values())) == sorted(map(sorted, CAPTURES[case]))
 
 
+RECORDINGS = {
+    "one worker name": [{timed("r0-2023", 2 + n / 10): recorded(0, n, 3) for n in range(3)}],
+    "written late": [{timed(f"node_{n}", late): recorded(0, n, 3) for n, late in enumerate((2, 13, 3000))}],
+    "no ranks, but one time": [{timed("node_1", 2): recorded(0), timed("node_2", 30): recorded(0.1)}],
+    "back to back": [{timed(f"node_{n}", at + 2 + 9 * n): recorded(at, n) for n in (0, 1)} for at in (0, 1.1, 2.2)],
+    "stages of one process": [
+        {timed("fit-validation_step", 1): recorded(0)},
+        {timed("fit-training_step", 3): recorded(2)},
+    ],
+    "two jobs at once": [
+        {timed(f"a{n}", 2): recorded(0, n, 2) for n in (0, 1)},
+        {timed(f"b{n}", 2): recorded(0, n, 4) for n in (2, 3)},
+    ],
+    "a job beside vllm": [
+        {vllm(0, 2): recorded(0, 0), timed("pod_1.async_llm", 2): recorded(0)},
+        {timed("train_rank1", 3): recorded(0.5, 1)},
+    ],
+    "vllm's engines": [{timed(f"dp{n}_pp0_tp0_dcp0_ep0_rank0", 2): recorded(0, 0, 1) for n in (0, 1)}],
+    "no sign in the names": [{"left": recorded(0, 0), "right": recorded(0, 1)}],
+}
+
+
+def put_all(folder, traces):
+    return [put(folder, f"{host}.pt.trace.json.gz", data) for host, data in traces.items()]
+
+
+def traces_of(case):
+    return {host: data for capture in RECORDINGS[case] for host, data in capture.items()}
+
+
+@pytest.mark.parametrize("folder", ["", "traces/job"])
+@pytest.mark.parametrize("case", RECORDINGS)
+def test_what_the_files_say_of_themselves_decides_together_or_one_at_a_time(spool, logs, tmp_path, case, folder):
+    wanted = sorted(map(sorted, RECORDINGS[case]))
+    put_all(spool / folder, traces_of(case))
+    assert profsync.sync(spool, logs).error is None
+    assert sorted(map(sorted, runs(logs).values())) == wanted
+    before = snapshot(logs)
+    assert (profsync.sync(spool, logs).shipped, snapshot(logs)) == ((), before)
+
+    for host, data in sorted(traces_of(case).items(), key=lambda item: item[0].rpartition(".")[2]):
+        shutil.rmtree(spool)
+        put_all(spool / folder, {host: data})
+        profsync.sync(spool, tmp_path / "apart")
+    assert sorted(map(sorted, runs(tmp_path / "apart").values())) == wanted
+
+
+def test_another_folders_capture_is_never_joined(spool, logs):
+    put_all(spool / "vllm", {timed("rank0", at + 2): recorded(at, 0) for at in (0, 10)})
+    profsync.sync(spool, logs)
+    other = timed("train_rank1", 2)
+    put_all(spool, {other: recorded(0, 1)})
+
+    assert [(host.run, host.host) for host in profsync.sync(spool, logs).shipped] == [(other, other)]
+
+
+def test_ranks_are_gathered_and_lined_up_in_a_bucket_and_from_one(s3, spool, logs, tmp_path):
+    late, early = timed("late", 2), timed("early", 15)
+    traces = {late: recorded(0.5, 1), early: recorded(0, 0)}
+    for host, data in traces.items():
+        (path,) = put_all(spool, {host: data})
+        assert profsync.sync(spool, f"{s3.url}/logs").error is None
+        obstore.put(s3.store(), f"loose/{path.name}", data)
+        path.unlink()
+
+    for source, target in ((f"{s3.url}/logs", logs), (f"{s3.url}/loose", tmp_path / "from-loose")):
+        assert profsync.sync(source, target).error is None
+        assert (len(runs(target)), starts_ms(target)) == (1, {"early": 0, "late": 500})
+        assert profsync.sync(source, target).shipped == ()
+
+
+def test_version_0_1_finds_gathered_ranks_in_the_tombstones_that_it_heeds(spool, logs):
+    paths = put_all(spool, traces_of("one worker name"))
+    profsync.sync(spool, logs)
+
+    tombstones = {found["run"]: found["sha256"] for found in map(read_json, logs.glob(".profsync/pruned/*"))}
+    usual = {path.name.removesuffix(".pt.trace.json.gz"): [sha256(path.read_bytes()).hexdigest()] for path in paths}
+    assert tombstones == usual
+
+    shutil.rmtree(logs / "plugins")  # That is no prune.
+    assert len(profsync.sync(spool, logs).shipped) == 3
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
 def test_a_lone_file_and_a_folder_of_one_capture_keep_their_usual_names(spool, logs):
     write(spool, [vllm(0, 0)])
     write(spool / "a/job", [vllm(0, 0), vllm(1, 0)])
@@ -107,7 +176,7 @@ def test_what_was_shipped_or_pruned_under_the_names_of_version_0_1_is_not_shippe
     write(spool, [vllm(0, 0), vllm(1, 0)])
     write(spool / "sglang", hosts_of("sglang"))
     with monkeypatch.context() as patch:
-        patch.setattr("profsync.spool.ranks.part_of", lambda host: None)
+        patch.setattr("profsync.spool.ranks._may_be_part", lambda host: False)
         profsync.sync(spool, logs)
     assert runs(logs).keys() == {vllm(0, 0), vllm(1, 0), "sglang"}
     before = snapshot(logs)
@@ -157,6 +226,11 @@ def test_import_lines_up_ranks_but_not_other_files_or_other_clocks(spool, logs):
     given = {"rank1": 500, "rank0": 0, "rank2": 3_600_000, "after": 9000}
     import_files([put(spool, f"{name}.json.gz", rank(ms)) for name, ms in given.items()], logs)
     assert starts_ms(logs) == {"rank0": 0, "rank1": 500, "rank2": 0, "after": 0}
+
+
+def test_import_knows_ranks_by_what_they_say(spool, logs):
+    import_files([put(spool, "b.json.gz", recorded(0.5, 1)), put(spool, "a.json.gz", recorded(0, 0))], logs)
+    assert starts_ms(logs) == {"a": 0, "b": 500}
 
 
 def test_the_doctor_is_content_once_ranks_are_gathered_in_place(logs):

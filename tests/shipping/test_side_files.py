@@ -9,6 +9,7 @@ import profsync
 from profsync.logdir.catalog import list_runs, read_logdir
 from profsync.logdir.copies import Copies
 from profsync.logdir.prune import prune
+from profsync.shipping.imports import import_files
 from profsync.store.folder import FolderStore
 from tests.support.folders import RUN, files, put, receipt
 from tests.support.traces import trace_json_gz_bytes, xplane_bytes
@@ -81,3 +82,9 @@ def test_a_runs_side_file_is_shipped_and_pruned_but_is_no_host(spool, logs):
     assert list_runs(FolderStore(logs))[0].events == receipt(logs, "vm")["events"] == 3
     assert profsync.sync(spool, logs).unchanged == 1
     assert prune_all(logs) == []
+
+
+def test_importing_all_of_a_workers_files_makes_one_host(spool, logs):
+    result = import_files([put(spool, name, data) for name, data in JAX.items()], logs)
+
+    assert (listed(logs), result.error, len(result.warnings)) == ({"vm": ["vm.xplane.pb"]}, None, 2)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
+from profsync import vitals
 from profsync.store.base import join as join
 
 PROFILE = "plugins/profile"
@@ -16,11 +17,12 @@ STATE = ".profsync"
 XPLANE = ".xplane.pb"
 CHROME = ".trace.json.gz"
 RECEIPT = ".profsync.json"
-VITALS = ".vitals.json"
+VITALS = vitals.SUFFIX
 PYTORCH = (".pt.trace.json.gz", ".pt.trace.json")
 JSON_TRACES = (*PYTORCH, CHROME, ".trace.json")  # Each before any that it ends with.
 RIEGELI = ".xplane.riegeli"  # Only a recent viewer reads it.
 TRACES = (XPLANE, *JSON_TRACES, RIEGELI)  # The best to analyse first.
+PERFETTO_COPY = "perfetto_trace.json.gz"  # JAX writes one for a whole run.
 _FROM_A_WORKER = (
     *TRACES,
     ".memory_profile.json.gz",

@@ -10,7 +10,7 @@ from typing import TypeVar
 from profsync.errors import LogdirError, ProfsyncError
 from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
-from profsync.logdir.layout import RECEIPT, TRACES, Run, join
+from profsync.logdir.layout import RECEIPT, TRACES, XPLANE, Run, join
 from profsync.logdir.receipts import FileRecord, Receipt
 from profsync.store.base import Store, Write
 
@@ -194,8 +194,12 @@ class RunFolder:
 
     def _standing_record(self, receipt: Receipt | None, name: str) -> FileRecord | None:
         """The receipt's record of a file, unless the file is gone or someone has written over it."""
-        record = receipt.files.get(name) if receipt else None
-        return record if record and name in self.files and self.files[name].size == record.size else None
+        record, entry = receipt and receipt.files.get(name), self.files.get(name)
+        if not (receipt and record and entry):
+            return None
+        if record.derived and not receipt.complete:  # Its writer may have died just before replacing it, or just after.
+            return SourceFile(self.store, entry, "", derived=True).record()
+        return record if entry.size == record.size else None
 
     def _plan(self, host: str, incoming: HostFiles) -> Plan | None:
         """Decide what to write under this name, or return None if the name belongs to other data."""
@@ -241,16 +245,21 @@ class RunFolder:
         """Return None if another writer took a name meanwhile."""
         host, old = plan.host, plan.old
         base = old or replace(incoming.about, files={}, derive_attempts=0)
-        standing = {name: record for name, record in base.files.items() if self._standing_record(base, name)}
+        standing = {name: record for name in base.files if (record := self._standing_record(base, name))}
         files = {name: record for name, record in (standing | plan.present).items() if name not in plan.outdated}
         labels = base.labels | incoming.about.labels
-        if old and old.complete and not plan.writes and files == standing and labels == old.labels:
+        brings_axis = any(file.derived and file.suffix == XPLANE for file in incoming.files)
+        zero_ns = (incoming.about.zero_ns if brings_axis else None) or base.zero_ns
+        if old and old.complete and not plan.writes and (files, labels, zero_ns) == (standing, old.labels, old.zero_ns):
             return Placement(host, old if files == old.files else replace(old, files=files), ())
 
         # Derived files are named ahead: after a crash, one with no record would pass for a real one.
         announced = {host + file.suffix: file.record() for file in plan.writes if file.derived}
+        events = base.events if incoming.about.events is None else incoming.about.events
         attempts = 0 if announced else base.derive_attempts
-        claim = replace(base, complete=False, files=announced | files, derive_attempts=attempts)
+        claim = replace(base, complete=False, files=announced | files, derive_attempts=attempts, events=events)
+        if host + XPLANE not in self.files:  # One that is being shifted keeps its zero, so that a crash redoes it.
+            claim = replace(claim, zero_ns=zero_ns)
         if old:
             yield from self._amend(host, claim)
         elif not (yield from self._claim(host, claim)):
@@ -275,9 +284,7 @@ class RunFolder:
 
         self.refresh()
         self._clear_caches(host)
-        events = base.events if incoming.about.events is None else incoming.about.events
-        zero_ns = (incoming.about.zero_ns if announced else None) or base.zero_ns
-        done = replace(claim, complete=True, files=files, labels=labels, events=events, zero_ns=zero_ns)
+        done = replace(claim, complete=True, files=files, labels=labels, zero_ns=zero_ns)
         return Placement(host, (yield from self._amend(host, done)), tuple(plan.writes))
 
     def _clear_caches(self, host: str) -> None:

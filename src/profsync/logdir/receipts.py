@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 import msgspec
 
+from profsync import limits
 from profsync.errors import Code, ProfsyncError
 from profsync.logdir.layout import STATE, Run, join
-from profsync.store.base import Store
+from profsync.store.base import Entry, Store
+from profsync.trace.chrome.outline import Outline
 
 VERSION = 1
 _SLOTS = f"{STATE}/triggers"
+_BURYING = threading.Lock()
 
 T = TypeVar("T")
 
@@ -44,6 +50,7 @@ class Receipt:
     events: int | None = None
     derive_attempts: int = 0
     zero_ns: int | None = None  # Of a rank: the time since the epoch that is zero on its derived XPlane's axis.
+    outline: Outline | None = None  # Of a JSON trace, so that a rank that comes later finds its capture.
 
 
 def timestamp(seconds: float) -> str:
@@ -70,30 +77,56 @@ def decode(data: bytes, kind: type[T], path: str) -> T:
         raise ProfsyncError(Code.DAMAGED, f"{path} is damaged: {error}", "restore it, or remove it") from error
 
 
+@functools.lru_cache(maxsize=2 * limits.HOSTS)  # Or each of a thousand ranks would read a thousand receipts.
+def remembered(read: Callable[[str], bytes | None], entry: Entry) -> Receipt | None:
+    """Another host's receipt, or None if it makes no sense."""
+    data = read(entry.key)
+    try:
+        return decode(data or b"", Receipt, entry.key)
+    except ProfsyncError:
+        return None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tombstone:
-    """What was pruned, so that no spool ships it again. New data under the run's name has other digests."""
+    """What no spool may ship to this run. New data under the run's name has other digests.
+
+    All of it was pruned, but for the files that were gathered `elsewhere`. Version 0.1 would ship those here.
+    """
 
     version: int = VERSION
     run: str
     sha256: list[str]
+    elsewhere: list[str] = field(default_factory=list)
+
+    @property
+    def pruned(self) -> set[str]:
+        return set(self.sha256).difference(self.elsewhere)
 
 
 def _tombstone_key(run: Run) -> str:
     return f"{STATE}/pruned/{hashlib.sha256(run.label.encode(errors='replace')).hexdigest()[:32]}.json"
 
 
+def _tombstone(store: Store, run: Run) -> Tombstone:
+    if data := store.read(_tombstone_key(run)):
+        with suppress(ProfsyncError):  # Shipping a run again is the lesser harm.
+            return decode(data, Tombstone, join(store.location, _tombstone_key(run)))
+    return Tombstone(run=run.label, sha256=[])
+
+
 def pruned_digests(store: Store, run: Run) -> set[str]:
-    data = store.read(_tombstone_key(run))
-    try:
-        return set(decode(data, Tombstone, join(store.location, _tombstone_key(run))).sha256) if data else set()
-    except ProfsyncError:
-        return set()  # Shipping a run again is the lesser harm.
+    return _tombstone(store, run).pruned
 
 
-def bury(store: Store, run: Run, digests: Iterable[str]) -> None:
-    tombstone = Tombstone(run=run.label, sha256=sorted(pruned_digests(store, run).union(digests)))
-    store.put(_tombstone_key(run), [encode(tombstone)], replace=True)
+def bury(store: Store, run: Run, digests: Iterable[str], *, are_elsewhere: bool = False) -> None:
+    with _BURYING:
+        old, added = _tombstone(store, run), set(digests)
+        everything = added.union(old.sha256)
+        pruned = old.pruned if are_elsewhere else old.pruned | added
+        new = Tombstone(run=run.label, sha256=sorted(everything), elsewhere=sorted(everything - pruned))
+        if new != old:
+            store.put(_tombstone_key(run), [encode(new)], replace=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,10 +13,11 @@ from profsync.errors import Code, LogdirError, Problem, ProfsyncError, TraceErro
 from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import CHROME, JSON_TRACES, TRACES, VITALS, XPLANE, Run
-from profsync.logdir.publish import Placement, Plan, RunFolder, Writing, write_now
+from profsync.logdir.publish import Placement, RunFolder, Writing, write_now
 from profsync.names import command_line
 from profsync.results import ConvertResult
 from profsync.shipping.derive import Formats, line_up, turn_at, was_cancelled
+from profsync.spool.parts import part_named
 from profsync.store.base import Store
 from profsync.trace.check import XPlaneSummary, check_gzip, check_json, check_xplane, no_events
 
@@ -30,7 +31,7 @@ CONTENT_CODES = (
     Code.HIDDEN_PLANES,
 )
 # Parsing every event takes several times as long as copying, so a scan checks only a larger XPlane's framing.
-PARSED_BYTES = 64 * limits.MIB
+_PARSED_IF_FOUND = 64 * limits.MIB
 _MOST_ATTEMPTS = 2
 # A smaller file cannot exhaust a container, so an unrelated kill must not count against it.
 _RISKY_BYTES = 256 * limits.KIB
@@ -63,11 +64,8 @@ def deliver(
     with closing(Delivery(logdir, run, files, formats, cancelled)) as delivery:
         try:
             delivery.recognise(files)
-            delivery.check(count_up_to=limits.XPLANE_BYTES)
-            delivery.plan()
             write_now(logdir, delivery.publish())
-            delivery.derive()
-            delivery.withdraw_unless_wanted()
+            delivery.finish()
         except BaseException:
             with suppress(LogdirError):
                 delivery.withdraw()
@@ -76,14 +74,22 @@ def deliver(
 
 
 class Delivery:
-    """One host's way into a logdir. After a failure the steps can be taken again, from `recognise`.
+    """One host's way into a logdir: `recognise`, `publish`, and then `derive` or `finish`.
 
-    `placement` is None while the logdir has nothing of the host. `rejected` holds the bad files, by suffix.
-    `derive_error` says why a format is missing though its original is published.
+    After a failure the steps can be taken again, from the first. A host that `is_found` by a scan, and was not asked
+    for, is left out if it was pruned. `placement` is None while the logdir has nothing of the host. `rejected` holds
+    the bad files, by suffix. `derive_error` says why a format is missing though its original is published.
     """
 
     def __init__(
-        self, logdir: Store, run: Run, files: HostFiles, formats: Formats, cancelled: Callable[[], bool] = lambda: False
+        self,
+        logdir: Store,
+        run: Run,
+        files: HostFiles,
+        formats: Formats,
+        cancelled: Callable[[], bool] = lambda: False,
+        *,
+        is_found: bool = False,
     ) -> None:
         self.run = run
         self.placement: Placement | None = None
@@ -94,9 +100,9 @@ class Delivery:
         self._good = files
         self._formats = formats
         self._cancelled = cancelled
+        self._is_found = is_found
         self._folder: RunFolder | None = None
         self._known: set[str] = set()
-        self._plan: Plan | None = None
         self._written: dict[str, SourceFile] = {}
         self._is_resumed = False
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -120,46 +126,54 @@ class Delivery:
         return len(self._known) == len(files.files)
 
     def forget_known(self) -> None:
-        """Have `check` read every file."""
+        """Have every file checked."""
         self._known = set()
 
-    def check(self, *, count_up_to: int) -> None:
-        """Leave out the new files that are not fit for a logdir."""
+    def publish(self, *, dry_run: bool = False) -> Writing[None]:
+        """Check the new files, choose the host's name in the run, and write the good ones."""
+        assert self._folder
+        if self.is_cancelled():
+            return
         for file in self._good.files:
-            if file.suffix in self._known:
-                continue
-            path = None
-            try:
-                path = file.fetch(self._scratch_folder)
-                summary = check(path, file.suffix, count_up_to=count_up_to, max_json_bytes=self._formats.max_json_bytes)
-                file.verify()
-            except (TraceError, OSError) as error:
-                self._reject(file, _about(file, path, problem_of(error)))
-                continue
-            if summary and summary.events is not None:
-                self._good = replace(self._good, about=replace(self._good.about, events=summary.events))
-            if summary and not summary.fit_for_viewers:
-                self._warn([f"{file.source} has planes that viewers hide or fail on; `profsync import` mends a copy"])
+            if file.suffix not in self._known:
+                self._check(file)
+        if self._is_found:
+            self._leave_out_pruned()
+        self.placement = None
+        if layout.is_only_about(file.suffix for file in self._good.files):
+            return
+        plan = self._folder.plan(self._good)
+        self.placement = Placement(plan.host, plan.old or self._good.about, tuple(plan.writes))
+        # Another thread may be shifting a rank, so that one's receipt is completed in its turn.
+        if not dry_run and not (self._is_rank() and plan.old and not plan.old.complete and not plan.writes):
+            self._note((yield from self._folder.publish(self._good, plan)))
 
-    def leave_out_pruned(self) -> None:
+    def _check(self, file: SourceFile) -> None:
+        """Leave out a file that is not fit for a logdir."""
+        path, about, max_bytes = None, self._good.about, self._formats.max_json_bytes
+        count_up_to = _PARSED_IF_FOUND if self._is_found else limits.XPLANE_BYTES
+        try:
+            path = file.fetch(self._scratch_folder)
+            if file.suffix in JSON_TRACES:
+                about = replace(about, outline=check_json(path, max_bytes=max_bytes))
+            elif summary := check(path, file.suffix, count_up_to=count_up_to, max_json_bytes=max_bytes):
+                about = replace(about, events=summary.events or about.events)
+                if not summary.fit_for_viewers:
+                    mend = "`profsync import` mends a copy"
+                    self._warn([f"{file.source} has planes that viewers hide or fail on; {mend}"])
+            file.verify()
+        except (TraceError, OSError) as error:
+            self._reject(file, _about(file, path, problem_of(error)))
+        else:
+            self._good = replace(self._good, about=about)
+
+    def _leave_out_pruned(self) -> None:
         """A spool may still hold what was pruned from the logdir."""
         originals = [file for file in self._good.files if not file.derived]
         digests = receipts.pruned_digests(self._logdir, self.run) if originals and not self._known else None
         if digests and all(file.digest() in digests for file in originals):
             self._warn([f"{self.run.label} was pruned, so it is not shipped again; `profsync import` restores it"])
             self._good = replace(self._good, files=())
-
-    def plan(self) -> None:
-        """Choose the host's name in the run, and what to write. Nothing is written."""
-        assert self._folder
-        is_empty = layout.is_only_about(file.suffix for file in self._good.files)
-        plan = self._plan = None if is_empty else self._folder.plan(self._good)
-        self.placement = Placement(plan.host, plan.old or self._good.about, tuple(plan.writes)) if plan else None
-
-    def publish(self) -> Writing[None]:
-        assert self._folder
-        if self._plan:
-            self._note((yield from self._folder.publish(self._good, self._plan)))
 
     def missing(self) -> list[tuple[SourceFile, str]]:
         """The formats that the published host lacks, each as the file to derive it from, and its suffix."""
@@ -172,16 +186,26 @@ class Delivery:
 
     def must_derive(self) -> bool:
         """A rank is always looked at again, since a process can die before it has lined up the others."""
-        return bool(self.missing() or (self._formats.common_clock and self.placement))
+        return bool(self.missing()) or self._is_rank()
 
     def derive(self) -> None:
         """Convert and publish what is missing. A trace that proves unreadable is rejected, and taken back."""
-        if self._formats.common_clock and self.placement:
-            with turn_at(self.run):
-                self._derive()
-                self._warn(line_up(self._logdir, self.run, self._formats))
-        else:
+        if not self._is_rank():
             self._derive()
+            return
+        with turn_at(self.run):
+            assert self._folder and self.placement
+            if not self.placement.receipt.complete:
+                self._folder.refresh()
+                self._note(write_now(self._logdir, self._folder.publish(self._good)))
+            self._derive()
+            self._warn(line_up(self._logdir, self.run, self._formats))
+
+    def _is_rank(self) -> bool:
+        if not (self._formats.common_clock and self.placement):
+            return False
+        is_json = any(file.suffix in JSON_TRACES for file in self._good.files)
+        return is_json and part_named(self._good.host).knowing(self.placement.receipt.outline).may_have_peers
 
     def _derive(self) -> None:
         for original, suffix in self.missing():
@@ -201,15 +225,17 @@ class Delivery:
             derived = SourceFile.of_file(Path(result.output), suffix, derived=True)
             about = self._good.about
             if suffix == XPLANE:
-                zero_ns = result.origin_ns if self._formats.common_clock else None
+                zero_ns = result.origin_ns if self._is_rank() else None
                 about = replace(about, events=result.events, zero_ns=zero_ns)
             self._warn(result.warnings)
             self._folder.refresh()
             files = HostFiles(self._good.host, (*self._good.files, derived), about)
             self._note(write_now(self._logdir, self._folder.publish(files)))
 
-    def withdraw_unless_wanted(self) -> None:
-        """A capture that was cancelled, or that has no trace, leaves no run."""
+    def finish(self) -> None:
+        """Derive for a capture. One that was cancelled, or that has no trace, leaves no run."""
+        if not self.is_cancelled():
+            self.derive()
         if self.is_cancelled():
             self.withdraw()
             raise was_cancelled()

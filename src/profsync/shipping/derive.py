@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import RECEIPT, XPLANE, Run
 from profsync.logdir.publish import RunFolder, write_now
 from profsync.results import ConvertResult
-from profsync.store.base import Entry, Store
+from profsync.store.base import Store
 
 _ONE_CLOCK_NS = 600 * 10**9  # Hosts that start further apart than this do not share a clock, or not a capture.
 _TURNS = [threading.Lock() for _ in range(16)]
@@ -25,10 +24,13 @@ _TURNS = [threading.Lock() for _ in range(16)]
 
 @dataclass(frozen=True, kw_only=True)
 class Formats:
-    """What is derived besides an XPlane, and how. Without a `child`, converting runs in this process."""
+    """What is derived besides an XPlane, and how. Without a `child`, converting runs in this process.
+
+    With `common_clock`, the derived XPlanes of a run's ranks are shifted to share one time axis.
+    """
 
     chrome_trace: bool = False
-    common_clock: bool = False
+    common_clock: bool = True
     max_json_bytes: int = limits.JSON_BYTES
     child: ChildRunner | None = None
 
@@ -71,12 +73,7 @@ def line_up(logdir: Store, run: Run, formats: Formats) -> list[str]:
     Viewers draw each host from its own zero, and the rank that started first can be the last to arrive.
     """
     folder, warnings = RunFolder(logdir, run), []
-    hosts = {name.removesuffix(RECEIPT): entry for name, entry in folder.files.items() if name.endswith(RECEIPT)}
-    zeros = {
-        host: zero_ns
-        for host, entry in hosts.items()
-        if host + XPLANE in folder.files and (zero_ns := _zero_of(logdir.read, entry))
-    }
+    zeros = dict(_zeros(folder))
     zero = 0
     for host in sorted(zeros, key=zeros.__getitem__):
         if not zero or zeros[host] - zero > _ONE_CLOCK_NS:
@@ -92,15 +89,14 @@ def line_up(logdir: Store, run: Run, formats: Formats) -> list[str]:
     return warnings
 
 
-@functools.lru_cache(maxsize=2 * limits.HOSTS)  # Or each of a thousand ranks would read a thousand receipts.
-def _zero_of(read: Callable[[str], bytes | None], entry: Entry) -> int | None:
-    data = read(entry.key)
-    try:
-        receipt = receipts.decode(data or b"", receipts.Receipt, entry.key)
-    except ProfsyncError:
-        return None
-    record = receipt.files.get(entry.name.removesuffix(RECEIPT) + XPLANE)
-    return receipt.zero_ns if record and record.derived else None
+def _zeros(folder: RunFolder) -> Iterator[tuple[str, int]]:
+    """Each rank that has a derived XPlane, with the time that is zero on its axis."""
+    for name, entry in folder.files.items():
+        host = name.removesuffix(RECEIPT)
+        if name.endswith(RECEIPT) and host + XPLANE in folder.files:
+            receipt = receipts.remembered(folder.store.read, entry)
+            if receipt and receipt.zero_ns and (record := receipt.files.get(host + XPLANE)) and record.derived:
+                yield host, receipt.zero_ns
 
 
 def _shift(folder: RunFolder, host: str, zero_ns: int, formats: Formats) -> None:

@@ -58,11 +58,11 @@ class Shipper:
     ) -> None:
         self.logdir = logdir
         self.last_scan = 0.0  # On the wall clock, and only for show.
-        self._source = Source(source, logdir, adopting=is_spool)
-        self.cap = SpoolCap(self._source, spool_cap)
+        self.source = Source(source, logdir, adopting=is_spool)
+        self.cap = SpoolCap(self.source, spool_cap)
         self._formats = formats
         self._journal = journal
-        self._steps = Steps(self._source, logdir, formats, journal, remove_shipped=remove_shipped, dry_run=dry_run)
+        self._steps = Steps(self.source, logdir, formats, journal, remove_shipped=remove_shipped, dry_run=dry_run)
         self._is_bounded = is_spool and bool(spool_cap or remove_shipped)
         self._queue = Queue(whole_on_sight=source.remote)
         self._changed = threading.Condition()  # Guards the queue.
@@ -77,7 +77,7 @@ class Shipper:
     def run_until_empty(self) -> None:
         """Ship what one scan finds. A failure is final, since the caller is waiting."""
         self._steps.must_end = True
-        self._queue = Queue(whole_on_sight=self._source.store.remote, first_step="compare")
+        self._queue = Queue(whole_on_sight=self.source.store.remote, first_step="compare")
         self._scan("")
         self._queue.close()
         threads = self._start_shipping()
@@ -109,12 +109,12 @@ class Shipper:
 
     def survey(self, timeout: float | None = 2.0) -> None:
         """Learn how the logdir lies to the source, as far as the logdir answers in time."""
-        self._surveys.run(self._source.survey, timeout)
+        self._surveys.run(self.source.survey, timeout)
 
     def refuse_removal_in_place(self) -> None:
-        if self._steps.remove_shipped and self._source.is_in_place:
+        if self._steps.remove_shipped and self.source.is_in_place:
             raise UsageError(
-                f"{self._source.store.location} is the logdir itself, so nothing may be removed from it",
+                f"{self.source.store.location} is the logdir itself, so nothing may be removed from it",
                 "leave out --remove-shipped; to remove old runs, use: profsync prune",
             )
 
@@ -172,7 +172,7 @@ class Shipper:
     # The scanning thread.
 
     def _scan_forever(self) -> None:
-        listener, next_measure, has_grown = self._source.store.watch(self._wake), 0.0, False
+        listener, next_measure, has_grown = self.source.store.watch(self._wake), 0.0, False
         while not self._stopping:
             self._wake.clear()
             try:
@@ -228,7 +228,7 @@ class Shipper:
             failed.add(folder)
             self._unreadable(folder, error)
 
-        for folder, hosts in self._source.scan(unreadable, tree):
+        for folder, hosts in self.source.scan(unreadable, tree):
             seen.add(folder)
             self._see(folder, hosts)
         if not tree and tree not in failed:
@@ -241,7 +241,7 @@ class Shipper:
             folders = folders | self._queue.folders_due(time.monotonic())
         for folder in sorted(folders):
             try:
-                self._see(folder, self._source.rescan(folder))
+                self._see(folder, self.source.rescan(folder))
             except LogdirError as error:
                 self._see(folder, [])
                 self._unreadable(folder, error)
@@ -254,10 +254,10 @@ class Shipper:
             self._queue.see(folder, hosts, self._heartbeat)
 
     def _unreadable(self, folder: str, error: LogdirError) -> None:
-        self._journal.failed(self._source.path_of(folder), Problem(Code.IO_ERROR, error.message, error.fix))
+        self._journal.failed(self.source.path_of(folder), Problem(Code.IO_ERROR, error.message, error.fix))
 
     def _enforce_cap(self) -> None:
-        if self._source.is_in_place and (self.cap.limit or self._steps.remove_shipped):
+        if self.source.is_in_place and (self.cap.limit or self._steps.remove_shipped):
             log.warning("the spool is the logdir itself, so nothing is removed from it; use profsync prune")
             self.cap.limit, self._steps.remove_shipped, self._is_bounded = None, False, False
         if not self._is_bounded:
@@ -271,7 +271,7 @@ class Shipper:
             bad = self._queue.set_aside()
         drops = self.cap.enforce(bad, shipped)
         for entry, reason in drops.files.items():
-            self._journal.dropped(self._source.path_of(entry.key), entry.size, reason)
+            self._journal.dropped(self.source.path_of(entry.key), entry.size, reason)
         if drops.obstacle:
             self._journal.error(drops.obstacle, topic="cap")
         self._look_again({entry.folder for entry in drops.files})
@@ -285,7 +285,7 @@ class Shipper:
         return threads
 
     def _ship_forever(self) -> None:
-        most = 1 if self.logdir.remote or self._source.store.remote else _BATCH
+        most = 1 if self.logdir.remote or self.source.store.remote else _BATCH
         most_deriving = 1 if self._formats.child else _THREADS
         while True:
             with self._changed:

@@ -7,17 +7,17 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from profsync import limits
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
+from profsync.logdir import receipts
 from profsync.logdir.hostfiles import HostFiles
 from profsync.logdir.layout import XPLANE, join
 from profsync.logdir.publish import Writing
-from profsync.shipping.deliver import CONTENT_CODES, PARSED_BYTES, Delivery
+from profsync.shipping.deliver import CONTENT_CODES, Delivery
 from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
 from profsync.shipping.queue import Shipment, Step, Task
-from profsync.spool.ranks import Gatherer, is_part
-from profsync.spool.scan import Source
+from profsync.spool.ranks import Gatherer
+from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Store
 
 _PASSING_CODES = (Code.TRUNCATED, Code.DRAINING, Code.BUSY)  # Nothing is wrong: it is only too early.
@@ -54,7 +54,7 @@ class Steps:
         self._formats = formats
         self._journal = journal
         self._dry_run = dry_run
-        self._gatherer = Gatherer(source, logdir)
+        self._gatherer = Gatherer(source, logdir, formats.max_json_bytes)
 
     def will_retry(self, shipment: Shipment, error: Exception) -> bool:
         problem, handover = problem_of(error), shipment.handover
@@ -75,15 +75,11 @@ class Steps:
         assert task.shipment.delivery
         with closing(task.shipment.delivery) as delivery:
             delivery.recognise(handover.files)
-            if not delivery.is_cancelled():
-                delivery.check(count_up_to=limits.XPLANE_BYTES)
-                delivery.plan()
-                yield from delivery.publish()
-                handover.obstacle, handover.converting = None, bool(delivery.missing())
-                if task.step == "ship" and handover.converting and not delivery.is_cancelled():
-                    return "derive"
-                delivery.derive()
-            delivery.withdraw_unless_wanted()
+            yield from delivery.publish()
+            handover.obstacle, handover.converting = None, bool(delivery.missing())
+            if task.step == "ship" and delivery.must_derive() and not delivery.is_cancelled():
+                return "derive"
+            delivery.finish()
         self._journal.delivered(delivery)
         handover.outcome.set_result(delivery)
         return None
@@ -101,27 +97,23 @@ class Steps:
 
         host = self._gatherer.gathered(host)
         files = self._source.files_of(host, task.files)
-        if shipment.delivery is None:
-            intent = self._source.intent_for(host)
-            formats = replace(self._formats, chrome_trace=True) if intent and intent.chrome_trace else self._formats
-            if XPLANE not in host.files and is_part(host):  # A mirror keeps the axis that it is given.
-                formats = replace(formats, common_clock=True)
-            shipment.delivery = Delivery(self._logdir, host.run, files, formats)
+        if shipment.delivery is None or shipment.delivery.run != host.run:
+            shipment.delivery = Delivery(self._logdir, host.run, files, self._formats_for(host), is_found=True)
         with closing(shipment.delivery) as delivery:
             if not delivery.recognise(files) and task.step == "compare":
                 shipment.delivery = None
                 return "ship"
             if task.step == "remove" and host.receipt:  # That says what a file was, and not that it still is.
                 delivery.forget_known()
-            delivery.check(count_up_to=PARSED_BYTES)
-            delivery.leave_out_pruned()
-            delivery.plan()
-            if not self._dry_run:
-                yield from delivery.publish()
-                if task.step == "derive":
-                    delivery.derive()
-                elif delivery.must_derive() and (task.step != "remove" or delivery.has_written):
-                    return "derive"
+            yield from delivery.publish(dry_run=self._dry_run)
+            if task.step == "derive":
+                delivery.derive()
+            elif not self._dry_run and delivery.must_derive() and (task.step != "remove" or delivery.has_written):
+                return "derive"
+        if delivery.placement and host.run != task.host.run and not (self._dry_run or self.remove_shipped):
+            # After a rollback, version 0.1 would ship these files to their usual run as well.
+            digests = filter(None, (file.sha256 for file in files.files))
+            receipts.bury(self._logdir, task.host.run, digests, are_elsewhere=True)
 
         shipment.delivery = None
         self._journal.delivered(delivery)
@@ -141,3 +133,11 @@ class Steps:
             except LogdirError as error:
                 self._journal.not_removed(error.problem)
         return None
+
+    def _formats_for(self, host: FoundHost) -> Formats:
+        formats, intent = self._formats, self._source.intent_for(host)
+        if intent and intent.chrome_trace:
+            formats = replace(formats, chrome_trace=True)
+        if XPLANE in host.files and not self._source.is_in_place:  # A mirror keeps the axis that it is given.
+            formats = replace(formats, common_clock=False)
+        return formats

@@ -46,6 +46,8 @@ def sync(
     if not dry_run:
         check_writable(store)
     shipper.run_until_empty()
+    if strangers := shipper.source.explain_strangers(store.location):
+        journal.warnings.append("; ".join(strangers))
     if journal.is_empty:
         journal.warnings.append(f"found no profile files under {spool.location}")
     return journal.result(store.location, dry_run=dry_run)

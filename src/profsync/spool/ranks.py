@@ -1,159 +1,201 @@
-"""Which loose files are one capture, as their names tell, and the run in which they are gathered."""
+"""Choosing the run in which the loose parts of a capture are gathered."""
 
 from __future__ import annotations
 
-import functools
 import math
 import re
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from profsync import limits
 from profsync.errors import LogdirError, TraceError
 from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import SourceFile
-from profsync.logdir.layout import JSON_TRACES, PROFILE, RANK, Run, join
+from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, join
+from profsync.spool.parts import Part, part_named
 from profsync.spool.scan import FoundHost, Source
-from profsync.store.base import Store
+from profsync.store.base import Entry, Store
+from profsync.trace.chrome.outline import outline_of
 
-# Each process puts the time of its own export in its file's name. These are the seconds that can lie between two...
-_APART_IF_RANKS = 120.0  # where the names say that they are parts of one job;
-_APART = 5.0  # and where they might as well be two runs of one script.
-_REACH = 10 * _APART_IF_RANKS  # From the time in a run's name to that of any part of it.
+_REACH = 1200.0  # Seconds from the time in a run's name to the times of a part that may belong there.
 _FOLDERS_REMEMBERED = 1000
-
-_SGLANG = re.compile(r"(.+?)-TP-\d+(-(DP|PP|EP)-\d+)*(-[A-Z_]+)?|((.+-)?merged-\d[\d.]*)")
-_TIMED = re.compile(r"(.+)\.(\d{10})(\d{0,9})")
-_VLLM_JOB = re.compile(r"(.*?)(dp\d+_pp\d+_|-rank-\d+$)")
 _NUMBERED = re.compile(r"__\d+$")
-_STEP = re.compile(r"(?i)(step|iter|iteration|epoch)[-_]?\d+")
 
 
 @dataclass(frozen=True)
-class Part:
-    """What a host's name says of its capture. The parts of one have the same `key`, or else each a `time` nearby."""
+class _Choice:
+    """`part` is None if the file was not read, since the logdir knows it."""
 
-    key: str
-    time: float | None = None
-    worker: str = ""
-    job: str | None = None
-    is_rank: bool = True
-
-    def distance(self, others: list[Part]) -> float:
-        """How far this lies from a capture, in seconds. Infinite if it cannot belong there."""
-        if self.time is None:
-            return 0.0 if self in others else math.inf
-        # A worker that has written again has begun another capture.
-        if any(o.worker == self.worker or (o.job != self.job and None not in (o.job, self.job)) for o in others):
-            return math.inf
-        gaps = (
-            gap
-            for other in others
-            if other.time is not None
-            and (gap := abs(self.time - other.time)) <= (_APART_IF_RANKS if self.is_rank and other.is_rank else _APART)
-        )
-        return min(gaps, default=math.inf)
-
-
-@functools.lru_cache(maxsize=4096)
-def part_of(host: str) -> Part | None:
-    """None if the name gives no sign that the file is one of several."""
-    if found := _SGLANG.fullmatch(host):
-        return Part(found[1] or host)  # The merged file repeats the ranks, so it is kept apart from them.
-    if found := _TIMED.fullmatch(host):
-        worker, job = found[1], _VLLM_JOB.match(found[1])
-        is_rank = bool(RANK.search(worker)) or worker.endswith(".async_llm")
-        return Part(found[2] + found[3], float(f"{found[2]}.{found[3]}"), worker, job[1] if job else None, is_rank)
-    if RANK.search(host):
-        return Part(step[0] if (step := _STEP.search(host)) else "")
-    return None
-
-
-def is_part(host: FoundHost) -> bool:
-    return not host.files.keys().isdisjoint(JSON_TRACES) and part_of(host.host) is not None
+    trace: Entry
+    run: Run
+    part: Part | None
 
 
 class Gatherer:
-    """Chooses the run of each part of a capture. That asks the logdir, since earlier parts may have left the source."""
+    """Asks the logdir too, since earlier parts may have left the source."""
 
-    def __init__(self, source: Source, logdir: Store) -> None:
+    def __init__(self, source: Source, logdir: Store, max_json_bytes: int = limits.JSON_BYTES) -> None:
         self._source = source
         self._logdir = logdir
+        self._max_json_bytes = max_json_bytes
         self._lock = threading.Lock()
-        self._chosen: dict[str, dict[str, Run]] = {}  # By folder and host. The logdir may not have them yet.
+        self._chosen: dict[str, dict[str, _Choice]] = {}  # By folder and host. The logdir may not have them yet.
 
     def gathered(self, host: FoundHost) -> FoundHost:
-        if not (host.is_loose and is_part(host)):
+        if not _may_be_part(host):
             return host
         with self._lock:
-            if host.host not in self._chosen.get(host.folder, ()):
+            choice = self._chosen.get(host.folder, {}).get(host.host)
+            if not choice or choice.trace != _trace_of(host):
                 if len(self._chosen) >= _FOLDERS_REMEMBERED:
                     del self._chosen[next(iter(self._chosen))]
-                hosts = {other.host: other for other in (*self._source.rescan(host.folder), host) if is_part(other)}
-                self._chosen[host.folder] = self._choose(hosts, self._chosen.get(host.folder, {}))
-            return replace(host, run=self._chosen[host.folder][host.host])
+                self._chosen[host.folder] = self._choose_around(host)
+            return replace(host, run=self._chosen[host.folder][host.host].run)
 
-    def _choose(self, hosts: dict[str, FoundHost], before: dict[str, Run]) -> dict[str, Run]:
-        parts = {name: part for name in hosts if (part := part_of(name))}
-        sample = next(iter(hosts.values()))
-        prefix, stem = sample.run.prefix, self._source.name_of(sample.folder)
-        held = self._held(prefix, stem, hosts, [part for name, part in parts.items() if name not in before])
-        chosen = {name: run for name, run in before.items() if name in hosts}
-        chosen = {name: run for run, names in held.items() for name in names if name in hosts} | chosen
-        for name, run in chosen.items():
-            held.setdefault(run, set()).add(name)
+    def _choose_around(self, asked: FoundHost) -> dict[str, _Choice]:
+        """Choose for all of a folder at once, so that the runs' names do not depend on who asks first."""
+        hosts = {host.host: host for host in (*self._source.rescan(asked.folder), asked) if _may_be_part(host)}
+        before = self._chosen.get(asked.folder, {})
+        chosen = {name: before[name] for name in before.keys() & hosts if before[name].trace == _trace_of(hosts[name])}
+        new = {name: host for name, host in hosts.items() if name not in chosen}
+        runs = _Runs(self._logdir, asked.run.prefix, self._source.name_of(asked.folder), hosts)
 
-        captures = {run: list(filter(None, map(part_of, names))) for run, names in held.items()}
-        new: dict[Run, list[str]] = {}
-        for name in sorted(hosts.keys() - chosen.keys(), key=lambda name: (parts[name].time or 0, name)):
-            part = parts[name]
-            gap, run = min(
-                ((part.distance(others), run) for run, others in captures.items()), default=(math.inf, sample.run)
-            )
-            if gap == math.inf:
-                spellings = layout.host_names(f"{stem}.{part.key}" if part.key else stem)
-                run = next(run for run in (Run(prefix, each) for each in spellings) if not captures.get(run))
-                new[run] = []
-            captures.setdefault(run, []).append(part)
-            new.get(run, []).append(name)
-            chosen[name] = run
+        # No file is read that the logdir has, or has had.
+        runs.look_near(map(part_named, new), also=(host.run for host in new.values()))
+        homes = runs.holding(new)
+        homes |= self._pruned([host for name, host in new.items() if name not in homes], runs)
 
-        # A capture that shares the usual run of its files with no other capture keeps that run's name.
-        for names in new.values():
-            usual = hosts[names[0]].run
-            if {name for name, host in hosts.items() if host.run == usual} == set(names) and not held.get(usual):
-                chosen |= dict.fromkeys(names, usual)
-        return chosen | self._pruned({name: hosts[name] for name in hosts.keys() - before.keys()}, held, prefix, stem)
+        parts = {name: part for name, host in new.items() if name not in homes and (part := self._read(host))}
+        if asked.host not in homes:  # Its delivery says why it cannot be read.
+            parts.setdefault(asked.host, part_named(asked.host))
+        if peers := [part for part in parts.values() if part.may_have_peers]:
+            runs.look_near(peers, also=(choice.run for choice in chosen.values()))
+            homes |= runs.holding(parts)
+            homes |= runs.place([part for part in peers if part.host not in homes], chosen.values())
+        for name in (*homes, *parts):
+            chosen[name] = _Choice(_trace_of(new[name]), homes.get(name, new[name].run), parts.get(name))
+        return chosen
 
-    def _held(self, prefix: str, stem: str, hosts: dict[str, FoundHost], new: list[Part]) -> dict[Run, set[str]]:
-        """The parts in each of the logdir's runs that could hold a capture of the new ones."""
-        names = {stem, *(host.run.name for host in hosts.values()), *(f"{stem}.{part.key}" for part in new)}
-        times = [part.time for part in new if part.time is not None]
-        first, last = min(times, default=math.inf) - _REACH, max(times, default=-math.inf) + _REACH
-        by_file = any(host.run.name != stem for host in hosts.values())  # A lone part's run is then named after it.
-        held = {}
-        for name in self._logdir.list(join(prefix, PROFILE)).folders:
-            part = part_of(_NUMBERED.sub("", name)) if by_file or name.startswith(f"{stem}.") else None
-            if name in names or (part and (part in new if part.time is None else first <= part.time <= last)):
-                run = Run(prefix, name)
-                held[run] = set(filter(part_of, layout.split_hosts(self._logdir.list(run.folder).files)))
-        return held
+    def _file(self, host: FoundHost) -> SourceFile:
+        return SourceFile(self._source.store, _trace_of(host), "")
 
-    def _pruned(self, hosts: dict[str, FoundHost], held: dict[Run, set[str]], prefix: str, stem: str) -> dict[str, Run]:
+    def _read(self, host: FoundHost) -> Part | None:
+        """None if the file is bad, or is still being written."""
+        part = part_named(host.host)
+        if part.has_id:
+            return part
+        with suppress(TraceError, OSError), tempfile.TemporaryDirectory(prefix=".profsync-") as scratch:
+            return part.knowing(outline_of(self._file(host).fetch(lambda: Path(scratch)), self._max_json_bytes))
+        return None
+
+    def _pruned(self, hosts: list[FoundHost], runs: _Runs) -> dict[str, Run]:
         """The parts that were pruned, each with its run. Sent there again, they are known and left out."""
-        shipped = {name for names in held.values() for name in names}
-        hosts = {name: host for name, host in hosts.items() if name not in shipped}
-        keys = {part.key for name in hosts if (part := part_of(name))}
-        runs = {Run(prefix, stem), *(host.run for host in hosts.values()), *(Run(prefix, f"{stem}.{k}") for k in keys)}
-        buried = {digest: run for run in runs if hosts for digest in receipts.pruned_digests(self._logdir, run)}
+        likely = {run for host in hosts for run in (host.run, runs.named(""), runs.named(part_named(host.host).key))}
+        buried = {digest: run for run in likely for digest in receipts.pruned_digests(self._logdir, run)}
         found = {}
-        for name, host in hosts.items() if buried else ():
-            suffix = next(suffix for suffix in JSON_TRACES if suffix in host.files)
-            with suppress(TraceError):  # Its own delivery says what is wrong with it.
-                if run := buried.get(SourceFile(self._source.store, host.files[suffix], suffix).digest()):
-                    found[name] = run
+        for host in hosts if buried else ():
+            with suppress(TraceError):
+                if run := buried.get(self._file(host).digest()):
+                    found[host.host] = run
         return found
+
+
+class _Runs:
+    """The logdir's runs that may hold one folder's captures. They are named after it, or after one of their files."""
+
+    def __init__(self, logdir: Store, prefix: str, stem: str, hosts: dict[str, FoundHost]) -> None:
+        self._logdir = logdir
+        self._prefix = prefix
+        self._stem = stem
+        self._usual = {name: host.run for name, host in hosts.items()}
+        self._names: list[str] | None = None
+        self._receipts: dict[Run, dict[str, Entry | None]] = {}  # Of each host in the runs that were looked at.
+
+    def named(self, key: str) -> Run:
+        return Run(self._prefix, f"{self._stem}.{key}" if key else self._stem)
+
+    def look_near(self, parts: Iterable[Part], also: Iterable[Run]) -> None:
+        for run in {self.named(""), *also} - self._receipts.keys():
+            self._receipts[run] = self._hosts_in(run)
+        for run in self._near([part for part in parts if part.may_have_peers]) - self._receipts.keys():
+            hosts, name = self._hosts_in(run), _NUMBERED.sub("", run.name)
+            if name in hosts or f"{name}.".startswith(f"{self._stem}."):  # Else it is another folder's.
+                self._receipts[run] = hosts
+
+    def holding(self, hosts: Collection[str]) -> dict[str, Run]:
+        return {host: run for run, held in sorted(self._receipts.items()) for host in held if host in hosts}
+
+    def place(self, parts: list[Part], chosen: Iterable[_Choice]) -> dict[str, Run]:
+        """Put each part with the nearest capture that it can belong to, or else in a new run."""
+        captures = {run: self._parts_in(run) for run in self._receipts}
+        for choice in chosen:
+            if choice.part and choice.part.may_have_peers:
+                captures.setdefault(choice.run, []).append(choice.part)
+        placed, new = {}, []
+        for part in sorted(parts, key=lambda part: (part.began, part.written or 0, part.host)):
+            distance, run = min((part.distance(others), run) for run, others in captures.items())
+            if distance == math.inf:
+                spellings = (Run(self._prefix, name) for name in layout.host_names(self.named(part.key).name))
+                run = next(run for run in spellings if not captures.get(run))
+                new.append(run)
+            captures.setdefault(run, []).append(part)
+            placed[part.host] = run
+        for run in new:
+            hosts = {part.host for part in captures[run]}
+            if (usual := self._usual_for(captures[run][0], hosts, placed)) and not captures.get(usual):
+                placed |= dict.fromkeys(hosts, usual)
+        return placed
+
+    def _usual_for(self, first: Part, hosts: set[str], placed: Collection[str]) -> Run | None:
+        """A capture that has its files' usual run to itself keeps that name, if a later part could find it there."""
+        usual = self._usual[first.host]
+        sharing = {host for host, run in self._usual.items() if run == usual}
+        sharing = {host for host in sharing if host in placed or part_named(host).is_named}
+        return usual if first.is_named and sharing == hosts else None
+
+    def _near(self, parts: list[Part]) -> set[Run]:
+        if not parts:
+            return set()
+        if self._names is None:
+            is_by_file = any(run != self.named("") for run in self._usual.values())
+            self._names = self._logdir.list(join(self._prefix, PROFILE), ("" if is_by_file else self._stem,)).folders
+        keys = {part.key for part in parts}
+        own_names = {self.named(key).name for key in keys}
+        times = [time for part in parts for time in (part.began, part.written) if time]
+        first, last = min(times, default=math.inf) - _REACH, max(times, default=-math.inf) + _REACH
+
+        def is_near(name: str) -> bool:
+            named = part_named(name)
+            if named.written is not None:
+                return name in own_names or first <= named.written <= last
+            return name in own_names or (named.is_named_rank and named.key in keys)
+
+        return {Run(self._prefix, name) for name in self._names if is_near(_NUMBERED.sub("", name))}
+
+    def _hosts_in(self, run: Run) -> dict[str, Entry | None]:
+        files = self._logdir.list(run.folder).files
+        hosts = layout.split_hosts(list(filter(layout.is_profile_file, files)))
+        return {host: files.get(host + RECEIPT) for host in hosts}
+
+    def _parts_in(self, run: Run) -> list[Part]:
+        parts = []
+        for host, entry in self._receipts[run].items():
+            receipt = entry and receipts.remembered(self._logdir.read, entry)
+            parts.append(part_named(host).knowing(receipt.outline if receipt else None))
+        return [part for part in parts if part.may_have_peers]
+
+
+def _may_be_part(host: FoundHost) -> bool:
+    is_json = not host.files.keys().isdisjoint(JSON_TRACES)
+    return host.is_loose and is_json and (XPLANE not in host.files or part_named(host.host).is_named)
+
+
+def _trace_of(host: FoundHost) -> Entry:
+    return next(host.files[suffix] for suffix in JSON_TRACES if suffix in host.files)
 
 
 def hosts_in_logdir(logdir: Store, on_error: Callable[[str, LogdirError], None]) -> Iterator[FoundHost]:

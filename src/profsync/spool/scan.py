@@ -6,26 +6,24 @@ import functools
 import itertools
 import os
 import re
-import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from profsync.errors import Code, LogdirError, ProfsyncError, TraceError
-from profsync.limits import KIB
 from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, XPLANE, Run, join
 from profsync.logdir.location import INNER_PATH, same_folder
 from profsync.logdir.receipts import Receipt
+from profsync.spool import strangers
 from profsync.spool.captures import Intent, intent_of, is_held
 from profsync.store.base import Entry, Store
 
 _JOB_FOLDER = re.compile(rf"(^|/){re.escape(STATE)}/[^/]+")
 _JSON = re.compile(r"(.+)(\.json(\.gz)?)")
-_TRACE_KEY = re.compile(rb'"(traceEvents|deviceProperties)"\s*:\s*\[|"ph"\s*:\s*"."')
-_HEAD_BYTES = 256 * KIB
+_MOST_SUSPECTS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +56,12 @@ class Source:
         self.is_in_place = logdir is not None and join(logdir.location, self.tail) == store.location
         self._origin = self._real if store.remote else f"{os.uname().nodename}:{self._real}"
         self._adopting = adopting
+        self._suspects: dict[str, Entry] = {}  # Files that were seen, are of no host, and may be traces.
         self._logdir = logdir
         # A logdir inside the source must not be scanned, or each pass would ship the last one's output.
         self._logdir_paths = {logdir.location} if logdir else set()
         self._logdir_identity: Hashable | None = None
-        self._is_trace = functools.lru_cache(maxsize=4096)(self._starts_as_trace)
+        self._is_trace = functools.lru_cache(maxsize=4096)(functools.partial(strangers.starts_as_trace, store))
 
     def survey(self) -> None:
         """Learn how the logdir lies to the source. This touches the logdir, so it can hang."""
@@ -108,7 +107,13 @@ class Source:
                 continue
             target = Run(layout.showable(target.prefix), _run_name(target.name))
             hosts.append(FoundHost(folder, name, target, entries, receipt, is_loose))
+        if is_loose or not any(layout.is_host(host.files) for host in hosts):  # Else they go with the run's hosts.
+            self._note_suspects(files, hosts)
         return hosts
+
+    def explain_strangers(self, logdir: str) -> tuple[str, str] | None:
+        """Name the traces that were seen but give no host, and say what to do with them."""
+        return strangers.explain(self.store, self._suspects.values(), logdir)
 
     def name_of(self, folder: str) -> str:
         """The name of a run that is named after this folder."""
@@ -125,7 +130,9 @@ class Source:
         carried, files = self._carried_receipt(host), []
         for suffix, entry in entries.items():
             record = carried.files.get(entry.name) if carried else None
-            if record and record.size == entry.size:
+            if carried and record and record.derived and not carried.complete:  # It may be either of two versions.
+                files.append(SourceFile(self.store, entry, suffix, derived=True))
+            elif record and record.size == entry.size:
                 files.append(SourceFile(self.store, entry, suffix, derived=record.derived, sha256=record.sha256))
             else:
                 files.append(SourceFile(self.store, entry, suffix))
@@ -166,6 +173,13 @@ class Source:
     def is_excluded(self, folder: str) -> bool:
         return any(map(self._skips, itertools.accumulate(filter(None, folder.split("/")), join)))
 
+    def _note_suspects(self, files: dict[str, Entry], hosts: list[FoundHost]) -> None:
+        taken = {entry for host in hosts if layout.is_host(host.files) for entry in host.files.values()}
+        for name, entry in files.items():
+            is_suspect = strangers.SUSPECT_NAME.search(name) and not layout.known_suffix(name) and entry not in taken
+            if is_suspect and layout.is_profile_file(name) and len(self._suspects) < _MOST_SUSPECTS:
+                self._suspects[entry.key] = entry
+
     def _carried_receipt(self, host: FoundHost) -> Receipt | None:
         """The receipt of a source that is itself a logdir. Its origin and labels travel with the files."""
         if host.receipt is None:
@@ -185,17 +199,11 @@ class Source:
         known = {host: names for host, names in hosts.items() if any(map(layout.known_suffix, names.values()))}
         for name in sorted(name for host, names in hosts.items() if host not in known for name in names.values()):
             found = _JSON.fullmatch(name)
-            with suppress(ProfsyncError, zlib.error):
+            with suppress(ProfsyncError):
                 # A rank also writes settings and metrics as JSON, and those are neither shipped nor dropped.
                 if found and layout.RANK.search(name) and (found[1].endswith("trace") or self._is_trace(files[name])):
                     known.setdefault(found[1], {})[f".pt.trace{found[2]}"] = name
         return known
-
-    def _starts_as_trace(self, entry: Entry) -> bool:
-        head = next(self.store.chunks(entry, _HEAD_BYTES), b"")
-        if head.startswith(b"\x1f\x8b"):
-            head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _HEAD_BYTES)
-        return _TRACE_KEY.search(head) is not None
 
     def _loose_run(self, path: str, run: Run | None, host: str, *, is_pytorch: bool) -> Run:
         """Name the run of a trace that lies outside any: after its folder, or where that says nothing, itself."""

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from profsync.errors import Code, TraceError
 from profsync.trace import framing
+from profsync.trace.chrome.outline import Ends, Outline
 from profsync.trace.chrome.text import PADDING, read_leniently, without_escapes
 from profsync.trace.detect import detect_format
 from profsync.trace.framing import EventRun, Field, Malformed
@@ -122,10 +123,16 @@ def _parse(file: BinaryIO, message: Field, type_: Any) -> None:
         raise Malformed(f"what lies between bytes {start:,} and {message.end:,} does not parse") from None
 
 
-def check_json(path: Path, *, max_bytes: int) -> None:
+def check_json(path: Path, *, max_bytes: int) -> Outline:
     """Look in Chrome JSON, without parsing it, for an event and for an end."""
+
+    def check(blocks: Iterable[bytes], mended: set[str]) -> Outline:
+        ends = Ends()
+        _check_blocks(path, ends.watch(blocks))
+        return ends.outline()
+
     detect_format(path)
-    read_leniently(path, max_bytes, lambda blocks, mended: _check_blocks(path, blocks))
+    return read_leniently(path, max_bytes, check)
 
 
 def _check_blocks(path: Path, blocks: Iterable[bytes]) -> None:
