@@ -23,6 +23,7 @@ WIDTH = 256
 
 @dataclasses.dataclass(frozen=True)
 class Settings(traffic.Settings):
+    model: str = traffic.setting("dense", "or one that tracing grows fast: retrieval, lstm or images")
     model_version: int = traffic.setting(1, "in version 2, the op dense_1 does 32 times the work")
     layers: int = traffic.setting(4, "dense layers; each is two ops a request")
     rows: int = traffic.setting(16, "rows in a request; with batching it is always one")
@@ -51,9 +52,40 @@ def dense_layers(x, version, layers):
     return x
 
 
+def retrieval(x):
+    """Each request makes a big temporary tensor."""
+    catalogue = tf.constant(np.random.RandomState(0).normal(0, 1, (32, 150_000)), tf.float32, name="catalogue")
+    return tf.math.top_k(tf.matmul(x[:, :32], catalogue, name="scores"), 100, name="best").values
+
+
+def lstm(x):
+    """Each request runs thousands of small ops."""
+    weights = tf.constant(np.random.RandomState(0).normal(0, 0.1, (32, 128)), tf.float32, name="gates")
+
+    def step(number, hidden, cell):
+        keep, add, new, show = tf.split(tf.matmul(hidden, weights), 4, axis=1)
+        cell = tf.sigmoid(keep) * cell + tf.sigmoid(add) * tf.tanh(new)
+        return number + 1, tf.sigmoid(show) * tf.tanh(cell), cell
+
+    return tf.while_loop(lambda number, *state: number < 100, step, (0, x[:1, :32], x[:1, :32]))[1]
+
+
+def images(x):
+    """Each request decodes a JPEG, and runs convolutions on it."""
+    random = np.random.RandomState(0)
+    jpeg = tf.io.encode_jpeg(tf.constant(random.randint(0, 255, (480, 640, 3)), tf.uint8), name="upload")
+    y = tf.image.resize(tf.io.decode_jpeg(jpeg, name="decode")[None], (224, 224)) * x[0, 0]
+    for channels in (16, 32):
+        kernel = tf.constant(random.normal(0, 0.1, (3, 3, y.shape[-1] or 3, channels)), tf.float32)
+        y = tf.nn.relu(tf.nn.conv2d(y, kernel, 2, "SAME", name=f"conv_{channels}"))
+    return tf.reduce_mean(y)
+
+
 @functools.lru_cache(maxsize=None)
-def build(version, layers, rows, batch_size, batch_timeout_ms):
+def build(name, version, layers, rows, batch_size, batch_timeout_ms):
     def model(x):
+        if name != "dense":
+            return {"retrieval": retrieval, "lstm": lstm, "images": images}[name](x)
         return dense_layers(x, version, layers)
 
     with tf.Graph().as_default() as graph:
@@ -80,7 +112,8 @@ def build(version, layers, rows, batch_size, batch_timeout_ms):
 
 
 def load(settings):
-    return build(settings.model_version, settings.layers, settings.rows, settings.batch_size, settings.batch_timeout_ms)
+    batching = settings.batch_size, settings.batch_timeout_ms
+    return build(settings.model, settings.model_version, settings.layers, settings.rows, *batching)
 
 
 if __name__ == "__main__":
