@@ -5,13 +5,13 @@ from pathlib import Path
 
 import profsync
 from benchmarks import harness
-from profsync.capturing import memory
+from profsync.workers.kinds import tensorflow
 from tests.support.workers import Worker
 
 ESTIMATES = {
-    "tf-2.2": memory.OLD_BYTES_PER_EVENT,
-    "tf-2.15": memory.BYTES_PER_EVENT,
-    "tf-newest": memory.BYTES_PER_EVENT,
+    "tf-2.2": tensorflow.OLD_BYTES_PER_EVENT,
+    "tf-2.15": tensorflow.BYTES_PER_EVENT,
+    "tf-newest": tensorflow.BYTES_PER_EVENT,
 }
 
 

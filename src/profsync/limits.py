@@ -18,4 +18,4 @@ NAME_LENGTH = 128
 LABELS = 32
 LABEL_VALUE_LENGTH = 256
 HOSTS = 1000
-FORWARDED_PODS = 50  # Each takes two kubectl processes.
+FORWARDED_PODS = 50  # Each takes three kubectl processes.

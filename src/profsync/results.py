@@ -8,6 +8,7 @@ from typing import Literal
 from profsync.errors import Problem
 
 State = Literal["running", "spooled", "succeeded", "partial", "failed", "cancelled"]
+Seen = Literal["process", "node", "nothing"]
 Kept = Literal["slow_request", "suspect", "unanalysed", "worst"]
 
 
@@ -28,8 +29,23 @@ class HuntResult:
 
 
 @dataclass(frozen=True)
+class MemoryUse:
+    """By how much the capture grew the server at the most, and by how much it was allowed to.
+
+    `seen` says whose memory was read. With `nothing`, the growth is an estimate that can be far too low.
+    """
+
+    growth_bytes: int
+    room_bytes: int | None
+    seen: Seen
+
+
+@dataclass(frozen=True)
 class HostResult:
-    """One worker's part in a capture. `trace_url` is set by a sidecar that knows its TensorBoard."""
+    """One worker's part in a capture. `trace_url` is set by a sidecar that knows its TensorBoard.
+
+    `pause_ms` is for how long ending the window held the server up, if it is of a kind that stands still then.
+    """
 
     host: str
     via: Literal["reply", "spool", "sidecar", "kubectl"] | None = None
@@ -40,6 +56,8 @@ class HostResult:
     error: Problem | None = None
     hunt: HuntResult | None = None
     trace_url: str | None = None
+    memory: MemoryUse | None = None
+    pause_ms: float | None = None
 
 
 @dataclass(frozen=True)

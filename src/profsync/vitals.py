@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
+from profsync.results import Seen as Seen
+
 SUFFIX = ".vitals.json"
 VERSION = 1
-
-Seen = Literal["process", "node", "nothing"]
 
 
 class Vital(str, Enum):
@@ -35,6 +34,9 @@ class Vital(str, Enum):
     # Of calls that do nothing, each at the time when it was made.
     EMPTY_CALL = "empty_call_ms"
     REJECTED = "empty_call_rejected"  # 1 or 0.
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pytest import approx
 from profsync.analysis.read import reading
 from profsync.analysis.report import report
 from profsync.analysis.slowest import slowest_request
-from profsync.workers.metrics import metrics_between
+from profsync.workers.kinds.tensorflow_metrics import metrics_between
 from tests.analysis.scenes import codes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

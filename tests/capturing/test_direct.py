@@ -21,7 +21,9 @@ def test_success_prints_the_run_its_events_the_way_and_how_to_open_it(worker, sp
     finished = run_profsync("capture", "--host", f"grpc://{address}", *flags, env=env)
     host = address.replace(":", "_")
     events = len(spans_in_xplane((logs / f"plugins/profile/run/{host}.xplane.pb").read_bytes()))
-    assert finished.stdout.splitlines()[:3] == [
+    said = finished.stdout.splitlines()
+    assert said.pop(2).startswith("  memory  the server grew by")
+    assert said[:3] == [
         "captured the run run",
         f"  host    {host}: {events:,} events, from the worker's reply",
         f"  open    profsync view {logs}",

@@ -60,8 +60,8 @@ def test_a_grpc_server_without_the_service_has_no_profiler(fails):
 def test_a_worker_that_is_being_profiled_is_busy(fails, worker, generation, start_process, tmp_path):
     address = worker(generation).address
     first = [*PROFSYNC, "capture", "--host", address, "--duration", "30s", "--spool", tmp_path / "first"]
-    holder = start_process(first, cwd=tmp_path)
-    holder.wait_until(lambda: files(tmp_path / "first"))
+    holder = start_process([*first, "--max-growth", "1000GiB"], cwd=tmp_path)
+    holder.wait_until(lambda: files(tmp_path / "first"))  # With that much room, no trial comes first.
     fails(address, status=4, code="busy")
 
 

@@ -1,6 +1,5 @@
 """A capture spares its server's threads and memory. The servers are stand-ins, which can be made short of either."""
 
-import re
 import time
 from dataclasses import replace
 
@@ -13,10 +12,9 @@ from profsync.capturing import memory, record
 from profsync.capturing.control import Control
 from profsync.capturing.fleet import Fleet
 from profsync.capturing.request import CaptureRequest
-from profsync.limits import GIB, MIB
+from profsync.limits import MIB
 from profsync.threads import in_background
-from profsync.workers.server import Server
-from profsync.workers.tensorflow import ProfileCall
+from profsync.workers.kinds.tensorflow import GrpcWorker
 from tests.support.folders import files, receipt
 from tests.support.processes import run_profsync, wait_until
 from tests.support.standins import Clients, Reply, StandInWorker, out_of_threads, write_trace
@@ -102,38 +100,48 @@ def test_a_server_with_no_thread_even_to_stop_gets_its_thread_back_by_a_cancel(c
 
 
 def test_a_hunt_rests_after_a_window_that_had_calls_rejected(capture, monkeypatch):
-    monkeypatch.setattr(ProfileCall, "is_rejecting", lambda call: True)
+    monkeypatch.setattr(GrpcWorker, "is_rejecting", lambda worker: True)
     with StandInWorker() as worker, pytest.raises(profsync.CaptureError, match="1 window found the server out of"):
         capture(worker, until_slower_than="5s", give_up_after="2s")
     assert len(worker.requests) == 1
 
 
-def test_a_window_that_does_not_fit_is_refused_with_a_duration_that_does(capture, spool, logs):
-    with StandInWorker(events_a_second(40_000)) as worker:  # 29 MiB a second.
-        with pytest.raises(profsync.CaptureError, match=r"would grow .* by about 858 MiB") as failure:
-            capture(worker, duration="30s", max_growth="20MiB")
-        assert (failure.value.code, windows(worker), files(spool), logs.exists()) == (
-            "limit_exceeded",
-            [100],
-            [],
-            False,
-        )
-        fits = re.search(r"--duration (\S+)", failure.value.fix)[1]
-        assert (fits, capture(worker, duration=fits, max_growth="20MiB").hosts[0].events) == ("500ms", 20_000)
+def test_a_window_that_does_not_fit_is_shortened_and_the_figure_is_called_an_estimate(capture):
+    with StandInWorker(events_a_second(40_000)) as worker:  # 29 MiB a second, and a quarter more for safety.
+        (host,) = capture(worker, duration="30s", max_growth="20MiB").hosts
+    assert (windows(worker)[-1], host.memory.seen, host.memory.room_bytes) == (
+        pytest.approx(559, abs=9),
+        "nothing",
+        20 * MIB,
+    )
+    assert ("shortened" in host.warnings[0], "far too low" in host.warnings[1]) == (True, True)
 
 
-def test_in_a_fleet_only_the_worker_that_is_short_of_room_is_refused(capture):
+def test_in_a_fleet_only_the_worker_that_is_short_of_room_gets_a_shorter_window(capture):
     with StandInWorker(events_a_second(100_000)) as busy, StandInWorker(events_a_second(100)) as quiet:
-        result = capture(busy, quiet, duration=500, max_growth="20MiB")
-    assert [host.error and host.error.code for host in result.hosts] == ["limit_exceeded", None]
-    assert (windows(busy), windows(quiet)) == ([100], [100, 500])
+        assert capture(busy, quiet, duration=500, max_growth="20MiB").state == "succeeded"
+    assert (windows(busy), windows(quiet)) == ([50, pytest.approx(224, abs=2)], [50, 500])
+
+
+def test_with_no_room_for_a_longer_window_the_trial_is_kept(capture):
+    with StandInWorker(events_a_second(600_000)) as worker:
+        (host,) = capture(worker, duration="3s", max_growth="20MiB").hosts
+    assert (windows(worker), host.events, "shortened to 50 ms" in host.warnings[0]) == ([50], 30_000, True)
 
 
 def test_a_sidecars_own_bound_holds_whatever_its_caller_allows(spool, logs, start_sidecar):
     with StandInWorker(events_a_second(40_000)) as worker:
         sidecar = start_sidecar(spool, logs, "--max-growth", "20MiB", host=worker.address)
         flags = ["--sidecar", sidecar.url, "--duration", "30s", "--max-growth", "1GiB"]
-        assert "only 20 MiB" in run_profsync("capture", *flags, status=1).stderr
+        assert "only 20 MiB" in run_profsync("capture", *flags).stderr
+
+
+def test_a_sidecar_fits_its_windows_to_a_quarter_of_the_pods_disk_limit(spool, logs, start_sidecar):
+    with StandInWorker(events_a_second(40_000)) as worker:
+        sidecar = start_sidecar(spool, logs, "--spool-cap", "1GiB", "--worker-disk-limit", "2Mi", host=worker.address)
+        (host,) = run_profsync("capture", "--sidecar", sidecar.url, "--duration", "30s", "--json").json["hosts"]
+    assert "of its cap of 512 KiB" in host["warnings"][0]
+    assert 2**17 < max(path.stat().st_size for path in logs.rglob("*.xplane.pb")) < 2**19
 
 
 def test_a_long_capture_warns_with_the_estimate_and_a_watcher_sees_it_beforehand(spool, logs):
@@ -154,26 +162,3 @@ def test_a_hunt_shortens_its_windows_for_a_busy_worker(capture, logs, monkeypatc
     with StandInWorker(events_a_second(1000)) as worker:
         (host,) = capture(worker, until_slower_than="20ms").hosts
     assert (windows(worker)[:2], receipt(logs, host.host)["capture"]["duration_ms"]) == ([1000, 200], 200)
-
-
-@pytest.mark.parametrize(
-    ("threshold", "pace", "room", "seconds"),
-    [
-        (1, None, None, 4),  # The first window is short.
-        (1, MIB, None, 10),
-        (0.5, 32 * MIB, None, 4),
-        (1, 128 * MIB, None, 4),  # Shorter would miss too many.
-        (1, 128 * MIB, 400 * MIB, 2.5),  # But the limit comes first.
-        (1, 128 * MIB, 100 * MIB, 2),  # This one is then refused.
-    ],
-)
-def test_the_length_of_a_hunts_window(threshold, pace, room, seconds):
-    assert memory.hunt_window(10, threshold, pace, memory.Room.of(None, room)) == pytest.approx(seconds)
-
-
-def test_the_room_is_most_of_what_the_limit_leaves():
-    seen, unseen = Server(memory_limit=GIB, memory_used=924 * MIB), Server(memory_limit=GIB)
-    sizes = [round(memory.Room.of(*given).size / MIB) for given in ((seen, None), (unseen, None), (seen, GIB))]
-    assert (sizes, memory.Room.of(Server(memory_used=GIB), None)) == ([80, 410, 1024], None)
-    with pytest.raises(profsync.CaptureError, match="even a short trace"):
-        memory.Room.of(Server(memory_limit=GIB, memory_used=GIB + 1), None).check("w", 0.1, None, hunting=False)

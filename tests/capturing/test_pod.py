@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import grpc
@@ -26,18 +27,22 @@ case "$*" in
   {before}
   "get pod/serving-0 "*) cat "$0.json";;
   get*) echo 'Error from server (NotFound): it was not found' >&2; exit 1;;
+  exec*--stdin*) exit 1;;
   exec*) shift 4; exec "$@";;
   port-forward*) echo "Forwarding from 127.0.0.1:${{last#*:}} -> ${{last#*:}}"; exec sleep 100;;
 esac
 """
 # What the server's real command line says, in the place of /proc.
-LOOKS = """*lacks*) {first}; printf 'word --port={port}\\nfolder %s\\nend .\\n' "$last";;"""
+LOOKS = r"""*lacks*) {first}; printf '/proc/7/status Name: server\n/proc/7/cmdline --port={port}\n'
+  printf 'folder ext4 {free} 1 0 %s\nend .\n' "$last";;"""
+KILLED = {"name": "serving", "restartCount": 1, "lastState": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
 
 
 class Pod:
     def __init__(self, folder, worker):
         self.worker, self.disk, self.kubectl = worker, folder / "disk", folder / "bin/kubectl"
         self.options = {"logdir": folder / "logs", "spool": folder / "spool", "worker_spool": str(self.disk)}
+        self.free = 2**40
         self.disk.mkdir()
         self.kubectl.parent.mkdir()
 
@@ -50,7 +55,9 @@ class Pod:
         server = {"name": "serving", "args": [f"--port={port or self.worker.port}", "--rest_api_port=1"]}
         spec = {"kind": "Pod", "metadata": {"name": pod}, "spec": {"containers": [server]}}
         self.kubectl.with_suffix(".json").write_text(json.dumps(spec | {"status": {"phase": "Running"}}))
-        self.kubectl.write_text(KUBECTL.format(before=before + LOOKS.format(first=first, port=self.worker.port)))
+        self.kubectl.write_text(
+            KUBECTL.format(before=before + LOOKS.format(first=first, free=self.free, port=self.worker.port))
+        )
         self.kubectl.chmod(0o755)
 
     def calls(self):
@@ -73,7 +80,7 @@ def test_the_ports_are_forwarded_during_the_look_and_no_kubectl_is_started_twice
     (host,) = pod.capture(first=both_forwards).hosts
 
     assert (host.via, host.events) == ("kubectl", 9)
-    assert pod.calls() == ["exec", "exec", "exec", "get", "port-forward :1", f"port-forward :{pod.worker.port}"]
+    assert pod.calls() == [*["exec"] * 5, "get", "port-forward :1", f"port-forward :{pod.worker.port}"]
 
 
 def test_the_servers_own_command_line_beats_the_spec(pod):
@@ -87,6 +94,33 @@ def test_the_metrics_page_is_forwarded_and_a_malformed_url_only_warns(pod):
 
     (host,) = pod.capture(metrics_url="http://{host}:PORT/metrics").hosts
     assert "the run has no server metrics" in host.warnings[0]
+
+
+def test_a_window_is_shortened_to_the_space_in_the_pod(pod):
+    def answer(request, context):  # 2.4 MiB a second.
+        return write_trace(request, xplane_bytes(request.opts.ms) + xplane_bytes(5) * 20 * request.opts.ms) or Reply()
+
+    pod.free, pod.worker.answer = 2 * 2**20, answer
+    (host,) = pod.capture(duration="30s", name="run").hosts
+    trace = pod.options["logdir"] / f"plugins/profile/run/{host.host}.xplane.pb"
+    assert (2**19 < trace.stat().st_size < pod.free, "has 2 MiB free" in host.warnings[0]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ('rm "$0.json"', "was deleted"),
+        ("""sed -i 's/"name": "serving-0"/&, "deletionTimestamp": "now"/' "$0.json\"""", "was deleted"),
+        (f"""sed -i 's/"phase": "Running"/&, "containerStatuses": [{json.dumps(KILLED)}]/' "$0.json\"""", "OOMKilled"),
+    ],
+)
+def test_a_pod_that_is_deleted_or_restarted_during_the_copy_is_called_so(pod, change, said):
+    not_found = "echo 'Error from server (NotFound): no such pod' >&2; exit 1"
+    before = f'exec*piece*) {change}; {not_found};; get*) cat "$0.json" || {{ {not_found}; }};;'
+    with pytest.raises(profsync.CaptureError, match=said) as failure:
+        pod.capture(before=before)
+    assert (failure.value.code, failure.value.result.hosts[0].warnings) == ("unreachable", ())
+    shutil.rmtree(pod.disk)  # As a pod's disk goes with it.
 
 
 def test_a_deployments_name_given_as_a_pods_gets_the_hint(pod):
@@ -127,7 +161,7 @@ def test_a_worker_that_is_cut_off_has_its_late_trace_waited_for(pod):
         context.abort(grpc.StatusCode.UNAVAILABLE, "connection reset")
 
     with StandInWorker(cut_off) as pod.worker, pytest.raises(profsync.CaptureError):
-        pod.capture(duration=5000, before='exec*profsync-window-[a-z0-9]*" "[0-9]*) echo "$last" >"$0.late";;')
+        pod.capture(duration=5000, before='exec*left=*) shift 8; echo "$1" >"$0.late";;')
 
     assert 120 <= int(pod.kubectl.with_suffix(".late").read_text()) <= 125
 
@@ -142,5 +176,5 @@ def test_the_limit_in_a_pods_spec_holds_at_its_address(pod, monkeypatch, start_s
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setattr(discovery, "ready_pods", lambda *asked: [target])
 
-    with pytest.raises(profsync.CaptureError, match="out of memory"):
+    with pytest.raises(profsync.CaptureError, match="does not fit"):
         profsync.capture(selector="app=serving", duration=50, **pod.options)

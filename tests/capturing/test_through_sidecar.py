@@ -107,7 +107,7 @@ def test_polling_stopping_and_downloading_survive_a_proxy_that_balances(tmp_path
             wait_until(lambda: 421 in proxy.statuses)
             control.stop()
             (host,) = result.result(40).hosts
-    assert (host.error, host.events, len(files(logs)), 502 in proxy.statuses) == (None, 5, 2, True)
+    assert (host.error, host.events, len(list(logs.rglob("*.xplane.pb"))), 502 in proxy.statuses) == (None, 5, 1, True)
 
 
 def test_a_declared_sidecar_that_does_not_answer_is_a_warning(stand_in, spool, logs, monkeypatch):

@@ -11,7 +11,9 @@ from profsync.capturing.record import Recorder
 from profsync.capturing.request import CaptureRequest
 from profsync.errors import CaptureError, Code, ProfsyncError, TraceError
 from profsync.spool.captures import Spool, State
-from profsync.workers.base import Collected
+from profsync.workers.base import Collected, Session, Worker
+from profsync.workers.kinds import KINDS
+from profsync.workers.way import Way
 from tests.support.folders import files
 from tests.support.traces import spans_in_xplane, xplane_bytes
 
@@ -28,17 +30,18 @@ def stalls(is_unwanted):
     raise ProfsyncError(Code.CANCELLED, "the work was cancelled", "")
 
 
-class Script:
+class Script(Worker, Session):
     """A worker, its session and the analysis in one. Window N has N events, and the Nth answer."""
 
-    name, server = "scripted", None
+    name, kind = "scripted", KINDS[0]
+    stop = cancel = close = None
 
     def __init__(self, spool, *answers, then=None):
         self.spool, self.answers, self.then = spool, answers, then
         self.control, self.windows, self.most_folders = Control(), 0, 0
 
     def hunt(self, **options):
-        recorder = Recorder(self, Spool(self.spool), CaptureRequest(until_slower_than="100ms"), "id", "h")
+        recorder = Recorder(Way(self), Spool(self.spool), CaptureRequest(until_slower_than="100ms"), "id", "h")
         kept = hunt.take(recorder, self.control, None, self.examine, **options)
         kept.folder.leave()
         assert (kept.folder.state, list((self.spool / ".profsync").iterdir())) == (State.KEPT, [kept.folder.path])
@@ -56,8 +59,8 @@ class Script:
         if self.windows > len(self.answers):
             (self.then or Control.stop)(self.control)
             return {}
-        self.window.destination.save(".xplane.pb", xplane_bytes(self.windows))
-        return {"h": Collected(self.window.destination.files(), "reply")}
+        self.window.destination.save("h", ".xplane.pb", [xplane_bytes(self.windows)])
+        return {"h": Collected(self.window.destination.files("h"), "reply")}
 
     def examine(self, recording, threshold_ms, is_unwanted):
         answer = self.answers[len(spans_in_xplane(recording.trace.read_bytes())) - 1]

@@ -26,7 +26,8 @@ def test_a_bare_curl_captures_and_the_run_is_published_once(sidecar, stand_in, s
     result = ended(sidecar, head.partition("location: ")[2].split()[0])
     assert (result["state"], result["id"][:6], stand_in.requests[0].opts.ms) == ("succeeded", "pod-a-", 3000)
     assert sidecar.stop() == 0
-    assert files(logs) == [f"plugins/profile/{result['run']}/pod-a.{end}" for end in ("profsync.json", "xplane.pb")]
+    ends = ("profsync.json", "vitals.json", "xplane.pb")
+    assert files(logs) == [f"plugins/profile/{result['run']}/pod-a.{end}" for end in ends]
     assert (files(spool), sidecar.log.count("shipped")) == ([], 1)
 
 

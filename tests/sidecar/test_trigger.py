@@ -5,14 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from profsync.errors import Code, Problem, UsageError
+from profsync.errors import Code, Problem, ProfsyncError, UsageError
 from profsync.shipping.journal import Journal
-from profsync.sidecar.trigger import RecentRequests, Trigger, TriggerSettings, parse_rule
+from profsync.sidecar.trigger import Trigger
+from profsync.sidecar.trigger_rules import Judge, TriggerSettings, parse_rules
 from profsync.store.folder import FolderStore
-from profsync.workers.metrics import BOUNDS, parse_latency
-from tests.support.folders import files
+from profsync.workers.address import Address
+from profsync.workers.kinds.tensorflow_metrics import BOUNDS, TensorFlowMetrics
+from tests.support.folders import files, receipt
 from tests.support.processes import Sidecar, run_profsync, wait_until
 from tests.support.standins import StandInPage
+
+WORKER = Address("localhost", 8500)
 
 
 def page(latencies_ms, api="Predict", model="m"):
@@ -24,11 +28,32 @@ def page(latencies_ms, api="Predict", model="m"):
     )
 
 
-def counted(*pages):
-    window = RecentRequests(threshold=0.1, seconds=60)
-    for second, text in enumerate(pages):
-        window.add(parse_latency(text), second)
-    return window.counts(len(pages))
+def calls(model, **by_status):
+    line = ':tensorflow:serving:request_count{{model_name="{}",status="{}"}} {}\n'
+    return "".join(line.format(model, status, count) for status, count in by_status.items())
+
+
+def parse_rule(text):
+    (rule,) = parse_rules(text, WORKER)
+    return rule
+
+
+def judges(text, pages_by_second):
+    rules = parse_rules(text, WORKER)
+    for judge in (Judge(rule, rules, seconds=60) for rule in rules):
+        for second, text in pages_by_second:
+            judge.add(judge.rule.tallies(TensorFlowMetrics(), text) or {}, second)
+        yield judge
+
+
+def counted(*pages, at=None):
+    at = at or range(len(pages))
+    total = next(judges("p99>100ms", list(zip(at, pages, strict=True)))).counts(at[-1])[-1]
+    return total.requests, total.bad
+
+
+def reasons(rules, text):
+    return [judge.reason(1, min_requests=100) for judge in judges(rules, [(0, ""), (1, text)])]
 
 
 def test_only_requests_past_the_next_bound_are_known_to_be_slow():
@@ -45,10 +70,31 @@ def test_a_restart_a_new_series_and_a_newline_in_a_label_are_survived():
 
 
 def test_old_requests_leave_the_window_and_a_long_gap_is_not_counted():
-    window = RecentRequests(threshold=0.1, seconds=60)
-    for now, latencies in ((0, []), (5, [500]), (600, [500] * 9)):
-        window.add(parse_latency(page(latencies)), now)
-    assert window.counts(600) == (0, 0)
+    assert counted(page([]), page([500]), page([500] * 9), at=(0, 5, 600)) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("rules", "small_model", "expected"),
+    [
+        ("p99>100ms", [500] * 4, ["4 of 4 requests of small took longer than 121 ms"]),
+        ("p99>100ms", [500, 1, 1], [None]),  # One cold request.
+        ("p99>100ms,small:p99>1s", [500] * 4, [None, None]),
+        ("p99>100ms, small:p50 > 200ms", [500] * 4, [None, "4 of 4 requests of small took longer than 219 ms"]),
+    ],
+)
+def test_a_busy_healthy_model_does_not_hide_a_slow_one(rules, small_model, expected):
+    assert reasons(rules, page([1] * 5000, model="busy") + page(small_model, model="small")) == expected
+
+
+def test_slow_requests_that_are_spread_over_models_add_up_and_too_few_requests_fire_nothing():
+    spread = "".join(page([1] * 30 + [500], model=name) for name in "abcd")
+    assert reasons("p99>100ms", spread) == ["4 of 124 requests took longer than 121 ms"]
+    assert reasons("p99>100ms", page([500] * 99)) == [None]
+
+
+def test_a_rise_in_one_models_failures_fires():
+    text = calls("busy", OK=5000) + calls("small", OK=10, INVALID_ARGUMENT=3, INTERNAL=2)
+    assert reasons("failed>10%,failed>50%", text) == ["5 of 15 requests of small failed", None]
 
 
 def test_the_rule_fires_only_when_more_than_its_share_is_slow():
@@ -56,7 +102,9 @@ def test_the_rule_fires_only_when_more_than_its_share_is_slow():
     assert (rule.is_proven(1000, 1), rule.is_proven(1000, 2)) == (False, True)
 
 
-@pytest.mark.parametrize("text", ["p99", "p99>100", "p100>1s", "p0>1s", "mean>1s", "p99<1s"])
+@pytest.mark.parametrize(
+    "text", ["p99", "p99>100", "p100>1s", "p0>1s", "mean>1s", "p99<1s", "failed>1", "p99(x)>1s", "p99>1s,"]
+)
 def test_a_bad_rule_is_refused(text):
     with pytest.raises(UsageError):
         parse_rule(text)
@@ -98,23 +146,26 @@ class Rig:
     def __init__(self, url, logdir):
         self.hunts, self.journal, self.has_threads = [], Journal(), True
         self.job = SimpleNamespace(ended=threading.Event())
-        settings = TriggerSettings(rule=parse_rule("p99>100ms"), window=60, min_requests=5, cooldown=600, budget=4)
-        config = SimpleNamespace(metrics_url=url, max_duration=1.0)
+        settings = TriggerSettings(
+            rules=parse_rules("p99>100ms", WORKER), window=60, min_requests=5, cooldown=600, budget=4
+        )
+        config = SimpleNamespace(worker=WORKER, metrics_url=url, max_duration=1.0)
         self.trigger = Trigger(settings, config, self, logdir, self.journal)
 
     def check_free(self):
         pass
 
-    def start(self, request, *, keep_worst):
-        self.hunts.append((request.hunt.threshold, keep_worst))
+    def start(self, request, *, triggered):
+        self.hunts.append((request.hunt.threshold, triggered))
         return self.job
 
-    def is_out_of_threads(self):
-        return not self.has_threads
+    def check_threads(self):
+        if not self.has_threads:
+            raise ProfsyncError(Code.BUSY, "it is out of threads", "raise --grpc_max_threads")
 
     def poll(self):
         self.trigger.poll()
-        return self.trigger.status().state
+        return self.trigger.statuses()[0].state
 
 
 @pytest.mark.parametrize(
@@ -131,7 +182,7 @@ def test_it_is_armed_only_by_a_server_that_records_latency(logs, text, state):
     with StandInPage(lambda reading: text) as server:
         rig = Rig(server.url, FolderStore(logs))
         assert rig.poll() == state
-    assert ["no request_latency" in error.message for error in rig.journal.errors()] == [True] * (state != "armed")
+    assert [error.code is Code.WORKER_TOO_OLD for error in rig.journal.errors()] == [True] * (state != "armed")
 
 
 def test_a_hung_logdir_blocks_it_without_stopping_it_or_spending_two_slots(logs, monkeypatch):
@@ -145,7 +196,7 @@ def test_a_hung_logdir_blocks_it_without_stopping_it_or_spending_two_slots(logs,
     with StandInPage(ever_slower) as server:
         rig = Rig(server.url, Hung(logs))
         assert [rig.poll() for _ in range(4)] == ["armed", "blocked", "blocked", "blocked"]
-        assert (rig.trigger.status().requests, "does not answer" in rig.journal.errors()[0].message) == (15, True)
+        assert (rig.trigger.statuses()[0].requests, "does not answer" in rig.journal.errors()[0].message) == (15, True)
         answering.set()
         wait_until(lambda: rig.poll() == "cooling_down")
     assert (rig.hunts, len(files(logs))) == ([(0.1, True)], 1)
@@ -171,7 +222,7 @@ def test_a_step_of_the_wall_clock_changes_neither_its_counts_nor_its_rest(logs, 
         rig, wall = Rig(server.url, FolderStore(logs)), time.time
         assert [rig.poll() for _ in range(3)] == ["armed", "cooling_down", "cooling_down"]
         monkeypatch.setattr(time, "time", lambda: wall() + step)
-        assert (rig.poll(), rig.trigger.status().requests, len(rig.hunts)) == ("cooling_down", 10, 1)
+        assert (rig.poll(), rig.trigger.statuses()[0].requests, len(rig.hunts)) == ("cooling_down", 10, 1)
 
 
 def test_a_hunt_that_finds_no_slow_request_leaves_its_worst_window(stand_in, spool, logs, start_sidecar):
@@ -182,6 +233,16 @@ def test_a_hunt_that_finds_no_slow_request_leaves_its_worst_window(stand_in, spo
         assert sidecar.stop() == 0
     (run,) = run_profsync("ls", logs, "--json").json["runs"]
     assert (run["labels"]["trigger"], run["labels"]["hunt_kept"], files(spool)) == ("p99>100ms", "worst", [])
+
+
+def test_failures_fire_a_plain_capture_that_stores_them(stand_in, spool, logs, start_sidecar):
+    with StandInPage(lambda reading: page([1]) + calls("m", OK=50 * reading, INTERNAL=50 * reading)) as server:
+        flags = ["--trigger", "p99>100ms,failed>5%", "--trigger-window", "2s", "--max-duration", "300ms"]
+        sidecar = start_sidecar(spool, logs, *flags, "--metrics-url", server.url, host=stand_in.address)
+        sidecar.wait_until(lambda: 'captures_total{outcome="succeeded"} 1' in sidecar.http.get("/metrics").text)
+    (run,) = run_profsync("ls", logs, "--json").json["runs"]
+    stored = receipt(logs, run["hosts"][0]["host"], f"plugins/profile/{run['run']}")["capture"]["server_metrics"]
+    assert (run["labels"]["trigger"], stored["models"][0]["failed"]["INTERNAL"] >= 50) == ("failed>5%", True)
 
 
 def test_ten_sidecars_keep_to_one_budget(logs, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import profsync
-from profsync.capturing.record import whole_trace
+from profsync.capturing.recording import whole_traces
 from profsync.logdir.receipts import Receipt
 from profsync.spool.captures import INTENT, Intent, Spool, State, is_held
 from tests.support.folders import files, receipt
@@ -92,7 +92,7 @@ class FolderLife(RuleBasedStateMachine):
 
     @rule()
     def sidecar_looks(self):
-        adopted = list(Spool(self.spool).adopt(lambda folder: whole_trace(folder) is not None))
+        adopted = list(Spool(self.spool).adopt(lambda folder: bool(whole_traces(folder))))
         is_orphan = not (self.owner or self.released or self.removed)
         if is_orphan and self.wanted and self.data == TRACE:
             (self.owner,) = adopted
@@ -151,7 +151,7 @@ def test_sync_ships_only_what_version_0_1_wanted(left_by_0_1, logs):
 @pytest.mark.parametrize("finisher", ["sidecar", "sync"])
 def test_an_orphan_keeps_its_labels_and_its_chrome_trace(spool, logs, start_sidecar, finisher):
     folder = new_folder(spool, chrome_trace=True)
-    folder.save(".xplane.pb", TRACE)
+    folder.save("h", ".xplane.pb", [TRACE])
     folder.leave()
     if finisher == "sync":
         profsync.sync(spool, logs)
@@ -163,7 +163,7 @@ def test_an_orphan_keeps_its_labels_and_its_chrome_trace(spool, logs, start_side
 
 def test_a_folder_whose_intent_is_damaged_is_shipped_like_any_run(spool, logs):
     folder = new_folder(spool)
-    folder.save(".xplane.pb", TRACE)
+    folder.save("h", ".xplane.pb", [TRACE])
     folder.leave()
     (folder.path / INTENT).write_text("{")
     Spool(spool).tidy()

@@ -3,18 +3,24 @@
 import os
 import subprocess
 import threading
+import time
+from dataclasses import replace
 
 import pytest
 
+from profsync.errors import CaptureError
 from profsync.limits import GIB, MIB
+from profsync.vitals import Vital
 from profsync.workers.container import Container
 from profsync.workers.discovery import Pod
+from profsync.workers.pod_disk import PodDisk
 from profsync.workers.server import Server, Throttling
 from tests.support.environments import program
 from tests.support.folders import files, put
 from tests.support.processes import wait_until
 from tests.support.workers import with_mounts
 
+SERVER = "tensorflow_model_server"
 BATCHING = "max_batch_size { value: 128 }\n# num_batch_threads { value: 9 }\nbatch_timeout_micros {\n value: 5000 }\n"
 BATCHING += "allowed_batch_sizes: 16\nallowed_batch_sizes: [64, 128]"
 CGROUPS = {
@@ -39,12 +45,21 @@ class Shell:
 
     flags = ()
 
-    def __init__(self, mounts=None):
-        self.mounts, self.prelude = mounts, ""
+    def __init__(self, mounts=None, prelude=""):
+        self.mounts, self.prelude = mounts, prelude
+
+    def command(self, script, *args):
+        command = [program("sh"), "-c", self.prelude + script, "sh", *map(str, args)]
+        return with_mounts(command, self.mounts) if self.mounts else command
 
     def run_script(self, pod, container, script, *args, **options):
-        command = [program("sh"), "-c", self.prelude + script, "sh", *map(str, args)]
-        return subprocess.run(with_mounts(command, self.mounts) if self.mounts else command, capture_output=True).stdout
+        return subprocess.run(self.command(script, *args), capture_output=True).stdout
+
+    def stream_script(self, pod, container, script):
+        with subprocess.Popen(
+            self.command(script), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as process:
+            yield from process.stdout
 
 
 @pytest.mark.parametrize("version", CGROUPS)
@@ -55,24 +70,34 @@ def test_flags_limits_and_throttling_are_read_and_no_secret(tmp_path, version):
     monitoring = put(tmp_path, "monitoring", b'prometheus_config { enable: true path: "/metrics" }')
     words = ["--port=9000", "--enable_batching", f"--batching_parameters_file={batching}", "--token=12345"]
     words += ["--model_base_path=s3://me:secret@models", f"--monitoring_config_file={monitoring}"]
-    for pid, name, kib, line in (("1", "python", 900_000, ["--port=1"]), ("7", "tensorflow_mode", 400_000, words)):
-        put(proc, f"{pid}/status", f"Name:\t{name}\nVmRSS:\t  {kib} kB\nCpus_allowed_list:\t0-3,8\n".encode())
+    for pid, name, kib, line in (("1", "python", 900_000, ["--port=1"]), ("7", SERVER, 400_000, words)):
+        put(proc, f"{pid}/status", f"Name:\t{name[:15]}\nVmRSS:\t  {kib} kB\nCpus_allowed_list:\t0-3,8\n".encode())
         put(proc, f"{pid}/cmdline", "".join(f"{word}\0" for word in [name, *line]).encode())
+        put(proc, f"{pid}/statm", f"1 {kib // 4} 1\n".encode())
+        put(proc, f"{pid}/task/{pid}/schedstat", b"5000000 1000000 9\n")
     for pid in ("1", "7", "self"):
         put(proc, f"{pid}/cgroup", f"{membership}\n".encode())
     put(proc, "uptime", b"100.00 5.00\n")
     before = f"nr_periods 1000\nnr_throttled 100\n{throttled} {7 * per_ms}"
     for name, text in (settings | {memory_stat: f"{cache} {500 * MIB}", cpu_stat: before}).items():
         put(cgroup, name, f"{text}\n".encode())
-    shell = Shell({cgroup: "/sys/fs/cgroup", proc: "/proc"})
+    after = f"nr_periods 1030\nnr_throttled 112\n{throttled} {857 * per_ms}"
+    # One tick passes, in which a thread runs and waits.
+    tick = f'echo "{after}" >{cgroup / cpu_stat}; echo 103.00 5 >/proc/uptime'
+    tick += "; echo 25000000 9000000 9 >/proc/7/task/7/schedstat"
+    shell = Shell({cgroup: "/sys/fs/cgroup", proc: "/proc"}, f"sleep() {{ {tick}; command sleep 0.05; }}")
 
     container = Container(shell, Pod("p", "c", 8500, Server(image="i"), ("/nowhere", str(tmp_path))))
-    after = f"nr_periods 1030\nnr_throttled 112\n{throttled} {857 * per_ms}"
-    shell.prelude = (
-        f'sleep() {{ [ $1 = 0.00 ] || {{ echo "{after}" >{cgroup / cpu_stat}; echo 103.00 5 >/proc/uptime; }}; }}'
-    )
+    watch = container.watch
+    wait_until(lambda: (latest := watch.latest(Vital.PERIODS)) and latest[1] == 1030)
+    watch.close()
 
-    assert container.measure(0, 3, threading.Event()) == Server(
+    latest = [watch.latest(name)[1] for name in (Vital.RESIDENT, Vital.ON_CORE, Vital.WAITING_FOR_CORE, Vital.THREADS)]
+    assert latest == [325_000 * os.sysconf("SC_PAGE_SIZE"), 20, 8, 2]
+    assert replace(watch.throttling(0, time.monotonic()), seconds=3) == Throttling(3, 30, 12, 850.0)
+    assert container.server == Server(
+        kind="tensorflow",
+        program="tensorflow_mode",
         image="i",
         flags={"port": "9000", "enable_batching": "true"},
         batching={"max_batch_size": (128,), "batch_timeout_micros": (5000,), "allowed_batch_sizes": (16, 64, 128)},
@@ -80,9 +105,10 @@ def test_flags_limits_and_throttling_are_read_and_no_secret(tmp_path, version):
         cpu_limit=1.5,
         memory_limit=GIB,
         memory_used=400 * MIB,
-        throttling=Throttling(3.0, 30, 12, 850.0),
+        node_cpus=os.cpu_count(),
     )
-    assert (container.folder, container.metrics_path, container.obstacle) == (str(tmp_path), "/metrics", None)
+    assert (container.folder, container.obstacle) == (str(tmp_path), None)
+    assert container.kind.page(container.command, 9000) == (8501, "/metrics")
 
 
 @pytest.fixture
@@ -90,21 +116,74 @@ def container(tmp_path):
     """One with an empty /proc."""
     (tmp_path / "proc").mkdir()
     (tmp_path / "disk").mkdir()
-    return lambda: Container(Shell({tmp_path / "proc": "/proc"}), Pod("p", "c", 1, Server(), (str(tmp_path / "disk"),)))
+
+    def container(*folders, prelude="", disk_limit=None):
+        pod = Pod("p", "c", 1, Server(), tuple(map(str, folders or [tmp_path / "disk"])), disk_limit=disk_limit)
+        return Container(Shell({tmp_path / "proc": "/proc"}, prelude), pod)
+
+    return container
 
 
-def test_files_of_any_size_are_copied_from_where_each_generation_writes(container, tmp_path, monkeypatch):
-    monkeypatch.setattr("profsync.workers.container._PIECE_BYTES", 256)
-    wanted = {".empty": b"", ".exact": bytes(range(256)) * 2, ".trace.json.gz": b"hash \nfile 1 x\n" * 40}
+def disk_of(container):
+    return PodDisk(container, threading.Event(), lambda text: None)
+
+
+def test_files_of_any_size_and_name_are_copied(container, tmp_path, monkeypatch):
+    monkeypatch.setattr("profsync.workers.pod_disk._PIECE_BYTES", 256)
     root = tmp_path / "disk" / "it's $(here)"
-    for (suffix, data), folder in zip(wanted.items(), ("run", "run", "plugins/profile/run"), strict=True):
-        put(root, f"{folder}/h{suffix}", data)
-    put(root, "run/other.xplane.pb", b"x")
-    assert dict(container().copy(str(root), "run", "h", threading.Event())) == wanted
+    wanted = {"a/empty": b"", "a/exact": bytes(range(256)) * 2, "b/tr ace": b"end .\nfile 1 x\n" * 40}
+    for name, data in wanted.items():
+        put(root, name, data)
+    disk = disk_of(container())
+    found = disk.list(f"{root}/a", f"{root}/b", f"{root}/c")
+    assert {os.path.relpath(path, root): b"".join(disk.read(path, size)) for path, size in found.items()} == wanted
+
+
+def test_pieces_grow_again_after_a_failure_and_the_user_is_told(container, tmp_path, monkeypatch):
+    inside, data = container(), os.urandom(20 * MIB)
+    path, works, failures = put(tmp_path, "disk/trace", data), inside.kubectl.run_script, iter(range(3))
+    monkeypatch.setattr(
+        inside.kubectl, "run_script", lambda *a, **k: works(*a) if next(failures, None) is None else b""
+    )
+    disk = disk_of(inside)
+    pieces = list(disk.read(str(path), len(data)))
+    assert ([len(piece) // 2**17 for piece in pieces[:8]], b"".join(pieces) == data) == (
+        [1, 2, 4, 8, 16, 32, 64, 33],
+        True,
+    )
+    assert "interrupted 3 times" in disk.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "limit_mib", "chosen", "mib"),
+    [
+        ((9000, 64), None, "tmp", 7200),
+        ((0, 64), None, "shm", 51),
+        ((9000, 64), 400, "tmp", 150),  # The folder already holds 100 MiB.
+        ((9000, 64), 120, "shm", 51),
+        ((0, 0), None, None, None),
+    ],
+)
+def test_the_folder_has_room_and_keeps_under_the_pods_limit(container, tmp_path, free_mib, limit_mib, chosen, mib):
+    folders = [tmp_path / "tmp", tmp_path / "shm"]
+    for folder in folders:
+        folder.mkdir()
+    stat = (
+        f"stat() {{ case $4 in *shm) echo tmpfs {free_mib[1]} {MIB};; *) echo overlayfs {free_mib[0]} {MIB};; esac; }}"
+    )
+    found = container(
+        *folders, prelude=f'{stat}; du() {{ echo "102400\t$2"; }}', disk_limit=limit_mib and limit_mib * MIB
+    )
+    if chosen:
+        assert (found.folder, found.space.size // MIB) == (str(tmp_path / chosen), mib)
+        assert found.space.is_memory == (chosen == "shm")
+    else:
+        with pytest.raises(CaptureError, match="has no room in"):
+            disk_of(found).list("/")
 
 
 def test_a_trace_that_is_written_after_its_removal_goes_too(container, tmp_path):
-    assert container().remove(str(tmp_path / "disk/window"), late_seconds=4) is None
+    disk_of(container()).remove(str(tmp_path / "disk/window"), late_seconds=4)
     put(tmp_path, "disk/window/run/h.xplane.pb", b"late")
     wait_until(lambda: not files(tmp_path / "disk"))
 

@@ -4,7 +4,9 @@ import pytest
 
 import profsync
 from profsync.workers import discovery
-from profsync.workers.server import Server, parse_flags, stored_server
+from profsync.workers.base import Command
+from profsync.workers.kinds.tensorflow import TensorFlow
+from profsync.workers.server import Server, stored_server
 
 
 def pod(name="p", owner=None, labels=None, volumes=(), **container):
@@ -19,7 +21,7 @@ def pod(name="p", owner=None, labels=None, volumes=(), **container):
 def test_the_limits_are_read_in_any_of_kubernetes_spellings():
     resources = {"requests": {"cpu": "250m"}, "limits": {"cpu": "2", "memory": "1536Mi"}}
     server = discovery.target_in(pod(resources=resources), None, None).pod.server
-    assert server == Server(image="i", cpu_request=0.25, cpu_limit=2, memory_limit=1536 * 2**20)
+    assert server == Server(kind="tensorflow", image="i", cpu_request=0.25, cpu_limit=2, memory_limit=1536 * 2**20)
     assert (stored_server(server.for_receipt()), stored_server({}), stored_server({"server": 1})) == (
         server,
         None,
@@ -35,7 +37,9 @@ def test_only_the_servers_own_flags_are_kept_and_only_with_plain_values():
     script = (
         'exec server --port="9000" --enable_batching=false --grpc_max_threads=$N --port_key=1 --num_load_threads=2;'
     )
-    assert parse_flags(["sh", "-c", script, "--rest_api_port=hunter2", "x--port=1"]) == {
+    words = ("sh", "-c", script, "--rest_api_port=hunter2", "x--port=1", "--platform_config_file=/secret")
+    assert TensorFlow().settings(Command(words)).flags == {
+        "platform_config_file": "true",
         "port": "9000",
         "enable_batching": "false",
         "num_load_threads": "2",

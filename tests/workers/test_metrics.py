@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from profsync.workers.metrics import BOUNDS, ModelLoad, Total, metrics_between, stored_metrics
+from profsync.workers.kinds.tensorflow_metrics import BOUNDS, metrics_between
+from profsync.workers.metrics import ModelLoad, Total, stored_metrics
 
 # From TF Serving 2.19.1, some seconds apart, while three models were called.
 BEFORE, AFTER = (

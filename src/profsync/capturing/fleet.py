@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import resource
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -20,6 +18,7 @@ from profsync.capturing.request import TYPES, CaptureRequest
 from profsync.errors import CaptureError, Code, Problem, UsageError
 from profsync.results import CaptureResult, HostResult, State
 from profsync.threads import in_background
+from profsync.workers.machine import allow_open_files
 
 if TYPE_CHECKING:
     from profsync.capturing.reach import HostCapture
@@ -86,26 +85,26 @@ class Fleet:
             targets = self._reach.find()
         except CaptureError as error:
             return CaptureResult(self._id, "failed", self._request.run, error.problem)
-        _allow_open_files(12 * len(targets) + 256)
+        allow_open_files(12 * len(targets) + 256)
         try:
             reached = self._in_parallel([(name, partial(self._reach.connect, name, to)) for name, to in targets])
             captures = [one for one in reached if not isinstance(one, HostResult)]
             recorded = iter(self._record(captures))
-            hosts = [one if isinstance(one, HostResult) else next(recorded) for one in reached]
+            by_target = [[one] if isinstance(one, HostResult) else next(recorded) for one in reached]
         finally:
             parting = self._reach.close()
         for name, problem in self._reach.passed_by.items():
             parting[name] = (f"{problem.message} ({problem.fix})", *parting.get(name, ()))
-        hosts = [
-            replace(host, warnings=(*parting.get(name, ()), *host.warnings))
-            for (name, _), host in zip(targets, hosts, strict=True)
-        ]
+        hosts = []
+        for (name, _), (first, *others) in zip(targets, by_target, strict=True):
+            hosts += [replace(first, warnings=(*parting.get(name, ()), *first.warnings)), *others]
         result = combine(self._id, self._request.run, hosts)
         if len(reached) == len(captures) == 1 and not isinstance(only := captures[0], LocalCapture):
             return replace(result, id=only.capture_id or self._id, state="spooled" if only.spooled else result.state)
         return result
 
-    def _record(self, captures: Sequence[HostCapture]) -> list[HostResult]:
+    def _record(self, captures: Sequence[HostCapture]) -> list[list[HostResult]]:
+        """Return the hosts of each."""
         shared, start = Control(self._control), None
         self._control.has_begun = True
         refused: dict[int, HostResult | None] = {}
@@ -118,13 +117,15 @@ class Fleet:
             ready = time.time() + 0.05 + _SECONDS_TO_ASK * len(captures)
             start = Start(ready, is_told=len(captures) > _SENT_AT_ONCE)
 
-        def record(one: HostCapture) -> HostResult:
-            host = refused.get(id(one)) or one.run(shared, start)
-            if host.hunt and host.error is None and host.hunt.kept != "unanalysed":
+        def record(one: HostCapture) -> list[HostResult]:
+            refusal = refused.get(id(one))
+            hosts = [refusal] if refusal else one.run(shared, start)
+            if any(host.hunt and host.error is None and host.hunt.kept != "unanalysed" for host in hosts):
                 shared.stop()  # One slow request is what was asked for.
-            return host
+            return hosts
 
-        return self._in_parallel([(one.name, partial(record, one)) for one in captures])
+        results = self._in_parallel([(one.name, partial(record, one)) for one in captures])
+        return [[result] if isinstance(result, HostResult) else result for result in results]
 
     def _in_parallel(self, work: Sequence[tuple[str, Callable[[], T]]]) -> list[T | HostResult]:
         started = [(name, in_background("host", step)) for name, step in work]
@@ -169,10 +170,3 @@ def combine(capture_id: str, run: str, hosts: Sequence[HostResult]) -> CaptureRe
             error = max(missed, key=lambda host: (host.hunt and host.hunt.worst_ms) or 0.0).error
         state = "cancelled" if error and error.code is Code.CANCELLED else "failed"
     return CaptureResult(capture_id, state, run, error, tuple(hosts))
-
-
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

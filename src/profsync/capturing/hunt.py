@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from profsync.capturing import memory
 from profsync.capturing.control import Control, Start
-from profsync.capturing.record import REFUSAL_PAUSES, Recorder, Recording
+from profsync.capturing.record import REFUSAL_PAUSES, Recorder
+from profsync.capturing.recording import Recording
 from profsync.capturing.request import Hunt
 from profsync.errors import CaptureError, Code, Problem, problem_of
 from profsync.limits import MIB
@@ -19,12 +19,12 @@ from profsync.shipping.deliver import CONTENT_CODES
 from profsync.spool.captures import State
 from profsync.threads import in_background
 from profsync.units import format_count, format_time
-from profsync.workers.base import MORE_THREADS, OutOfThreads, out_of_threads
+from profsync.workers.base import OutOfThreads, out_of_threads
 
 if TYPE_CHECKING:
     from profsync.analysis.slowest import SlowestRequest
 
-# Takes a window, the threshold in ms, and a function that says when the answer is no longer wanted.
+# Judges a window's first host, given the threshold in ms and a function that says when the answer is unwanted.
 Examine = Callable[[Recording, float, Callable[[], bool]], "SlowestRequest"]
 
 ANALYSIS_SECONDS = 30.0
@@ -85,6 +85,7 @@ class _Hunter:
 
     def __init__(self, recorder: Recorder, hunt: Hunt, control: Control, examine: Examine, keep_worst: bool) -> None:
         self._recorder = recorder
+        self._kind = recorder.worker.kind
         self._hunt = hunt
         self._control = control
         self._examine = examine
@@ -131,7 +132,7 @@ class _Hunter:
             return found
         self._control.raise_if_cancelled()
         if not (self._keep_worst and self._worst):
-            raise failure or self._none_came()
+            raise self._none_came(failure)
         return replace(self._worst, failure=failure.problem if failure else None)
 
     def _left(self) -> float:
@@ -144,9 +145,10 @@ class _Hunter:
         """Return a window, if it has events, and the rest that is due after it."""
         recorder, threshold = self._recorder, self._hunt.threshold
         recorder.rehearse(self._windows)
-        seconds = memory.hunt_window(recorder.request.window, threshold, recorder.pace, recorder.room)
-        seconds = min(seconds, max(left, 2 * threshold))
-        recorder.check_room(seconds)
+        seconds = min(recorder.guard.hunt_window(recorder.request.window, threshold), max(left, 2 * threshold))
+        recorder.guard.check(recorder.worker.name, seconds, "lower --until-slower-than, or capture without it; or ")
+        if bound := recorder.bound():
+            seconds = min(seconds, bound.seconds)
         worst = f", worst so far {format_time(worst_ms / 1000)}" if (worst_ms := self._worst_ms()) else ""
         began = time.monotonic()
         recording = recorder.record(
@@ -172,21 +174,29 @@ class _Hunter:
         return min(2.0**self._harmful, _LONGEST_REST)
 
     def _thread_trouble(self) -> str:
-        return f"{format_count(self._short_of_threads, 'window')} found the server out of gRPC threads"
+        return f"{format_count(self._short_of_threads, 'window')} found the server out of threads"
 
     def _try(self, recording: Recording) -> _Trial:
         def judge() -> _Verdict:
             try:
-                slowest = self._examine(recording, self._hunt.threshold * 1000, self._windows.is_cancelled)
-                verdict = _Verdict(recording, slowest)
+                verdict = self._judge(recording)
             except Exception as error:
                 verdict = _Verdict(recording, failure=problem_of(error))
             if verdict.reason_to_keep(self._hunt):
                 self._windows.cancel(linger=_LINGER)
             return verdict
 
-        seconds = ANALYSIS_SECONDS + recording.trace.stat().st_size / _SLOWEST_ANALYSIS
+        seconds = ANALYSIS_SECONDS + recording.size / _SLOWEST_ANALYSIS
         return _Trial(recording, in_background("analysis", judge), seconds, time.monotonic() + seconds)
+
+    def _judge(self, recording: Recording) -> _Verdict:
+        """The verdict on the host that has most to show, which is put first."""
+        verdicts = []
+        for host in recording.hosts:
+            others = (other for other in recording.hosts if other is not host)
+            led = replace(recording, hosts=(host, *others))
+            verdicts.append(_Verdict(led, self._examine(led, self._hunt.threshold * 1000, self._windows.is_cancelled)))
+        return max(verdicts, key=lambda verdict: (bool(verdict.reason_to_keep(self._hunt)), verdict.latency_ms))
 
     def _decide(self, trial: _Trial) -> _Verdict | None:
         """Return the verdict if it ends the hunt. Otherwise remove the window, unless it is the worst to keep."""
@@ -232,7 +242,7 @@ class _Hunter:
             result = replace(result, offset_ms=slowest.offset_ms)
             labels = _ms_labels(slow_request_ms=slowest.latency_ms, slow_request_offset_ms=slowest.offset_ms)
         if self._short_of_threads and not verdict.recording.gave_back:
-            warnings.append(f"{self._thread_trouble()} ({MORE_THREADS})")
+            warnings.append(f"{self._thread_trouble()} ({self._kind.more_threads})")
         recording = self._recorder.keep(verdict.recording, labels)
         result = replace(result, verdict=slowest.verdict if slowest else None)
         return replace(recording, hunt=result, warnings=(*recording.warnings, *warnings))
@@ -240,16 +250,21 @@ class _Hunter:
     def _share(self) -> float:
         return round(min(self._traced / max(self._ended - self._began, 1e-9), 1.0), 3)
 
-    def _none_came(self) -> CaptureError:
+    def _none_came(self, failure: CaptureError | None) -> CaptureError:
+        if failure and (worst_ms := self._worst_ms()) is not None:
+            so_far = f"{format_count(self._count, 'window')}, whose slowest request took {format_time(worst_ms / 1000)}"
+            return CaptureError(failure.code, f"the hunt ended after {so_far}: {failure.message}", failure.fix)
+        if failure:
+            return failure
         if self._short_of_threads and not self._count:
             message = f"nothing was recorded on {self._recorder.worker.name}: {self._thread_trouble()}"
-            return out_of_threads(message, refused=not self._harmful)
+            return out_of_threads(message, self._kind, refused=not self._harmful)
         seen, fix = "no request at all was traced", "send the worker requests during the hunt"
         if (worst_ms := self._worst_ms()) is not None:
             seen = f"the worst took {format_time(worst_ms / 1000)}"
             fix = "lower --until-slower-than, or raise --give-up-after; if clients see worse, look outside the model"
         if self._short_of_threads:
-            seen, fix = f"{seen}; {self._thread_trouble()}", f"{MORE_THREADS}; or {fix}"
+            seen, fix = f"{seen}; {self._thread_trouble()}", f"{self._kind.more_threads}; or {fix}"
         error = NoSlowRequest(
             Code.NO_SLOW_REQUEST,
             f"no request on {self._recorder.worker.name} was slower than {format_time(self._hunt.threshold)} in "

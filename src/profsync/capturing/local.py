@@ -11,7 +11,8 @@ from pathlib import Path
 from profsync import limits
 from profsync.capturing.control import Control, Start
 from profsync.capturing.hunt import NoSlowRequest, examine_here, take
-from profsync.capturing.record import Recorder, Recording, checked_trace
+from profsync.capturing.record import Recorder
+from profsync.capturing.recording import HostTrace, Recording, checked_trace
 from profsync.errors import CaptureError, Code, ProfsyncError, problem_of
 from profsync.logdir.hostfiles import HostFiles, SourceFile
 from profsync.logdir.layout import XPLANE, Run
@@ -19,6 +20,7 @@ from profsync.names import command_line
 from profsync.results import HostResult
 from profsync.shipping.deliver import Delivery, deliver
 from profsync.shipping.derive import Formats
+from profsync.spool.captures import State
 from profsync.store.base import Store
 from profsync.threads import in_background
 
@@ -43,7 +45,7 @@ class LocalCapture:
     def rehearse(self, control: Control) -> None:
         self._early = self.recorder.rehearse(control)
 
-    def run(self, control: Control, start: Start | None) -> HostResult:
+    def run(self, control: Control, start: Start | None) -> list[HostResult]:
         if self.with_findings:
             in_background("import", _import_findings)
         early = self._early and self.recorder.keep(self._early, {})
@@ -53,30 +55,29 @@ class LocalCapture:
             return self._publish(recording, control)
 
     def close(self) -> tuple[str, ...]:
-        return self.recorder.worker.close()
+        return self.recorder.way.close()
 
-    def _publish(self, recording: Recording, control: Control) -> HostResult:
-        folder, host, chrome_trace = recording.folder, recorded_host(recording), self.recorder.request.chrome_trace
+    def _publish(self, recording: Recording, control: Control) -> list[HostResult]:
+        folder, chrome_trace = recording.folder, self.recorder.request.chrome_trace
         run, formats = Run("", folder.intent.run), Formats(chrome_trace=chrome_trace)
+        results, published = recorded_hosts(recording), []
         try:
-            control.raise_if_cancelled()
-            delivery = deliver(self.logdir, run, files_of(recording), formats, lambda: control.leave_by is not None)
-            host = published_host(host, delivery, self.logdir)
+            for host, result in zip(recording.hosts, results, strict=True):
+                control.raise_if_cancelled()
+                delivery = deliver(self.logdir, run, files_of(recording, host), formats, control.is_cancelled)
+                result = published_host(result, delivery, self.logdir)
+                published.append(with_findings(result, host.trace) if self.with_findings else result)
         except (ProfsyncError, OSError) as error:
             problem = problem_of(error)
-            if problem.code is Code.CANCELLED:
-                folder.remove()
-                raise
-            command = command_line(
-                "sync", str(folder.release()), self.logdir.location, *["--chrome-trace"] * chrome_trace
-            )
-            return replace(
-                host, error=replace(problem, fix=f"{problem.fix}; the trace is safe, so then run: {command}")
-            )
-        try:
-            return with_findings(host, recording.trace) if self.with_findings else host
+            if problem.code is not Code.CANCELLED:
+                flags = ["--chrome-trace"] * chrome_trace
+                command = command_line("sync", str(folder.release()), self.logdir.location, *flags)
+                problem = replace(problem, fix=f"{problem.fix}; the trace is safe, so then run: {command}")
+            published += [replace(result, error=problem) for result in results[len(published) :]]
         finally:
-            folder.remove()
+            if folder.state is not State.RELEASED:
+                folder.remove()
+        return published
 
 
 def _import_findings() -> None:
@@ -85,28 +86,32 @@ def _import_findings() -> None:
     importlib.import_module("profsync.analysis.findings")
 
 
-def raise_if_gone(recording: Recording) -> None:
-    if not recording.trace.exists():
-        message = f"{recording.trace} was removed from the spool before the logdir took it"
+def raise_if_gone(host: HostTrace) -> None:
+    if not host.trace.exists():
+        message = f"{host.trace} was removed from the spool before the logdir took it"
         raise CaptureError(Code.SPOOL_FULL, message, "see that nothing else empties the spool, or raise --spool-cap")
 
 
-def files_of(recording: Recording) -> HostFiles:
-    raise_if_gone(recording)
-    files = tuple(SourceFile.of_file(path, suffix) for suffix, path in recording.folder.files().items())
-    return HostFiles(recording.folder.intent.host, files, recording.folder.intent.about)
+def files_of(recording: Recording, host: HostTrace) -> HostFiles:
+    raise_if_gone(host)
+    files = tuple(SourceFile.of_file(path, suffix) for suffix, path in recording.folder.files(host.host).items())
+    return HostFiles(host.host, files, recording.folder.about(host.host))
 
 
-def recorded_host(recording: Recording) -> HostResult:
-    """What is known before the logdir has taken it."""
-    host = recording.folder.intent.host
-    return HostResult(
-        host=host,
-        via=recording.via,
-        files=tuple(sorted(host + suffix for suffix in recording.folder.files())),
-        warnings=recording.warnings,
-        hunt=recording.hunt,
+def recorded_hosts(recording: Recording) -> list[HostResult]:
+    """What is known before the logdir has taken them."""
+    first, *others = (
+        HostResult(
+            host=host.host,
+            via=host.via,
+            files=tuple(sorted(host.host + suffix for suffix in recording.folder.files(host.host))),
+            warnings=host.warnings,
+            pause_ms=None if host.pause is None else round(host.pause * 1000, 1),
+        )
+        for host in recording.hosts
     )
+    warnings = (*recording.warnings, *first.warnings)
+    return [replace(first, warnings=warnings, hunt=recording.hunt, memory=recording.memory), *others]
 
 
 def published_host(recorded: HostResult, delivery: Delivery, logdir: Store) -> HostResult:

@@ -6,14 +6,14 @@ import os
 import random
 import shutil
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from profsync import limits, names
 from profsync.capturing.local import LocalCapture
 from profsync.capturing.record import Recorder
-from profsync.capturing.request import CaptureRequest
+from profsync.capturing.request import CaptureRequest, read_api_key
 from profsync.capturing.steering import WATCH_EVERY
 from profsync.errors import CaptureError, Code, Problem, UsageError
 from profsync.logdir.layout import host_names
@@ -21,13 +21,13 @@ from profsync.logdir.location import DEFAULT_LOGDIR, check_writable, open_logdir
 from profsync.spool.captures import Spool
 from profsync.threads import in_background
 from profsync.workers import discovery
-from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, parse_address
-from profsync.workers.base import Worker
+from profsync.workers.address import SIDECAR_PORT, Address, Tls, parse_host
+from profsync.workers.base import Endpoint
 from profsync.workers.container import Container
 from profsync.workers.discovery import Target
 from profsync.workers.kubectl import Forward, Forwards, Kubectl
-from profsync.workers.pod import PodWorker, ports_to_forward
-from profsync.workers.tensorflow import GrpcWorker
+from profsync.workers.pod import PodWay, ports_to_forward
+from profsync.workers.way import Way, at_address
 
 if TYPE_CHECKING:
     from profsync.capturing.remote import RemoteCapture
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _PROBE_SECONDS = 1.0
 _DECLARED_SECONDS = 5.0  # For a sidecar that was named or declared, and so is worth a wait.
 _FINDINGS_HOSTS = 4
+WATCHED_HOSTS = 16  # On this machine.
 _WATCHES_A_SECOND = 400  # For a whole fleet.
 
 
@@ -49,7 +50,7 @@ class Reach:
         self._id = capture_id
         self._logdir = open_logdir(DEFAULT_LOGDIR if request.logdir is None else request.logdir)
         self._spool = Spool(request.spool, request.worker_spool)
-        self._tls, self._token = request.tls, request.sidecar_token
+        self._tls, self._token, self._key = request.tls, request.sidecar_token, read_api_key(request.api_key_file)
         # Hundreds at once would only fight over the interpreter and the folder, and each may be converting.
         self._publishers = threading.Semaphore(4)
         self._kubectl: Kubectl | None = None
@@ -61,7 +62,7 @@ class Reach:
     def find(self) -> list[tuple[str, Target | None]]:
         """Return each worker with its name in the run. A sidecar that was named alone stands for its own."""
         request = self._request
-        addresses = [parse_address(host, "--host", request.port or WORKER_PORT) for host in request.hosts]
+        addresses = [parse_host(host, request.port) for host in request.hosts]
         found = self._pods()
         for address in addresses:
             found += discovery.all_addresses(address) if request.all_addresses else [Target(address)]
@@ -125,24 +126,31 @@ class Reach:
         if self._publishes:
             check_writable(self._logdir)
         sidecar_port = target.sidecar_port if request.sidecar else None
-        likely = [sidecar_port] if sidecar_port else ports_to_forward(pod.server, pod.port, request.metrics_url)
-        with closing(Forwards(kubectl, pod.name, likely)) as forwards:
+        likely = [sidecar_port] if sidecar_port else ports_to_forward(pod, request.metrics_url)
+        with closing(Forwards(kubectl, pod.name, likely)) as forwards, ExitStack() as on_failure:
             container = Container(kubectl, pod, request.worker_spool)
+            on_failure.callback(container.watch.close)
             port = request.port or container.server.number("port") or pod.port
+            capture: HostCapture | None = None
             if sidecar_port:
-                forward = forwards.take(sidecar_port)
-                try:
-                    remote = self._sidecar(name, target, forward.address(), port, forward)
-                except BaseException:
-                    forward.close()
-                    raise
-                if remote:
-                    remote.container, remote.logdir = container, self._logdir
-                    remote.client.token_command = pod.token_secret and kubectl.secret_command(pod.token_secret)
-                    return remote
-                forward.close()
-            worker = PodWorker(forwards, container, port, self._tls, request.metrics_url)
-        return self._local(name, worker, worker.metrics_url)
+                capture = self._forwarded_sidecar(name, target, forwards.take(sidecar_port), port, container)
+            if capture is None:
+                endpoint = self._endpoint(Address(pod.name, port), self._tls)
+                capture = self._local(name, PodWay(forwards, container, endpoint, request.metrics_url))
+            on_failure.pop_all()
+        return capture
+
+    def _forwarded_sidecar(
+        self, name: str, target: Target, forward: Forward, port: int, container: Container
+    ) -> RemoteCapture | None:
+        with ExitStack() as unless_used:
+            unless_used.callback(forward.close)
+            if remote := self._sidecar(name, target, forward.address(), port, forward):
+                secret = container.pod.token_secret
+                remote.container, remote.logdir = container, self._logdir
+                remote.client.token_command = secret and container.kubectl.secret_command(secret)
+                unless_used.pop_all()
+        return remote
 
     def _at_address(self, name: str, target: Target | None) -> HostCapture:
         request, remote = self._request, None
@@ -161,13 +169,18 @@ class Reach:
         check_writable(self._logdir)
         tls = self._tls and replace(self._tls, server_name=self._tls.server_name or target.service)
         page = request.metrics_url and request.metrics_url.replace("{host}", str(target.address).rpartition(":")[0])
-        worker = GrpcWorker(target.address, tls, inline=True)
-        worker.server = server
-        return self._local(name, worker, page)
+        endpoint = self._endpoint(target.address, tls)
+        return self._local(name, at_address(endpoint, page, server, looks=self._count <= WATCHED_HOSTS))
 
-    def _local(self, name: str, worker: Worker, page: str | None) -> LocalCapture:
+    def _endpoint(self, address: Address, tls: Tls | None) -> Endpoint:
+        spool, worker_spool = self._spool.path, self._spool.worker_path
+        return Endpoint(
+            address=address, name=str(address), tls=tls, key=self._key, spool=spool, worker_spool=worker_spool
+        )
+
+    def _local(self, name: str, way: Way) -> LocalCapture:
         watch_every = max(WATCH_EVERY, self._count / _WATCHES_A_SECOND)
-        recorder = Recorder(worker, self._spool, self._request, self._id, name, page, watch_every)
+        recorder = Recorder(way, self._spool, self._request, self._id, name, watch_every=watch_every)
         return LocalCapture(recorder, self._logdir, self._count <= _FINDINGS_HOSTS, self._publishers)
 
     def _sidecar(

@@ -5,12 +5,11 @@ from __future__ import annotations
 import socket
 import ssl
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -32,14 +31,16 @@ from profsync.results import CaptureResult, HostResult
 from profsync.shipping.deliver import deliver
 from profsync.shipping.derive import Formats
 from profsync.store.base import Store
-from profsync.threads import in_background
 from profsync.workers.container import Container
+from profsync.workers.discovery import fate_of
 from profsync.workers.kubectl import Forward
-from profsync.workers.server import Server
+from profsync.workers.server import Server, Throttling
+from profsync.workers.watch import CLOCK_AHEAD
 
 T = TypeVar("T")
 
 _LEASE_MS = 15_000  # A hunt that no one has asked about for this long is cancelled: its command was killed.
+_HUNT_MEMORY = 600.0  # For so many seconds after a window, a sidecar may still choose to keep it.
 FIND_SECONDS = 10.0  # To reach the pod of a capture again, among those behind a proxy.
 
 
@@ -189,46 +190,45 @@ class RemoteCapture:
     spooled: bool = False
     container: Container | None = None
     server: Server | None = None  # As its pod's spec has it.
-    _measured: Future[Server] | None = None
 
-    def run(self, control: Control, start: Start | None) -> HostResult:
+    def run(self, control: Control, start: Start | None) -> list[HostResult]:
         control.raise_if_cancelled()
-        started, ended = self._start(start), threading.Event()
-        if (container := self.container) and not self.request.hunt:  # Which window a hunt will keep is not known.
-            self._measured = in_background("measure", lambda: container.measure(0, self.request.window, ended))
+        started = self._start(start)
         try:
             result = self._follow(started, control)
         except CaptureError as error:
             if error.code not in (Code.SIDECAR_UNREACHABLE, Code.WRONG_POD, Code.NOT_FOUND):
                 raise
+            if self.container and (fate := fate_of(self.container.kubectl, self.container.pod)):
+                error = fate.error
             fix = f"the capture had begun, so look for the run {started.run} in the sidecar's logdir"
             raise CaptureError(error.code, error.message, fix) from error
-        finally:
-            if self._measured and not control.stopping:
-                wait([self._measured], 1)
-            ended.set()
-        host = replace(result.hosts[0] if result.hosts else HostResult(self.name, error=result.error), via="sidecar")
-        if host.error and not host.logdir and result.state != "spooled":
-            host = replace(host, host=self.name)
         self.spooled = result.state == "spooled"
-        if self.logdir is None or not (self.spooled or result.state == "succeeded") or control.is_cancelled():
-            return host
+        hosts = [replace(host, via="sidecar") for host in result.hosts or [HostResult(self.name, error=result.error)]]
+        if len(hosts) == 1 and hosts[0].error and not hosts[0].logdir and not self.spooled:
+            return [replace(hosts[0], host=self.name)]
+        if self.logdir is None or control.is_cancelled():
+            return hosts
         control.report("downloading")
-        host = self._download(replace(host, error=None), self.logdir)
+        for number, host in enumerate(hosts):
+            if self.spooled or host.error is None:
+                hosts[number] = self._download(replace(host, error=None), self.logdir)
         self.spooled = False
-        return host
+        return hosts
 
     def close(self) -> tuple[str, ...]:
+        if self.container:
+            self.container.watch.close()
         self.client.close()
         return ()
 
     def _start(self, start: Start | None) -> CaptureResult:
-        """A sidecar cannot see its server's memory, so it is told the room, unless it is too old to heed that."""
-        body, room = self._body(start), Room.of(self.container.server if self.container else self.server, None)
-        if room and not self.request.growth_limit and not room.is_ample(self.request.window):
-            room.check(self.name, self.request.window, None, hunting=False)
+        """A sidecar cannot see its server's cgroup, so it is told the room, unless it is too old to heed that."""
+        body, server = self._body(start), self.container.server if self.container else self.server
+        room = Room.of(server, None) if server and server.memory_limit else None
+        if room and not self.request.growth_limit:
             try:
-                return self.client.start(body | {body_key("max_growth"): room.size})
+                return self.client.start(body | {body_key("max_growth"): max(room.size, limits.MIB)})
             except CaptureError as error:
                 if error.code is not Code.USAGE:
                     raise
@@ -256,6 +256,8 @@ class RemoteCapture:
                 left = ends - time.monotonic()
                 alarm.wait(min(max(left, -left / 4, 0.02), 0.5))
                 alarm.clear()
+                if self.container:
+                    self.container.watch.forget(before=time.monotonic() - self.request.window - _HUNT_MEMORY)
                 result = self.client.capture("GET", path)
         return result
 
@@ -280,7 +282,7 @@ class RemoteCapture:
             data = self.client.download(run, name + RECEIPT, Path(scratch, "receipt")).read_bytes()
             about = receipts.decode(data, Receipt, f"the receipt from {self.client.url}")
             if self.container:
-                server = self._measured.result() if self._measured else self.container.server
+                server = replace(self.container.server, throttling=_throttling(self.container, about))
                 about = replace(about, capture=about.capture | server.for_receipt())
             items, traces = [], []
             for number, file in enumerate(host.files):
@@ -292,3 +294,11 @@ class RemoteCapture:
             delivery = deliver(logdir, Run("", run), HostFiles(name, tuple(items), about), formats)
             host = published_host(host, delivery, logdir)
             return with_findings(host, traces[0]) if traces and self.with_findings else host
+
+
+def _throttling(container: Container, about: Receipt) -> Throttling | None:
+    """In the window that the sidecar kept, whose receipt has its start on the pod's clock."""
+    if not (ahead := container.watch.latest(CLOCK_AHEAD)):
+        return None
+    begins = datetime.fromisoformat(about.time.replace("Z", "+00:00")).timestamp() - ahead[1]
+    return container.watch.throttling(begins, begins + about.capture.get("duration_ms", 0) / 1000)

@@ -72,7 +72,9 @@ class Hunt:
 class CaptureRequest:
     """The fields hold what the user gave, and making a request checks them. The properties are what they mean."""
 
-    host: Annotated[str | Sequence[str], Option("A worker's gRPC address. Repeatable.", "HOST:PORT", env=True)] = ()
+    host: Annotated[
+        str | Sequence[str], Option("A worker's gRPC address, or its http:// URL. Repeatable.", "HOST:PORT", env=True)
+    ] = ()
     _: KW_ONLY
     pod: Annotated[
         str | Sequence[str], Option("A pod, or deployment/NAME, to reach through kubectl. Repeatable.", "NAME")
@@ -107,13 +109,22 @@ class CaptureRequest:
     max_growth: Annotated[
         str | None,
         Option(
-            "Refuse a window that would grow the worker by more. Default: what its limit leaves, if that can be seen.",
+            "End the window before the worker grows by more. Default: what its limit or its machine leaves.",
             "SIZE",
             env=True,
             sent=True,
             unit="size",
             least=limits.MIB,
             most=100_000 * limits.GIB,
+        ),
+    ] = None
+    max_pause: Annotated[
+        Time | None,
+        _time(
+            "The longest that ending a window may hold the worker up.",
+            env=True,
+            sent=True,
+            most=_DAY,
         ),
     ] = None
     despite_rejections: Annotated[
@@ -133,6 +144,9 @@ class CaptureRequest:
     worker_cert: Annotated[Path | None, _tls("profsync's own certificate, for mutual TLS.")] = None
     worker_key: Annotated[Path | None, _tls("The key of --worker-cert.")] = None
     worker_server_name: Annotated[str | None, _tls("The name on the worker's certificate.", "NAME")] = None
+    api_key_file: Annotated[
+        Path | None, Option("Holds the key of an HTTP worker; or set PROFSYNC_API_KEY.", "F", topic="worker", env=True)
+    ] = None
 
     selector: Annotated[str | None, Option("Profile the ready pods with these labels.", "K=V", topic="fleet")] = None
     namespace: Annotated[str | None, Option("The pods' namespace.", "N", topic="fleet")] = None
@@ -176,7 +190,7 @@ class CaptureRequest:
 
     metrics_url: Annotated[
         str | None,
-        Option("TF Serving's Prometheus page, to store its change. {host} is each worker's.", "URL", topic="worker"),
+        Option("The server's Prometheus page, to store its change. {host} is each worker's.", "URL", topic="worker"),
     ] = None
 
     def __post_init__(self) -> None:
@@ -268,6 +282,10 @@ class CaptureRequest:
         return cast(int | None, self._number("max_growth"))
 
     @property
+    def pause_limit(self) -> float | None:
+        return self._number("max_pause")
+
+    @property
     def sidecar_url(self) -> str | None:
         return self.sidecar if isinstance(self.sidecar, str) else None
 
@@ -333,6 +351,18 @@ class CaptureRequest:
 OPTIONS: dict[str, Option] = {field.name: get_args(field.type)[1] for field in fields(CaptureRequest)}
 TYPES: dict[str, Any] = {field.name: get_args(field.type)[0] for field in fields(CaptureRequest)}
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(CaptureRequest)}
+
+
+def read_api_key(file: Path | None) -> str | None:
+    """Read at each connection, so that a rotated key takes effect."""
+    try:
+        key = (Path(file).read_text("utf-8-sig") if file else os.environ.get("PROFSYNC_API_KEY", "")).strip()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "it is not text")
+        raise UsageError(f"cannot read {file}: {cause}", "give --api-key-file a file that holds the key") from error
+    if not (key.isascii() and key.isprintable()):  # An HTTP client's own complaint would quote it.
+        raise UsageError("the API key holds a line break or another odd character", "give the key alone")
+    return key or None
 
 
 def flag_of(name: str) -> str:

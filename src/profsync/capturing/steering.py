@@ -1,106 +1,136 @@
-"""Following one window to its end: a stop or a cancel, the server's threads, and its metrics page."""
+"""Following one window to its end: a stop or a cancel, the server's memory and threads, and its metrics page."""
 
 from __future__ import annotations
 
 import math
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import wait
 
 from profsync.capturing.control import Control, cancelled
+from profsync.capturing.memory import MemoryGuard
+from profsync.errors import CaptureError, Code
 from profsync.spool.captures import CaptureFolder, State
 from profsync.threads import in_background
 from profsync.units import format_time
-from profsync.workers import metrics
-from profsync.workers.base import MORE_THREADS, Collected, Session, Window, out_of_threads
+from profsync.vitals import Vital
+from profsync.workers.base import Bound, Collected, Window, out_of_threads
+from profsync.workers.metrics import Dialect, ServerMetrics, fetch_page
+from profsync.workers.watch import Reading, Watch
+from profsync.workers.way import Way
 
 WATCH_EVERY = 0.05
 
 _EDGE = 0.05  # So close to the window's end, the worker may already be collecting.
-_UNWATCHED = 0.3  # A window is left alone for this long, so that there is something to keep.
+_UNWATCHED = 0.3  # A window gets no empty call for this long, so that there is something to keep.
 _LATEST_WRITE = 120.0
 _LAST_PAGE_SECONDS = 0.25
 
 
 class PageReadings:
-    """The metrics page at each edge of a window. A thread reads it, which is abandoned if the page is late."""
+    """The metrics page through a window. A thread reads it, which is abandoned if the page is late."""
 
-    def __init__(self, url: str, begins: float) -> None:
+    def __init__(self, url: str, dialect: Dialect, watch: Watch, begins: float, ended: threading.Event) -> None:
         self._url = url
-        self._ended = threading.Event()
+        self._dialect = dialect
+        self._watch = watch
+        self._ended = ended
         self._patience = 0.0
-        self._pages = in_background("metrics", lambda: self._read(begins))
+        self._pages: list[tuple[float, str]] = []  # The first, and the latest.
+        self._reading = in_background("metrics", lambda: self._read(begins))
 
-    def end(self) -> None:
-        self._ended.set()
-
-    def change(self) -> metrics.ServerMetrics:
+    def change(self) -> ServerMetrics:
         """Raises OSError or ValueError. Only a page that has answered once is waited for, and only briefly."""
-        if not wait([self._pages], self._patience).done:
+        if len(self._pages) < 2 and wait([self._reading], self._patience).done:
+            self._reading.result()
+        if len(self._pages) < 2:
             raise TimeoutError("it did not answer in time")
-        return metrics.metrics_between(*self._pages.result())
+        (first_at, first), (last_at, last) = self._pages
+        return self._dialect.between(first, last, last_at - first_at)
 
-    def _read(self, begins: float) -> tuple[str, str, float]:
+    def _read(self, begins: float) -> None:
         self._ended.wait(begins - time.monotonic())
-        asked = time.monotonic()
-        before, first = metrics.fetch_page(self._url), time.monotonic()
+        asked, first = time.monotonic(), self._fetch()
         if self._ended.is_set():  # Or the window would seem to have had no requests.
             raise TimeoutError("it did not answer before the window's end")
-        self._patience = max(_LAST_PAGE_SECONDS, 2 * (first - asked))
-        self._ended.wait()
-        return before, metrics.fetch_page(self._url), time.monotonic() - first
+        self._pages, self._patience = [first], max(_LAST_PAGE_SECONDS, 2 * (first[0] - asked))
+        while not self._ended.wait(self._dialect.every):
+            latest = self._fetch()
+            if not self._ended.is_set():  # Or it may hold the pause that ends the window.
+                self._pages = [first, latest]
+        if len(self._pages) < 2:
+            self._pages = [first, self._fetch()]
+
+    def _fetch(self) -> tuple[float, str]:
+        page = fetch_page(self._url)
+        self._dialect.check(page)
+        if not self._ended.is_set():
+            self._watch.add(time.monotonic(), self._dialect.gauges(page))
+        return time.monotonic(), page
 
 
 class Steering:
-    """Follows one session, and passes on a stop or a cancel. A cancel that gave up on the worker `left_collecting`.
+    """Starts one window, passes on a stop or a cancel, and ends it early if it would harm the server.
 
-    With `watch_every`, it asks that often whether the server is rejecting calls, and if so ends the window.
+    It `gave_back` its thread if the server was rejecting calls, and has a `bound` if memory ran short. A cancel that
+    gave up on the worker `left_collecting`.
     """
 
     def __init__(
-        self,
-        session: Session,
-        window: Window,
-        folder: CaptureFolder,
-        metrics_url: str | None,
-        watch_every: float | None,
+        self, way: Way, window: Window, folder: CaptureFolder, guard: MemoryGuard, *, every: float, despite: bool
     ) -> None:
-        self._begins = begins = time.monotonic() + max((window.start_at or 0) - time.time(), 0)
-        self.readings = PageReadings(metrics_url, begins) if metrics_url else None
+        self.begins = time.monotonic() + max((window.start_at or 0) - time.time(), 0)
+        self.ends = self.begins + window.seconds
         self.warnings: list[str] = []
-        self.left_collecting = False
-        self._session = session
+        self.bound: Bound | None = None
+        self.gave_back = self.left_collecting = False
+        self._way = way
         self._window = window
         self._folder = folder
-        self._ends = begins + window.seconds
+        self._guard = guard
+        self._every = every
+        self._despite_rejections = despite
         self._asked_to_stop = False
-        self._watch_every = watch_every
-        self.gave_back = False
+        self._over = threading.Event()
+        self.session = way.start(window)
+        self.page: PageReadings | None = None
+        if way.metrics_url and (dialect := way.worker.kind.metrics):
+            self.page = PageReadings(way.metrics_url, dialect, way.watch, self.begins, self._over)
+        way.watch.follow(self._empty_calls, self._over)
 
     @property
     def seconds(self) -> float:
         """How long it really recorded."""
-        return max(round(self._ends - self._begins, 3), 0.001)
+        return max(round(self.ends - self.begins, 3), 0.001)
 
     def until_collected(self, control: Control) -> dict[str, Collected]:
         ended = threading.Event()
         with control.alarm() as alarm:
-            self._session.on_end(ended.set)
-            self._session.on_end(alarm.set)
+            self.session.on_end(ended.set)
+            self.session.on_end(alarm.set)
             try:
                 while not ended.is_set():
                     alarm.wait(min(self._look(control), control.leave_by or math.inf) - time.monotonic())
                     alarm.clear()
             finally:
-                if self.readings:
-                    self.readings.end()
+                self._over.set()
         control.raise_if_cancelled()
-        return self._session.wait()
+        return self.session.wait()
+
+    def _empty_calls(self, until: threading.Event) -> Iterator[Reading]:
+        pause = self.begins + _UNWATCHED - time.monotonic()
+        while not until.wait(pause):
+            asked, rejected = time.monotonic(), self._way.worker.is_rejecting()
+            if rejected is None:
+                return
+            yield asked, {Vital.EMPTY_CALL: (time.monotonic() - asked) * 1000, Vital.REJECTED: rejected}
+            pause = self._every
 
     def _look(self, control: Control) -> float:
         """Do what is due, and return when to look again."""
         now, leave_by = time.monotonic(), control.leave_by
-        tracing = now < self._ends - _EDGE
+        tracing = now < self.ends - _EDGE
         if not tracing and not self._folder.intent.late_until:
             self._folder.expect_files(max(self._window.timeout, _LATEST_WRITE))
         if leave_by is not None:
@@ -108,41 +138,66 @@ class Steering:
             # A worker that is collecting writes its files whatever happens, so wait and then remove them.
             if tracing or now >= leave_by:
                 self.left_collecting = not tracing
-                self._session.cancel()
+                self.session.cancel()
                 raise cancelled()
-        elif control.stopping and tracing and not self._asked_to_stop:
-            self._stop(control, now)
-            return now
-        elif tracing and self._watch_every:
-            if now >= self._begins + _UNWATCHED and self._session.is_rejecting():
-                self._give_back()
-                return now
-            return min(max(now + self._watch_every, self._begins + _UNWATCHED), self._ends - _EDGE)
-        if now < self._ends:
-            return self._ends - _EDGE if tracing else self._ends
-        if self.readings:
-            self.readings.end()
+        elif tracing:
+            return self._guard_window(control, now)
+        if now < self.ends:
+            return self.ends
+        self._over.set()
         if self._folder.state is State.RECORDING:
             control.report("the worker is collecting")
         return now + 60
 
+    def _guard_window(self, control: Control, now: float) -> float:
+        out_of_room_at = self._guard.ends_by(self.begins)
+        if control.stopping and not self._asked_to_stop:
+            self._stop(control, now)
+        elif now >= out_of_room_at:
+            self._spare_memory()
+        elif self._is_rejecting():
+            self._give_back()
+        else:
+            return min(now + self._every, out_of_room_at, self.ends - _EDGE)
+        return now
+
+    def _is_rejecting(self) -> bool:
+        calls = self._way.watch.around(Vital.REJECTED, max(self.begins, time.monotonic() - 1))
+        return not self._despite_rejections and any(rejected for at, rejected in calls if at >= self.begins)
+
+    def _end_or_cancel(self) -> bool:
+        """Return whether the window is kept. A cancel frees the worker too."""
+        self._over.set()
+        if kept := self.session.stop():
+            self.ends = max(time.monotonic(), self.begins)
+        else:
+            self.session.cancel()
+        return kept
+
+    def _spare_memory(self) -> None:
+        self.bound = self._guard.out_of_room(time.monotonic() - self.begins)
+        if not self._end_or_cancel():
+            message = f"{self._window.host} could not end the window early, so it was cancelled: {self.bound.why}"
+            fix = f"use --duration {self.bound.seconds * 500:.0f}ms or less; or {self.bound.more}"
+            raise CaptureError(Code.LIMIT_EXCEEDED, message, fix)
+
     def _give_back(self) -> None:
-        if not self._session.stop():
-            self._session.cancel()
+        kind = self._way.worker.kind
+        if not self._end_or_cancel():
             message = "began to reject calls, and could not end the window early, so it was cancelled"
-            raise out_of_threads(f"{self._window.host} {message}", refused=False)
-        self.gave_back, self._ends = True, time.monotonic()
+            raise out_of_threads(f"{self._window.host} {message}", kind, refused=False)
+        self.gave_back = True
         self.warnings.append(
-            f"the server ran out of gRPC threads and was rejecting calls, so the window ended after "
+            f"the server ran out of threads and was rejecting calls, so the window ended after "
             f"{format_time(self.seconds)} of {format_time(self._window.seconds)} "
-            f"({MORE_THREADS}; or give --despite-rejections)"
+            f"({kind.more_threads}; or give --despite-rejections)"
         )
 
     def _stop(self, control: Control, now: float) -> None:
         self._asked_to_stop = True
-        if self._session.stop():
-            self.warnings.append(f"ended early, {format_time(self._ends - now)} before the window's end")
-            self._ends = now
+        if self.session.stop():
+            self.warnings.append(f"ended early, {format_time(self.ends - now)} before the window's end")
+            self.ends = max(now, self.begins)
         else:
             self.warnings.append("this worker cannot end a window early, so all of it was recorded")
-            control.report("this worker cannot stop early; waiting", self._ends - now)
+            control.report("this worker cannot stop early; waiting", self.ends - now)

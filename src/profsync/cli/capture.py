@@ -21,7 +21,7 @@ from profsync.errors import Code, UsageError
 from profsync.logdir.layout import Run, join
 from profsync.logdir.location import is_url
 from profsync.results import CaptureResult, HostResult
-from profsync.units import format_count, format_time
+from profsync.units import format_count, format_size, format_time
 
 _LIKELY_SECONDS = 30
 _WAYS = {
@@ -29,6 +29,11 @@ _WAYS = {
     "reply": "from the worker's reply",
     "spool": "from the spool",
     "sidecar": "through the sidecar",
+}
+_GROWTH = {
+    "process": "the server grew by {}",
+    "node": "the server's node grew by {}",
+    "nothing": "about {}, an estimate that can be far too low; --pod or a sidecar measures it",
 }
 
 
@@ -149,6 +154,11 @@ def _render(result: CaptureResult, said: list[tuple[str, str]]) -> None:
 def _render_host(host: HostResult) -> None:
     events = "events not counted" if host.events is None else format_count(host.events, "event")
     output.say(f"  host    {host.host}: {events}, {_WAYS[host.via or 'spool']}")
+    if memory := host.memory:
+        room = f" of its room of {format_size(memory.room_bytes)}" if memory.room_bytes else ""
+        output.say(f"  memory  {_GROWTH[memory.seen].format(format_size(memory.growth_bytes) + room)}")
+    if host.pause_ms is not None:
+        output.say(f"  pause   ending the window held the server up for {format_time(host.pause_ms / 1000)}")
     if host.trace_url:
         output.say(f"  open    {host.trace_url}")
     if hunt := host.hunt:

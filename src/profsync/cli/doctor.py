@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from profsync.capturing.request import CaptureRequest
+from profsync.capturing.request import CaptureRequest, read_api_key
 from profsync.cli import options, output
 from profsync.cli.capture import requested
 from profsync.cli.options import setting
@@ -14,7 +14,8 @@ from profsync.doctor.examine import examine
 from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.results import DoctorResult
 from profsync.units import format_count
-from profsync.workers.address import parse_address
+from profsync.workers.address import parse_host
+from profsync.workers.base import Endpoint
 
 _MOST_OF_A_KIND = 5
 
@@ -43,6 +44,7 @@ def command(
     worker_cert: options.WorkerCert = None,
     worker_key: options.WorkerKey = None,
     worker_server_name: options.WorkerServerName = None,
+    api_key_file: options.ApiKeyFile = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Find out why there is no trace viewer. The logdir is left as it was."""
@@ -61,13 +63,17 @@ def command(
         worker_cert=worker_cert,
         worker_key=worker_key,
         worker_server_name=worker_server_name,
+        api_key_file=api_key_file,
     )
     pods = request if pod or selector else None
+    endpoint = None
+    if host:
+        address = parse_host(host)
+        endpoint = Endpoint(address=address, name=str(address), tls=request.tls, key=read_api_key(api_key_file))
     with output.progress("checking"):
         result = examine(
-            host=parse_address(host) if host else None,
+            host=endpoint,
             pods=pods,
-            tls=request.tls,
             spool=spool,
             worker_spool=worker_spool,
             logdir=logdir if logdir or host or pods or spool or tensorboard_logdir else DEFAULT_LOGDIR,

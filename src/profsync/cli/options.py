@@ -39,6 +39,9 @@ WorkerKey = Annotated[Path | None, setting("--worker-key", "The key of --worker-
 WorkerServerName = Annotated[
     str | None, setting("--worker-server-name", "The name on the worker's certificate.", "NAME")
 ]
+ApiKeyFile = Annotated[
+    Path | None, setting("--api-key-file", "Holds the key of an HTTP worker; or set PROFSYNC_API_KEY.", "F")
+]
 LogdirArgument = Annotated[
     str, typer.Argument(metavar="LOGDIR", envvar="PROFSYNC_LOGDIR", help="A folder or a bucket's URL.")
 ]

@@ -14,18 +14,22 @@ from profsync.cli.options import setting
 from profsync.errors import UsageError
 from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.sidecar.config import Config
-from profsync.sidecar.trigger import TriggerSettings, parse_rule
+from profsync.sidecar.trigger_rules import TriggerSettings, parse_rules
 from profsync.spool.captures import DEFAULT_SPOOL
 from profsync.units import parse_size, parse_time
-from profsync.workers import metrics
-from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address, Tls, check_http_url, parse_address
+from profsync.workers import kinds
+from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Tls, check_http_url, parse_address, parse_host
+
+_SPOOLS_IN_LIMIT = 4  # The limit also counts logs, conversions, and a window that is being written.
 
 
 def command(
     spool: Annotated[str, setting("--spool", "The folder where the worker writes.", "DIR")] = DEFAULT_SPOOL,
     logdir: options.Logdir = DEFAULT_LOGDIR,
     worker_spool: options.WorkerSpool = None,
-    host: Annotated[str, setting("--host", "The worker's gRPC address.", "HOST:PORT")] = f"localhost:{WORKER_PORT}",
+    host: Annotated[
+        str, setting("--host", "The worker's gRPC address, or its http:// URL.", "HOST:PORT")
+    ] = f"localhost:{WORKER_PORT}",
     pod: Annotated[
         str | None, setting("--pod", "The pod's name. Default in Kubernetes: the host name.", "NAME")
     ] = None,
@@ -52,13 +56,25 @@ def command(
     max_json_size: options.MaxJsonSize = options.DEFAULT_MAX_JSON_SIZE,
     max_duration: options.MaxDuration = "60s",
     max_growth: Annotated[
-        str | None, setting("--max-growth", "Refuse a window that would grow the worker by more.", "SIZE")
+        str | None, setting("--max-growth", "End a window before the worker grows by more.", "SIZE")
+    ] = None,
+    max_pause: Annotated[
+        str | None, setting("--max-pause", "The longest that ending a window may hold the worker up.", "TIME")
+    ] = None,
+    worker_memory_limit: Annotated[
+        str | None,
+        setting("--worker-memory-limit", "The memory limit of the worker's container.", "SIZE"),
+    ] = None,
+    worker_disk_limit: Annotated[
+        str | None, setting("--worker-disk-limit", "Its ephemeral-storage limit, to which the spool is fitted.", "SIZE")
     ] = None,
     cooldown: Annotated[str, setting("--cooldown", "Refuse captures for this long after one.", "TIME")] = "0s",
     grace: options.Grace = "20s",
-    trigger: Annotated[str | None, setting("--trigger", "Hunt when latency is high: 'p99>100ms'.", "RULE")] = None,
+    trigger: Annotated[
+        str | None, setting("--trigger", "Capture when a model is slow or fails: 'p99>100ms,failed>1%'.", "RULES")
+    ] = None,
     metrics_url: Annotated[
-        str | None, setting("--metrics-url", "The worker's Prometheus page. Default: TF Serving's, on 8501.", "URL")
+        str | None, setting("--metrics-url", "The worker's Prometheus page. Default: its kind's usual one.", "URL")
     ] = None,
     trigger_window: Annotated[str, setting("--trigger-window", "The time that the rule looks back.", "TIME")] = "1m",
     trigger_min_requests: Annotated[int, setting("--trigger-min-requests", "Never fire on fewer.", "N")] = 100,
@@ -74,6 +90,7 @@ def command(
     worker_cert: options.WorkerCert = None,
     worker_key: options.WorkerKey = None,
     worker_server_name: options.WorkerServerName = None,
+    api_key_file: options.ApiKeyFile = None,
     log_format: options.LogFormat = "text",
     check: Annotated[bool, typer.Option("--check", help="Check the settings, and exit.")] = False,
 ) -> None:
@@ -87,14 +104,15 @@ def command(
         raise UsageError("HTTPS needs both a certificate and its key", "give --tls-cert and --tls-key")
     if no_auth and token_file:
         raise UsageError("--no-auth and --token-file contradict each other", "give one of them")
-    worker, in_kubernetes = parse_address(host), "KUBERNETES_SERVICE_HOST" in os.environ
-    own_page = f"http://{Address(worker.host, metrics.DEFAULT_PORT)}{metrics.DEFAULT_PATH}"
+    worker, in_kubernetes = parse_host(host), "KUBERNETES_SERVICE_HOST" in os.environ
+    caps = [parse_size(spool_cap, "--spool-cap") if spool_cap else 0]
+    caps.append(parse_size(worker_disk_limit or "0", "--worker-disk-limit") // _SPOOLS_IN_LIMIT)
     trigger_settings = None
     if trigger:
         if min(trigger_min_requests, trigger_budget) < 1:
             raise UsageError("--trigger-min-requests and --trigger-budget must be above 0", "give 1 or more")
         trigger_settings = TriggerSettings(
-            rule=parse_rule(trigger),
+            rules=parse_rules(trigger, worker),
             window=parse_time(trigger_window, "--trigger-window", at_least=0.5),
             min_requests=trigger_min_requests,
             cooldown=parse_time(trigger_cooldown, "--trigger-cooldown"),
@@ -106,7 +124,9 @@ def command(
         logdir=logdir,
         worker=worker,
         worker_tls=Tls.from_options(worker_tls, worker_ca, worker_cert, worker_key, worker_server_name),
-        metrics_url=check_http_url(metrics_url or own_page, "--metrics-url"),
+        api_key_file=api_key_file,
+        worker_memory_limit=parse_size(worker_memory_limit or "0", "--worker-memory-limit") or None,
+        metrics_url=check_http_url(metrics_url, "--metrics-url") if metrics_url else kinds.usual_page(worker),
         pod=names.safe_name(pod or os.uname().nodename) if pod or in_kubernetes else None,
         in_kubernetes=in_kubernetes,
         listen=parse_address(listen, "--listen", SIDECAR_PORT),
@@ -119,12 +139,13 @@ def command(
         tensorboard_url=tensorboard_url and check_http_url(tensorboard_url, "--tensorboard-url").rstrip("/"),
         remove_shipped=remove_shipped,
         chrome_trace=chrome_trace,
-        spool_cap=parse_size(spool_cap, "--spool-cap") if spool_cap else None,
+        spool_cap=min(filter(None, caps), default=None),
         scan_every=parse_time(scan_every, "--scan-every", at_least=0.1),
         child_memory=parse_size(child_memory, "--child-memory") if child_memory else default_memory_cap(),
         max_json_bytes=parse_size(max_json_size, "--max-json-size"),
         max_duration=parse_time(max_duration, "--max-duration", at_least=0.01),
         max_growth=CaptureRequest(max_growth=max_growth or None).growth_limit,
+        max_pause=CaptureRequest(max_pause=max_pause or None).pause_limit,
         cooldown=parse_time(cooldown, "--cooldown"),
         grace=parse_time(grace, "--grace"),
         trigger=trigger_settings,

@@ -20,14 +20,13 @@ from profsync.shipping.sync import sync
 from profsync.spool.captures import DEFAULT_SPOOL, Spool
 from profsync.store.base import Store
 from profsync.units import format_count
-from profsync.workers.address import Address, Tls
+from profsync.workers.base import Endpoint
 
 
 def examine(
     *,
-    host: Address | None,
+    host: Endpoint | None,
     pods: CaptureRequest | None = None,
-    tls: Tls | None,
     spool: str | None,
     worker_spool: str | None,
     logdir: str | None,
@@ -37,7 +36,7 @@ def examine(
     folder = Spool(spool or DEFAULT_SPOOL, worker_spool)
     outcomes: list[str | Diagnosis] = []
     if host:
-        outcomes += examine_worker(host, tls, folder)
+        outcomes += examine_worker(host, folder)
     if pods:
         outcomes += examine_pods(pods)
     if logdir:

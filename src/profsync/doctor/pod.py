@@ -19,7 +19,7 @@ from profsync.results import Diagnosis
 from profsync.threads import in_background
 from profsync.units import format_size
 from profsync.workers import metrics
-from profsync.workers.base import MORE_THREADS
+from profsync.workers.base import Kind
 from profsync.workers.discovery import Target
 from profsync.workers.server import Server
 
@@ -59,29 +59,34 @@ def _examine(reach: Reach, name: str, target: Target | None) -> list[str | Diagn
 
 def _direct(capture: LocalCapture) -> Iterator[str | Diagnosis]:
     recorder, control = capture.recorder, Control()
-    yield f"{recorder.worker.name} speaks gRPC"
-    yield from _margins(capture.name, recorder.worker.server)
-    try:
-        metrics.fetch_page(recorder.metrics_url or "")
-    except (OSError, ValueError):
-        fix = "start TF Serving with --rest_api_port and --monitoring_config_file"
-        message = f"{capture.name} has no metrics page, so a report cannot name its models or count its failures"
-        yield Diagnosis("no_metrics", message, fix, "warning")
-    else:
-        yield f"{capture.name} has a metrics page"
+    kind = recorder.worker.kind
+    yield f"{recorder.worker.name} speaks {'gRPC' if kind.scheme == 'grpc' else 'HTTP'}"
+    yield from _margins(capture.name, recorder.way.server, kind)
+    if kind.metrics:
+        yield _metrics_page(capture.name, recorder.way.metrics_url, kind.metrics)
     recording = recorder.rehearse(control) or recorder.record_until_events(control)
     recording.folder.remove()
     yield f"a test capture of {capture.name} arrived through kubectl"
-    if recorder.pace:
-        yield f"a second of tracing takes about {format_size(recorder.pace)} of {capture.name}'s memory"
+    if pace := recorder.guard.pace:
+        yield f"collecting a second of tracing takes about {format_size(pace.collecting)} of {capture.name}'s memory"
     if recording.gave_back:
-        yield Diagnosis(Code.BUSY.value, f"{capture.name} rejected calls during it", MORE_THREADS, "warning")
+        yield Diagnosis(Code.BUSY.value, f"{capture.name} rejected calls during it", kind.more_threads, "warning")
+
+
+def _metrics_page(name: str, url: str | None, dialect: metrics.Dialect) -> str | Diagnosis:
+    try:
+        dialect.check(metrics.fetch_page(url or ""))
+    except (OSError, ValueError):
+        message = f"{name} has no metrics page, so a report cannot name its models or count its failures"
+        return Diagnosis("no_metrics", message, dialect.fix, "warning")
+    return f"{name} has a metrics page"
 
 
 def _through_sidecar(capture: RemoteCapture) -> Iterator[str | Diagnosis]:
     """A sidecar publishes all that it captures, so its own status stands in for a test."""
     yield f"{capture.name} has a sidecar, which answers"
-    yield from _margins(capture.name, capture.container.server if capture.container else None)
+    if container := capture.container:
+        yield from _margins(capture.name, container.server, container.kind)
     status = capture.client.status()
     yield "the sidecar accepts this command's requests"
     if not status.worker.reachable:
@@ -91,14 +96,12 @@ def _through_sidecar(capture: RemoteCapture) -> Iterator[str | Diagnosis]:
         yield replace(Diagnosis.of(status.logdir_error), severity="warning")
 
 
-def _margins(name: str, server: Server | None) -> Iterator[str | Diagnosis]:
+def _margins(name: str, server: Server | None, kind: Kind) -> Iterator[str | Diagnosis]:
     if room := Room.of(server, None):
         if room.size < _LITTLE_ROOM:
             yield Diagnosis("little_memory", f"{name} fits only short windows: {room.words}", room.more, "warning")
         else:
             yield f"{name} has room to trace: {room.words}"
-    if server and server.grpc_threads and server.grpc_threads < _FEW_THREADS:
-        message = (
-            f"TF Serving would have only {server.grpc_threads} gRPC threads in {name}, and rejects calls past them"
-        )
-        yield Diagnosis("few_threads", message, MORE_THREADS, "warning")
+    if server and (threads := kind.threads(server)) and threads < _FEW_THREADS:
+        message = f"the server would have only {threads} threads for calls in {name}, and rejects calls past them"
+        yield Diagnosis("few_threads", message, kind.more_threads, "warning")

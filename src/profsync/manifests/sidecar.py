@@ -14,8 +14,8 @@ from typing import Any
 from profsync.errors import UsageError
 from profsync.manifests import resources, yaml_text
 from profsync.manifests.resources import PREFIX
-from profsync.workers import metrics
 from profsync.workers.address import SIDECAR_PORT, Address, parse_address
+from profsync.workers.kinds import tensorflow_metrics as metrics
 from profsync.workers.podspec import SIDECAR, ServerContainer, flag_of
 
 Part = dict[str, Any]

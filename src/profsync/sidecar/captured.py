@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from profsync.capturing.record import Recording
+from profsync.capturing.recording import Recording
 from profsync.logdir import receipts
 from profsync.logdir.catalog import FileInfo, HostInfo, RunInfo
 from profsync.logdir.layout import RECEIPT, Run

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from profsync.capturing import local as outcome
 from profsync.capturing.control import Control
 from profsync.capturing.fleet import combine
-from profsync.capturing.record import Recording
+from profsync.capturing.recording import HostTrace, Recording
 from profsync.capturing.request import CaptureRequest
 from profsync.errors import Code, Problem
 from profsync.limits import KIB, MIB
@@ -84,29 +84,39 @@ class Job:
     def carry_out(self, host: str, record: Callable[[], Recording]) -> None:
         try:
             self.recording = record()
-            result = self._publish(self.recording)
         except Exception as error:
-            result = outcome.failed_host(host, error)
-        if self.recording:
-            if result.error and not result.logdir and self.control.leave_by is None:
-                self.recording.folder.release()  # The scan ships it if it can, and else sets it aside.
-            else:
-                self.recording.folder.remove()
-        self._hosts, self.recording = (result,), None
-        state = combine(self.id, self.run, self._hosts).state
-        self._outlet.journal.count(f"captures_{state}")
-        if result.error and state == "failed":
-            self._outlet.journal.error(result.error)
+            results = [outcome.failed_host(host, error)]
+        else:
+            results = self._publish_all(self.recording)
+        self._hosts, self.recording = tuple(results), None
+        ending = combine(self.id, self.run, self._hosts)
+        was_called_off = self.control.stopping and ending.error and ending.error.code is Code.NO_SLOW_REQUEST
+        state = "cancelled" if was_called_off else ending.state
+        self._outlet.journal.count(f"captures_{'failed' if state == 'partial' else state}")
+        if ending.error and state in ("failed", "partial"):
+            self._outlet.journal.error(ending.error)
         self.ended.set()
 
-    def _publish(self, recording: Recording) -> HostResult:
-        outlet, recorded = self._outlet, outcome.recorded_host(recording)
-        self._hosts = (recorded,)
-        size = recording.trace.stat().st_size
+    def _publish_all(self, recording: Recording) -> list[HostResult]:
+        self._hosts = tuple(outcome.recorded_hosts(recording))
+        results = []
+        for host, recorded in zip(recording.hosts, self._hosts, strict=True):
+            try:
+                results.append(self._publish(recording, host, recorded))
+            except Exception as error:
+                results.append(outcome.failed_host(host.host, error))
+        if any(result.error and not result.logdir for result in results) and not self.control.is_cancelled():
+            recording.folder.release()  # The scan ships it if it can, and else sets it aside.
+        else:
+            recording.folder.remove()
+        return results
+
+    def _publish(self, recording: Recording, trace: HostTrace, recorded: HostResult) -> HostResult:
+        outlet, files = self._outlet, outcome.files_of(recording, trace)
+        size = trace.trace.stat().st_size
         began = time.monotonic()
         self._spooled_at = began + _PATIENCE + size / _SLOWEST_SHIPPING
         self.control.raise_if_cancelled()
-        files = outcome.files_of(recording)
         handover = self._handover = outlet.shipper.submit(Run("", self.run), files, chrome_trace=outlet.chrome_trace)
         if self.control.leave_by is not None:
             handover.cancel()
@@ -117,7 +127,7 @@ class Job:
                 self._spooled_at = began + _CONVERTER_PATIENCE + size / _SLOWEST_CONVERTING
         delivery = handover.outcome.result()
         if delivery.placement is None:
-            outcome.raise_if_gone(recording)
+            outcome.raise_if_gone(trace)
         host = outcome.published_host(recorded, delivery, outlet.shipper.logdir)
         if outlet.tensorboard_url and not host.error:
             return replace(host, trace_url=trace_link(outlet.tensorboard_url, self.run, host.host))

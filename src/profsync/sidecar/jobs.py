@@ -6,36 +6,40 @@ import logging
 import math
 import os
 import re
+import shutil
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from profsync import names
 from profsync.capturing.control import Start
 from profsync.capturing.hunt import take
-from profsync.capturing.record import Recorder, Recording, whole_trace
+from profsync.capturing.memory import LeftBehind
+from profsync.capturing.record import Recorder
+from profsync.capturing.recording import Recording, whole_traces
 from profsync.capturing.request import CaptureRequest
 from profsync.child import ChildRunner, time_for
-from profsync.errors import CaptureError, Code, ProfsyncError, UsageError
-from profsync.limits import MIB
+from profsync.errors import CaptureError, Code, ProfsyncError
 from profsync.shipping.journal import Journal
 from profsync.shipping.shipper import Shipper
 from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job, Outlet
 from profsync.spool.captures import CaptureFolder, Spool
 from profsync.units import format_size, format_time
-from profsync.workers.tensorflow import GrpcWorker
+from profsync.workers import kinds
+from profsync.workers.server import Server
+from profsync.workers.way import Space, at_address
 
 log = logging.getLogger(__name__)
 
 _HISTORY = 100
 _MOST_SPOOLED = 50
 _REFUSE_AFTER_DRAIN = 300.0  # Longer than a pod takes to end, but not for ever if someone drained it by hand.
-_REPLY_BYTES = 16 * MIB  # TensorFlow 2.3 puts its XPlane in the reply, asked or not.
 
 
 class Busy(ProfsyncError):
@@ -58,6 +62,7 @@ class Jobs:
         self._lock = threading.RLock()
         self._jobs: dict[str, Job] = {}
         self._latest: Job | None = None
+        self._left_by_triggers = LeftBehind()
         self._cool_at = self._draining_until = 0.0
 
     @property
@@ -108,11 +113,16 @@ class Jobs:
         if len(self.unshipped()) >= _MOST_SPOOLED:
             raise ProfsyncError(Code.SPOOL_FULL, f"{_MOST_SPOOLED} captures wait in the spool on {self.pod}", fix)
 
-    def is_out_of_threads(self) -> bool:
-        """Any other trouble with the worker is left for a capture to find."""
-        with suppress(CaptureError), closing(self._connect()) as worker:
-            return worker.is_out_of_threads()
-        return False
+    def check_threads(self) -> None:
+        """Raise if the worker is rejecting calls. Any other trouble with it is left for a capture to find."""
+        try:
+            with closing(kinds.connect(self._config.endpoint())) as worker:
+                is_rejecting = worker.is_rejecting()
+        except CaptureError:
+            return
+        if is_rejecting:
+            message = "the trigger is holding back, since the worker is out of threads"
+            raise ProfsyncError(Code.BUSY, message, worker.kind.more_threads)
 
     def start(
         self,
@@ -120,15 +130,16 @@ class Jobs:
         start: Start | None = None,
         lease: float | None = None,
         *,
-        keep_worst: bool = False,
+        triggered: bool = False,
     ) -> Job:
+        """A `triggered` hunt keeps its worst window if it finds no slow one, and all of them share one room."""
         with self._lock:
             self.check_free()
             capture_id = f"{self.pod}-{names.random_id(8)}"
             job = self._latest = Job(capture_id, request.run, self._outlet(request.chrome_trace), request.window, lease)
             job.request = request
             log.info("capture %s started, for the run %s", job.id, job.run)
-            self._launch(job, self._host, partial(self._record, job, request, start, keep_worst))
+            self._launch(job, self._host, partial(self._record, job, request, start, triggered))
             return job
 
     def keep_house(self) -> None:
@@ -139,7 +150,7 @@ class Jobs:
         if self.spool.path.is_dir():
             with suppress(OSError):
                 self.spool.prepare()
-        for folder in self.spool.adopt(lambda folder: whole_trace(folder) is not None):
+        for folder in self.spool.adopt(lambda folder: bool(whole_traces(folder))):
             self._adopt(folder)
             if len(self.unshipped()) >= _MOST_SPOOLED:
                 break
@@ -164,20 +175,29 @@ class Jobs:
                 del self._jobs[old.id]
         threading.Thread(target=job.carry_out, args=(host, record), name="capture", daemon=True).start()
 
-    def _connect(self) -> GrpcWorker:
-        try:
-            return GrpcWorker(self._config.worker, self._config.worker_tls, inline=False, max_reply_bytes=_REPLY_BYTES)
-        except UsageError as error:  # The sidecar's own files are at fault, and not the caller.
-            raise CaptureError(Code.TLS_FAILED, f"the sidecar on {self.pod}: {error.message}", error.fix) from error
+    def _space(self) -> Space | None:
+        cap, spaces = self._shipper.cap, []
+        if cap.limit:
+            words = f"the spool holds {format_size(cap.used)} of its cap of {format_size(cap.limit)}"
+            spaces.append(Space(cap.limit - cap.used, words, "raise --spool-cap"))
+        with suppress(OSError):
+            free = shutil.disk_usage(self.spool.path).free
+            spaces.append(Space(free, f"the spool's disk has {format_size(free)} free", "free some of it"))
+        return min(spaces, key=lambda space: space.size, default=None)
 
-    def _record(self, job: Job, request: CaptureRequest, start: Start | None, keep_worst: bool) -> Recording:
-        dropped = self._journal.counts()["dropped_files"]
-        if (most := self._config.max_growth) and most < (request.growth_limit or math.inf):
+    def _record(self, job: Job, request: CaptureRequest, start: Start | None, triggered: bool) -> Recording:
+        config, dropped = self._config, self._journal.counts()["dropped_files"]
+        if (most := config.max_growth) and most < (request.growth_limit or math.inf):
             request = replace(request, name=request.run, max_growth=str(most))
-        worker = self._connect()
+        if (longest := config.max_pause) and longest < (request.pause_limit or math.inf):
+            request = replace(request, name=request.run, max_pause=timedelta(seconds=longest))
+        known = Server(memory_limit=config.worker_memory_limit) if config.worker_memory_limit else None
+        way = at_address(config.endpoint(), config.metrics_url, known)
+        way.space = self._space()
         try:
-            recorder = Recorder(worker, self.spool, request, job.id, self._host, self._config.metrics_url)
-            return take(recorder, job.control, start, self._examine, keep_worst=keep_worst)
+            earlier = self._left_by_triggers if triggered else None
+            recorder = Recorder(way, self.spool, request, job.id, self._host, earlier=earlier)
+            return take(recorder, job.control, start, self._examine, keep_worst=triggered)
         except CaptureError as error:
             if error.code is not Code.LEFT_ON_WORKER:
                 raise
@@ -188,7 +208,7 @@ class Jobs:
             raise CaptureError(error.code, error.message, fix) from error
         finally:
             self._cool_at = time.monotonic() + self._config.cooldown
-            worker.close()
+            way.close()
 
     def _examine(self, recording: Recording, threshold_ms: float, is_unwanted: Callable[[], bool]) -> Any:
         return self._child.call(
@@ -204,5 +224,5 @@ class Jobs:
         log.info("finishing the capture %s, which an earlier process recorded", intent.id)
         folder.keep(intent.about)
         job = Job(intent.id, intent.run, self._outlet(intent.chrome_trace), 0)
-        recording = job.recording = Recording(folder, whole_trace(folder) or folder.path)
+        recording = job.recording = Recording(folder, whole_traces(folder))
         self._launch(job, intent.host, lambda: recording)

@@ -21,7 +21,7 @@ from profsync.sidecar.job import Job
 from profsync.sidecar.trigger import TriggerState, TriggerStatus
 from profsync.store.base import Store
 from profsync.threads import OneAtATime
-from profsync.workers.tensorflow import GrpcWorker
+from profsync.workers import kinds
 
 if typing.TYPE_CHECKING:
     from profsync.sidecar.service import Sidecar
@@ -134,7 +134,7 @@ def logdir_check(logdir: Store, journal: Journal) -> Check:
 
 def worker_check(config: Config) -> Check:
     def ping() -> None:
-        GrpcWorker(config.worker, config.worker_tls, inline=False).close()
+        kinds.connect(config.endpoint()).close()
 
     fix = "see whether the worker is frozen, paused or starved of CPU"
     return Check(ping, _WORKER_SECONDS, Problem(Code.UNREACHABLE, f"{config.worker} does not answer", fix), None)
@@ -166,7 +166,7 @@ def status(sidecar: Sidecar) -> Status:
             last_scan=timestamp(shipper.last_scan) if shipper.last_scan else None,
         ),
         backlog=sidecar.shipper.status(),
-        triggers=[sidecar.trigger.status()] if sidecar.trigger else [],
+        triggers=sidecar.trigger.statuses() if sidecar.trigger else [],
         errors=sidecar.journal.errors(),
         progress=_progress(running) if running else None,
         max_duration_seconds=config.max_duration,
@@ -217,7 +217,7 @@ class Metrics(Collector):
             yield GaugeMetricFamily("profsync_spool_bytes", "Size of the spool.", sidecar.shipper.cap.used)
             yield GaugeMetricFamily("profsync_spool_cap_bytes", "The spool's cap.", sidecar.shipper.cap.limit)
         if sidecar.trigger:
-            yield from _trigger_metrics(sidecar.trigger.status())
+            yield from _trigger_metrics(sidecar.trigger.statuses()[0])
         if sidecar.notifier:
             messages = CounterMetricFamily("profsync_notifications", "Messages to the webhook.", labels=["outcome"])
             for outcome in ("sent", "failed"):

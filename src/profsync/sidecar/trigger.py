@@ -1,33 +1,31 @@
-"""Starting a short hunt when the worker's own metrics prove that it is slow."""
+"""Starting a capture when the worker's own metrics prove that it is slow, or failing."""
 
 from __future__ import annotations
 
 import logging
 import math
-import re
 import threading
 import time
-from collections import deque
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 
 from profsync.capturing.request import CaptureRequest
-from profsync.errors import Code, LogdirError, Problem, ProfsyncError, UsageError, problem_of
+from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
 from profsync.logdir.receipts import claim_slot, timestamp
+from profsync.shipping.journal import Journal
+from profsync.sidecar.config import Config
+from profsync.sidecar.job import Job
+from profsync.sidecar.jobs import Jobs
+from profsync.sidecar.trigger_rules import Count, Judge, Rule, TriggerSettings
 from profsync.store.base import Store
-from profsync.threads import in_background
-from profsync.units import format_time, parse_time
-from profsync.workers.base import MORE_THREADS
-from profsync.workers.metrics import Histograms, bound_at_or_above, fetch_page, parse_latency, records_latency
+from profsync.threads import OneAtATime, in_background
+from profsync.units import format_time
+from profsync.workers import kinds
+from profsync.workers.metrics import LATENCY, Dialect, fetch_page
 
 if TYPE_CHECKING:
-    from profsync.shipping.journal import Journal
-    from profsync.sidecar.config import Config
-    from profsync.sidecar.job import Job
-    from profsync.sidecar.jobs import Jobs
-    from profsync.sidecar.notify import Notifier
+    from profsync.sidecar.notify import Notifier  # Its HTTP client takes several MiB.
 
 log = logging.getLogger(__name__)
 
@@ -35,77 +33,15 @@ TriggerState = Literal["armed", "no_metrics", "cooling_down", "out_of_budget", "
 
 CLAIM_SECONDS = 5.0
 _LONGEST_POLL = 5.0
-
-
-@dataclass(frozen=True)
-class Rule:
-    text: str
-    percentile: float
-    threshold: float
-
-    @property
-    def bound(self) -> float:
-        """The latency that is really tested: within a bucket, nothing is known."""
-        return bound_at_or_above(self.threshold)
-
-    def is_proven(self, requests: float, slow: float) -> bool:
-        return slow * 100 > requests * (100 - self.percentile) + 1e-6
-
-
-def parse_rule(text: str) -> Rule:
-    match = re.fullmatch(r"\s*[pP]([0-9]{1,2}(?:\.[0-9]+)?)\s*>\s*(.+?)\s*", text)
-    if not match or not float(match[1]):
-        raise UsageError(f"--trigger is {text!r}, which is not a rule", "write it, in quotes, like 'p99>100ms'")
-    return Rule(f"p{match[1]}>{match[2]}", float(match[1]), parse_time(match[2], "the time in --trigger"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class TriggerSettings:
-    rule: Rule
-    window: float
-    min_requests: int
-    cooldown: float
-    budget: int
-
-
-class RecentRequests:
-    """Counts recent requests, and the provably slow ones, from successive readings of cumulative histograms."""
-
-    def __init__(self, threshold: float, seconds: float) -> None:
-        self._threshold = threshold
-        self._seconds = seconds
-        self._last: dict[str, tuple[float, float]] = {}
-        self._last_at = -math.inf
-        self._steps: deque[tuple[float, float, float]] = deque()
-
-    def add(self, histograms: Histograms, now: float) -> None:
-        current = {}
-        for series, buckets in histograms.items():
-            fast = buckets[bound_at_or_above(self._threshold, buckets)]
-            current[series] = (fast, buckets[math.inf] - fast)
-        # The first reading, like one after a long gap, counts requests of unknown age.
-        if now - self._last_at <= self._seconds:
-            for series, (fast, slow) in current.items():
-                fast_before, slow_before = self._last.get(series, (0.0, 0.0))
-                if fast < fast_before or slow < slow_before:  # The server has restarted.
-                    fast_before = slow_before = 0.0
-                self._steps.append((now, fast - fast_before + slow - slow_before, slow - slow_before))
-        # A series that is missing from one page must not count from zero on the next.
-        self._last, self._last_at = self._last | current, now
-
-    def counts(self, now: float) -> tuple[int, int]:
-        """Return how many requests are recent, and how many of them were slow."""
-        while self._steps and self._steps[0][0] <= now - self._seconds:
-            self._steps.popleft()
-        return round(sum(step[1] for step in self._steps)), round(sum(step[2] for step in self._steps))
-
-    def forget(self) -> None:
-        self._steps.clear()
+_CAPTURE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class TriggerStatus:
-    """`bound_ms` is the bucket bound that is really tested. The counts are those of the time that it looks back."""
+    """Of one rule. `bound_ms` is the bucket bound that is really tested, or 0 for a rule on failures.
+
+    The counts are those of the time that it looks back. For a rule on failures, `slow_requests` counts those.
+    """
 
     rule: str
     bound_ms: float
@@ -134,30 +70,30 @@ class Trigger:
         self._jobs = jobs
         self._logdir = logdir
         self._journal = journal
-        self._recent = RecentRequests(settings.rule.threshold, settings.window)
+        self._judges = [Judge(rule, settings.rules, settings.window) for rule in settings.rules]
         self._state: TriggerState = "no_metrics"
-        self._counts = (0, 0)
-        self._claim: Future[str | None] | None = None
+        self._totals = [Count()] * len(self._judges)
+        self._claims = OneAtATime[str | None]("slot")
         self._spent: tuple[Job, str] | None = None
         self._fired = 0
         self._last_fired: str | None = None
         self._cool_at = -math.inf
-        self._hunt({})  # Refuses now a rule that no hunt could serve.
+        for rule in settings.rules:
+            self._request(rule, {})  # Refuses now a rule that no hunt could serve.
 
     def start(self, stopping: threading.Event) -> None:
-        settings, rule = self._settings, self._settings.rule
-        log.info(
-            "trigger %s: the worker's buckets are coarse, so it fires when over %g%% of at least %d requests in %s "
-            "took longer than %s",
-            *(rule.text, 100 - rule.percentile, settings.min_requests),
-            *(format_time(settings.window), format_time(rule.bound)),
-        )
+        looks_back = format_time(self._settings.window)
+        for rule in self._settings.rules:
+            words = (rule.text, round(100 * rule.share, 6), looks_back, rule.trouble)
+            log.info("trigger %s: it fires when over %g%% of a model's requests in %s %s", *words)
         in_background("trigger", lambda: self._poll_until(stopping))
 
-    def status(self) -> TriggerStatus:
-        rule = self._settings.rule
-        bound_ms = round(rule.bound * 1000, 3)
-        return TriggerStatus(rule.text, bound_ms, self._state, *self._counts, self._fired, self._last_fired)
+    def statuses(self) -> list[TriggerStatus]:
+        shared = (self._fired, self._last_fired)
+        return [
+            TriggerStatus(rule.text, round(rule.bound * 1000, 3), self._state, total.requests, total.bad, *shared)
+            for rule, total in zip(self._settings.rules, self._totals, strict=True)
+        ]
 
     def poll(self) -> None:
         try:
@@ -174,35 +110,33 @@ class Trigger:
     def _decide(self) -> TriggerState:
         self._refund()
         settings, problem, now = self._settings, self._read_page(), time.monotonic()
-        requests, slow = self._counts = self._recent.counts(now)
+        self._totals = [judge.counts(now)[-1] for judge in self._judges]
         if problem:
             self._journal.error(problem, topic="metrics")
             return "no_metrics"
         if now < self._cool_at:
             return "cooling_down"
-        if requests < settings.min_requests or not settings.rule.is_proven(requests, slow):
-            if self._claim and self._claim.done():
-                self._claim = None  # It came too late for its trouble, and the next may be in another hour.
+        reasons = {judge.rule: reason for judge in self._judges if (reason := judge.reason(now, settings.min_requests))}
+        if not reasons:
+            self._claims.take()  # It came too late for its trouble, and the next may be in another hour.
             return "armed"
         try:
             self._jobs.check_free()  # Before a slot is spent.
         except ProfsyncError:
             return "blocked"
-        if self._jobs.is_out_of_threads():
-            message = "the trigger is holding back, since the worker is out of gRPC threads"
-            self._journal.error(Problem(Code.BUSY, message, MORE_THREADS), topic="trigger")
-            return "blocked"
+        self._jobs.check_threads()
         if not (slot := self._claim_slot()):
             return "out_of_budget"
 
-        reason = f"{slow} of {requests} requests took longer than {format_time(settings.rule.bound)}"
-        job = self._jobs.start(self._hunt({"trigger": settings.rule.text, "reason": reason}), keep_worst=True)
+        rule, reason = next(iter(reasons.items()))
+        job = self._jobs.start(self._request(rule, {"trigger": rule.text, "reason": reason}), triggered=True)
         self._spent = (job, slot)
-        log.warning("trigger %s fired: %s", settings.rule.text, reason)
+        log.warning("trigger %s fired: %s", rule.text, reason)
         if self._notifier:
-            self._notifier.follow(job, settings.rule.text, reason)
+            self._notifier.follow(job, rule.text, reason)
         self._fired, self._last_fired, self._cool_at = self._fired + 1, timestamp(time.time()), now + settings.cooldown
-        self._recent.forget()
+        for judge in self._judges:
+            judge.forget()
         return "cooling_down"
 
     def _refund(self) -> None:
@@ -214,33 +148,54 @@ class Trigger:
                 self._cool_at = min(self._cool_at, time.monotonic() + self._settings.window)
 
     def _read_page(self) -> Problem | None:
-        url = self._config.metrics_url
+        url, dialects = self._config.metrics_url, kinds.dialects(self._config.worker)
         try:
-            page = fetch_page(url)
+            page = fetch_page(url or "")
+            dialect = _dialect_of(page, dialects)
         except (OSError, ValueError) as error:
-            fix = "start TF Serving with --rest_api_port and --monitoring_config_file, or set --metrics-url"
+            fix = "; or ".join([*dict.fromkeys(dialect.fix for dialect in dialects), "set --metrics-url"])
             return Problem(Code.UNREACHABLE, f"the trigger cannot read {url}: {error}", fix)
-        self._recent.add(parse_latency(page), time.monotonic())
-        if records_latency(page):
+        lacking = []
+        for judge in self._judges:
+            tallies = judge.rule.tallies(dialect, page)
+            judge.add(tallies or {}, time.monotonic())
+            lacking += [judge.rule.text] if tallies is None else []
+        if not lacking:
             return None
-        message = f"the trigger cannot fire, since {url} has no request_latency"
-        return Problem(Code.WORKER_TOO_OLD, message, "use TF Serving 2.5 or later, or set --metrics-url to its page")
+        message = f"the trigger cannot fire, since {url} has no histogram for {', '.join(lacking)}"
+        return Problem(Code.WORKER_TOO_OLD, message, "use a newer server, or set --metrics-url to its page")
 
     def _claim_slot(self) -> str | None:
         budget, pod = self._settings.budget, self._jobs.pod
-        self._claim = self._claim or in_background("slot", lambda: claim_slot(self._logdir, budget, pod, time.time()))
-        if not wait([self._claim], CLAIM_SECONDS).done:
+        if late := self._claims.take():
+            return late.result()
+        self._claims.run(lambda: claim_slot(self._logdir, budget, pod, time.time()), CLAIM_SECONDS)
+        if not (claim := self._claims.take()):
             message = f"the trigger cannot claim a slot of its budget: {self._logdir.location} does not answer"
             raise LogdirError(Code.LOGDIR_UNAVAILABLE, message, "check the logdir's storage")
-        claim, self._claim = self._claim, None
         return claim.result()
 
-    def _hunt(self, labels: dict[str, str]) -> CaptureRequest:
-        return CaptureRequest(
+    def _request(self, rule: Rule, labels: dict[str, str]) -> CaptureRequest:
+        """Only a slow request can be hunted. For other trouble, one window has the trace, vitals and metrics."""
+        longest = self._config.max_duration
+        plain = CaptureRequest(
             labels=labels,
-            duration=1,  # A hunt has no use for it, and the default may be past --max-duration.
-            until_slower_than=timedelta(seconds=self._settings.rule.threshold),
-            give_up_after="1m",
-            trace_share="20%",
-            max_duration=timedelta(seconds=self._config.max_duration),
+            duration=timedelta(seconds=min(_CAPTURE_SECONDS, longest)),
+            max_duration=timedelta(seconds=longest),
         )
+        if rule.measure != LATENCY:
+            return plain
+        threshold = timedelta(seconds=rule.threshold)
+        return replace(plain, until_slower_than=threshold, give_up_after="1m", trace_share="20%")
+
+
+def _dialect_of(page: str, dialects: list[Dialect]) -> Dialect:
+    refusal = ValueError("this kind of server has no metrics")
+    for dialect in dialects:
+        try:
+            dialect.check(page)
+        except ValueError as error:
+            refusal = error
+        else:
+            return dialect
+    raise refusal

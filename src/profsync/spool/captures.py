@@ -6,13 +6,14 @@ A folder holds one window's files and an intent file. Its owner keeps that file 
 from __future__ import annotations
 
 import fcntl
+import itertools
 import logging
 import os
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -113,26 +114,35 @@ class CaptureFolder:
     def state(self) -> State:
         return self.intent.state
 
-    def files(self) -> dict[str, Path]:
-        """The host's files, by suffix."""
-        found = {}
-        for folder in filter(None, (*(self.path / key for key in self.run_keys), self._elsewhere)):
-            with suppress(ProfsyncError):
-                for name in filter(layout.is_profile_file, FolderStore(folder).list("").files):
-                    if name.startswith(f"{self.intent.host}.") and not name.endswith(RECEIPT):
-                        found[name.removeprefix(self.intent.host)] = folder / name
-        return found
+    def files(self, host: str | None = None) -> dict[str, Path]:
+        """One host's files, by suffix. Without a name, those of the window's own host."""
+        host = host or self.intent.host
+        return {name.removeprefix(host): path for name, path in self._all().items() if name.startswith(f"{host}.")}
 
-    def save(self, suffix: str, data: bytes) -> None:
-        """Keep a file that came in the reply. That must work without a spool, too."""
-        target = self.path / self.run_keys[0] / (self.intent.host + suffix)
+    def hosts(self) -> list[str]:
+        """Those that have a trace. A server of several processes gives a host for each."""
+        return list(layout.best_traces(self._all()))
+
+    def about(self, host: str) -> Receipt:
+        about = self.intent.about
+        return replace(about, origin=about.origin.removesuffix(self.intent.host) + host)
+
+    def save(self, host: str, suffix: str, chunks: Iterable[bytes]) -> None:
+        """Keep a file that profsync has at hand. That must work without a spool, too, or with a full one."""
+        partial = self.path / self.run_keys[0] / f".{host}{suffix}.partial"
+        size = 0
         try:
-            target.write_bytes(data)
-        except OSError:
+            for chunk in itertools.chain([b""], chunks):
+                try:
+                    _append(partial, size, chunk)
+                except OSError:
+                    partial = self._move_elsewhere(partial)
+                    _append(partial, size, chunk)
+                size += len(chunk)
+            partial.rename(partial.with_name(host + suffix))
+        finally:
             with suppress(OSError):
-                target.unlink()
-            self._elsewhere = self._elsewhere or Path(tempfile.mkdtemp(prefix="profsync-"))
-            (self._elsewhere / target.name).write_bytes(data)
+                partial.unlink()
 
     def expect_files(self, within: float) -> None:
         """Say that the window is over, so that the folder outlives its owner while the worker may still write."""
@@ -157,17 +167,33 @@ class CaptureFolder:
         """Make the files an ordinary run, with their labels in a receipt. Return the folder that holds them."""
         self.intent = self._moved(State.RELEASED)
         with suppress(OSError):
-            for folder in {path.parent for path in self.files().values()}:
-                (folder / f"{self.intent.host}{RECEIPT}").write_bytes(receipts.encode(self.intent.about))
+            for host in self.hosts():
+                for folder in {path.parent for path in self.files(host).values()}:
+                    (folder / f"{host}{RECEIPT}").write_bytes(receipts.encode(self.about(host)))
             (self.path / INTENT).unlink()
         self.leave()
-        return self._elsewhere or self.path
+        is_elsewhere = self._elsewhere and layout.best_traces(os.listdir(self._elsewhere))
+        return self._elsewhere if self._elsewhere and is_elsewhere else self.path
 
     def leave(self) -> None:
         """Stop owning the folder, as the death of this process would."""
         if self._lock:
             self._lock.close()
             self._lock = None
+
+    def _all(self) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for folder in filter(None, (*(self.path / key for key in self.run_keys), self._elsewhere)):
+            with suppress(ProfsyncError):
+                names = filter(layout.is_profile_file, FolderStore(folder).list("").files)
+                found |= {name: folder / name for name in names if not name.endswith(RECEIPT)}
+        return found
+
+    def _move_elsewhere(self, file: Path) -> Path:
+        self._elsewhere = self._elsewhere or Path(tempfile.mkdtemp(prefix="profsync-"))
+        if file.exists():
+            shutil.move(file, self._elsewhere / file.name)
+        return self._elsewhere / file.name
 
     def _moved(self, state: State) -> Intent:
         if state is not self.state and state not in TRANSITIONS[self.state]:
@@ -181,6 +207,12 @@ class CaptureFolder:
             with suppress(OSError):
                 file = self._lock.fileno()
                 os.pwrite(file, receipts.encode(intent).ljust(os.fstat(file).st_size), 0)
+
+
+def _append(path: Path, size: int, chunk: bytes) -> None:
+    with path.open("ab") as file:
+        file.truncate(size)  # A write that failed may have left a part.
+        file.write(chunk)
 
 
 class Spool:
@@ -252,7 +284,7 @@ class Spool:
 
     def tidy(self) -> None:
         """Remove what dead commands had no use for, and the folders that were made only to hold captures."""
-        for folder in self.adopt(lambda folder: folder.state.is_wanted and bool(folder.files())):
+        for folder in self.adopt(lambda folder: folder.state.is_wanted and bool(folder.hosts())):
             folder.leave()  # For `sync`, or a sidecar.
         for made in sorted(self._made, reverse=True):
             with suppress(OSError):

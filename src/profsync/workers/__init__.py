@@ -1,4 +1,4 @@
-"""Talking to a worker: its profiler, its metrics page, and finding it."""
+"""Talking to a server: the kinds that there are, the ways to reach one, and watching it."""
 
 import os
 import sys

@@ -7,12 +7,15 @@ import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, cast
 
 from profsync.errors import CaptureError, Code, UsageError
 from profsync.names import safe_name
 
 WORKER_PORT = 8500
 SIDECAR_PORT = 8510
+
+Scheme = Literal["grpc", "http", "https"]
 
 _PROBE_SECONDS = 1.5
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Za-z:.%]+)\]|(?P<name>[A-Za-z0-9._-]{1,253}))(?::(?P<port>[0-9]{1,5}))?")
@@ -22,9 +25,22 @@ _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Za-z:.%]+)\]|(?P<name>[A-Za-z0-9._-]
 class Address:
     host: str
     port: int
+    scheme: Scheme = "grpc"
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_http(self) -> bool:
+        return self.scheme != "grpc"
+
+    @property
+    def protocol(self) -> str:
+        return "HTTP" if self.is_http else "gRPC"
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self}"
 
     @property
     def as_name(self) -> str:
@@ -54,6 +70,15 @@ def parse_address(text: str, option: str = "--host", default_port: int = WORKER_
             f"write it like serving:{default_port}, 10.0.0.7 or [::1]:{default_port}",
         )
     return Address(match["ipv6"] or match["name"], port)
+
+
+def parse_host(text: str, port: int | None = None) -> Address:
+    """A worker's address, or its URL if it is profiled over HTTP. `port` is for one that has none."""
+    scheme, _, rest = text.strip().partition("://")
+    if scheme not in ("http", "https"):
+        return parse_address(text, "--host", port or WORKER_PORT)
+    address = parse_address(rest.rstrip("/").removesuffix("/v1"), "--host", port or (443 if scheme == "https" else 80))
+    return Address(address.host, address.port, cast(Scheme, scheme))
 
 
 def check_http_url(url: str, option: str) -> str:
@@ -120,7 +145,8 @@ def why_unreachable(address: Address, tls: Tls | None, details: str, *, timed_ou
         return CaptureError(
             Code.NOT_GRPC,
             f"{address} speaks HTTP/1, as TF Serving's REST port does, and not gRPC",
-            f"give the gRPC port ({WORKER_PORT} by default), or for a sidecar's port, use --sidecar",
+            f"give the gRPC port ({WORKER_PORT} by default); for vLLM, SGLang or the middleware, write "
+            f"--host http://{address}; for a sidecar's port, use --sidecar",
         )
     if tls:
         return CaptureError(Code.TLS_FAILED, f"{address} does not speak TLS", "leave out the --worker-* TLS options")

@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 import shlex
 import socket
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from profsync.errors import CaptureError, Code, UsageError, missing_extra
-from profsync.workers.address import SIDECAR_PORT, WORKER_PORT, Address
-from profsync.workers.podspec import SIDECAR, Spec, command_line, find_server, quantity
-from profsync.workers.server import Server, parse_flags
-
-if TYPE_CHECKING:
-    from profsync.workers.kubectl import Kubectl
+from profsync.workers import kinds
+from profsync.workers.address import SIDECAR_PORT, Address
+from profsync.workers.base import Command, Kind
+from profsync.workers.kubectl import Kubectl
+from profsync.workers.podspec import SIDECAR, Spec, command_line, disk_limit, find_server, limit_of, quantity
+from profsync.workers.server import Server
 
 _TERM = re.compile(r"\s*([A-Za-z0-9./_-]+)\s*==?\s*([A-Za-z0-9._-]*)\s*")
 _RESOURCE = re.compile(r"(?:([A-Za-z][A-Za-z0-9.]*)/)?([a-z0-9][a-z0-9.-]{0,252})")
@@ -30,6 +30,19 @@ class Pod:
     server: Server
     folders: tuple[str, ...]
     token_secret: str | None = None
+    kind: Kind = kinds.KINDS[0]
+    command: Command = field(default_factory=Command)
+    disk_limit: int | None = None  # Of ephemeral storage, past which it is evicted.
+    uid: str | None = None
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What has befallen a pod since it was found."""
+
+    error: CaptureError
+    is_deleted: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,7 @@ def all_addresses(address: Address) -> list[Target]:
         ) from error
     # A dual-stack pod has an address of each family, and must be profiled once.
     hosts = sorted({str(where[0]) for family, *_, where in found if family == found[0][0]})
-    return [Target(Address(host, address.port), service=address.host) for host in hosts]
+    return [Target(replace(address, host=host), service=address.host) for host in hosts]
 
 
 def parse_selector(selector: str) -> dict[str, str]:
@@ -128,7 +141,9 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
     if found is None:
         raise CaptureError(Code.UNREACHABLE, f"the pod {name} has no server", "name the container with --container")
     server = next(each for each in spec["containers"] if each["name"] == found.name)
-    port = port or found.port or WORKER_PORT
+    command = Command((command_line(server),))
+    kind = kinds.named_in(f"{server.get('image')} {command_line(server)}") or kinds.KINDS[0]
+    port = port or found.port or kind.port
     everyone = [*spec["containers"], *spec.get("initContainers", [])]
     declared = [
         each["containerPort"] for one in everyone for each in one.get("ports", []) if each.get("name") == SIDECAR
@@ -136,8 +151,47 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
     declared += [SIDECAR_PORT for one in everyone if one["name"] == SIDECAR]
     volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
     secret = volumes.get(f"{SIDECAR}-token", {}).get("secret", {}).get("secretName")
-    described = Pod(name, found.name, port, _described(server), _folders(server, volumes), secret)
-    return Target(Address(pod["status"].get("podIP") or name, port), described, next(iter(declared), None))
+    described = Pod(
+        name,
+        found.name,
+        port,
+        _described(server, kind, command),
+        _folders(server, volumes),
+        secret,
+        kind,
+        command,
+        disk_limit=round(limit_of(server, "ephemeral-storage")) or disk_limit(spec),
+        uid=pod["metadata"].get("uid"),
+        restarts=_status_of(pod, found.name).get("restartCount", 0),
+    )
+    address = Address(pod["status"].get("podIP") or name, port, kind.scheme)
+    return Target(address, described, next(iter(declared), None))
+
+
+def fate_of(kubectl: Kubectl, pod: Pod) -> Fate | None:
+    """After a failure: has the pod been deleted or evicted, or has its server ended?"""
+    deleted = CaptureError(Code.UNREACHABLE, f"the pod {pod.name} was deleted during the capture", "capture another")
+    try:
+        now = kubectl.get(f"pod/{pod.name}")
+    except CaptureError as error:
+        return Fate(deleted, is_deleted=True) if error.code is Code.UNREACHABLE else None
+    if now["metadata"].get("deletionTimestamp") or now["metadata"].get("uid") != pod.uid:
+        return Fate(deleted, is_deleted=True)
+    if now["status"].get("reason") == "Evicted":
+        message = f"the pod {pod.name} was evicted during the capture: {now['status'].get('message')}"
+        return Fate(CaptureError(Code.UNREACHABLE, message, "capture another, for a shorter time"), is_deleted=True)
+    status = _status_of(now, pod.container)
+    has_restarted = status.get("restartCount", 0) > pod.restarts
+    if ended := status.get("lastState" if has_restarted else "state", {}).get("terminated"):
+        how = f"{ended.get('reason')}, status {ended.get('exitCode')}"
+        message = f"the container {pod.container} of {pod.name} ended during the capture ({how})"
+        fix = f"see why: {shlex.join(['kubectl', 'logs', *kubectl.flags, pod.name, '-c', pod.container, '--previous'])}"
+        return Fate(CaptureError(Code.UNREACHABLE, message, fix))
+    return None
+
+
+def _status_of(pod: Spec, container: str) -> Spec:
+    return next((status for status in pod["status"].get("containerStatuses", []) if status["name"] == container), {})
 
 
 def _cannot_list(cause: str) -> CaptureError:
@@ -180,11 +234,12 @@ def _belongs(pod: Spec, workload: Spec) -> bool:
     return all(owner["name"] == name for owner in metadata.get("ownerReferences", []) if owner.get("controller"))
 
 
-def _described(container: Spec) -> Server:
-    requests, limits = (container.get("resources", {}).get(kind, {}) for kind in ("requests", "limits"))
+def _described(container: Spec, kind: Kind, command: Command) -> Server:
+    requests, limits = (container.get("resources", {}).get(key, {}) for key in ("requests", "limits"))
     return Server(
+        kind=kind.name,
         image=container.get("image"),
-        flags=parse_flags([command_line(container)]),
+        flags=kind.settings(command).flags,
         cpu_request=float(quantity(requests.get("cpu"))) or None,
         cpu_limit=float(quantity(limits.get("cpu"))) or None,
         memory_limit=round(quantity(limits.get("memory"))) or None,

@@ -13,7 +13,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -77,6 +77,20 @@ class Kubectl:
                     return printed
             _kill(process)
         raise _late(doing, timeout)
+
+    def stream_script(self, pod: str, container: str, script: str) -> Generator[str, None, None]:
+        """Yield the lines that a script prints. Its input ends when this is closed, or when profsync is killed."""
+        command = self._command("exec", pod, f"--container={container}", "--stdin", "--", "sh", "-c", script)
+        with _start(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            assert process.stdin and process.stdout
+            try:
+                for line in process.stdout:
+                    yield line.decode(errors="replace")
+            finally:
+                process.stdin.close()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                _kill(process)
 
     def forward(self, pod: str, port: int) -> Forward:
         """It starts at once, and only its `address` waits."""
@@ -182,6 +196,11 @@ def _start(command: list[str], *, stdin: int, stderr: int) -> subprocess.Popen[b
 def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+def cut_short() -> CaptureError:
+    fix = "try again from a better connection to the cluster, or add the sidecar (docs/kubernetes.md)"
+    return CaptureError(Code.KUBECTL_FAILED, "what kubectl exec printed was cut short or changed", fix)
 
 
 def _late(doing: str, seconds: float) -> CaptureError:

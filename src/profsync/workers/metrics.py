@@ -1,10 +1,11 @@
-"""TF Serving's Prometheus page: reading it, and what changed on it over a window. docs/storage.md has the format."""
+"""A server's Prometheus page: fetching it, and what changed on it over a window. docs/storage.md has the format."""
 
 from __future__ import annotations
 
 import math
 import re
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,38 +13,16 @@ from typing import Any
 
 import msgspec
 
-from profsync.limits import MIB, NAME_LENGTH
+from profsync.limits import MIB
 
-DEFAULT_PATH = "/monitoring/prometheus/metrics"
-DEFAULT_PORT = 8501
 RECEIPT_KEY = "server_metrics"
-# The latency histogram's upper bounds, in seconds.
-BOUNDS = tuple(10e-6 * 1.8**power for power in range(33))
+LATENCY = "latency"  # The measure that every dialect has: a request's whole time.
 
-# For each series, the count of requests up to each bound in seconds.
-Histograms = dict[str, dict[float, float]]
+Labels = frozenset[tuple[str, str]]
+Samples = dict[str, dict[Labels, float]]
 
 _PAGE_BYTES = 16 * MIB
-# A client can make up model names, and each gets a series of failures.
-_MOST_KEPT = 32
-
-_CALLS = "serving:request_count"
-_REQUEST = "serving:request_latency"
-_RUNTIME = "serving:runtime_latency"
-_QUEUE = "serving:batching_session:queuing_latency"
-_LOADS = "cc:saved_model:load_attempt_count"
-_LOAD_TIME = "cc:saved_model:load_latency"
-_BUILDS = "core:graph_build_calls"
-_BUILD_TIME = "core:graph_build_time_usecs"
-_OPTIMISATION_TIME = "core:graph_optimization_usecs"
-_READ = (_CALLS, _REQUEST, _RUNTIME, _QUEUE, _LOADS, _LOAD_TIME, _BUILDS, _BUILD_TIME, _OPTIMISATION_TIME)
-
-# Prometheus' own parser refuses this page: TF Serving does not escape a newline in a label.
 _LABEL = r'(\w+)="((?:[^"\\]|\\.)*)"'
-_SAMPLE = rf"(?m)^:tensorflow:(?P<name>(?:{'|'.join(_READ)})(?:_bucket|_sum)?)\{{(?P<labels>(?:{_LABEL},?)*)\}} (\S+)"
-
-_Labels = frozenset[tuple[str, str]]
-_Samples = dict[str, dict[_Labels, float]]
 
 
 @dataclass(frozen=True)
@@ -117,6 +96,49 @@ def stored_metrics(capture: Mapping[str, Any]) -> ServerMetrics | None:
         return None
 
 
+@dataclass(frozen=True)
+class Counts:
+    """One series of one model, since the server began: the count of requests up to each bound in seconds."""
+
+    model: str
+    series: str
+    up_to: dict[float, float]
+
+
+class Dialect(ABC):
+    """What one kind of server's page means. `fix` says how to turn it on.
+
+    With `every`, the page is read that often through a window, and not after it.
+    """
+
+    fix: str
+    every: float | None = None
+
+    @abstractmethod
+    def check(self, page: str) -> None:
+        """Raise ValueError if it is another program's page."""
+
+    @abstractmethod
+    def between(self, before: str, after: str, seconds: float) -> ServerMetrics:
+        """What changed between two pages that were read `seconds` apart."""
+
+    @abstractmethod
+    def bounds(self, measure: str) -> tuple[float, ...] | None:
+        """The upper bounds of a measure's histogram, in seconds. None if this kind has no such measure."""
+
+    @abstractmethod
+    def timings(self, page: str, measure: str) -> list[Counts] | None:
+        """The histograms of real requests. None if this server does not record the measure."""
+
+    @abstractmethod
+    def outcomes(self, page: str) -> dict[str, tuple[float, float]]:
+        """For each model, how many calls have succeeded and how many have failed."""
+
+    def gauges(self, page: str) -> dict[str, float]:
+        """The figures to store as vitals, by the names of their series."""
+        return {}
+
+
 def fetch_page(url: str, timeout: float = 2.0) -> str:
     """Raises OSError or ValueError if the page cannot be had."""
     import http.client
@@ -139,55 +161,19 @@ def fetch_page(url: str, timeout: float = 2.0) -> str:
         raise ValueError(f"it does not answer in HTTP ({type(error).__name__})") from error
     if len(data) > _PAGE_BYTES:
         raise ValueError(f"it is larger than {_PAGE_BYTES // MIB} MiB")
-    if data.strip() and b":tensorflow:" not in data:
-        raise ValueError("it has none of TensorFlow's metrics")
     return data.decode(errors="replace")
 
 
-def parse_latency(page: str) -> Histograms:
-    """Read the histograms of real requests. Health probes and metadata calls have an empty `API` label."""
-    histograms = _histograms(_samples(page), _REQUEST)
-    return {
-        repr(sorted(labels)): {bound / 1e6: count for bound, count in buckets.items()}
-        for labels, buckets in histograms.items()
-        if dict(labels).get("API")
-    }
-
-
-def records_latency(page: str) -> bool:
-    """A series appears at its first use, but a server declares its histogram from the start, if it has one."""
-    return bool(re.search(rf"(?m)^(# TYPE )?:tensorflow:{_REQUEST}( |_bucket)", page))
-
-
-def bound_at_or_above(seconds: float, bounds: Iterable[float] = BOUNDS) -> float:
+def bound_at_or_above(seconds: float, bounds: Iterable[float]) -> float:
     """The lowest bound past which every request is known to be slower than `seconds`."""
     return min((bound for bound in bounds if bound >= seconds * (1 - 1e-5)), default=math.inf)  # The page rounds.
 
 
-def metrics_between(before: str, after: str, seconds: float) -> ServerMetrics:
-    """What changed between two pages that were read `seconds` apart."""
-    old, new = _samples(before), _samples(after)
-    # While a server lives, a series appears at its first use, and then neither falls nor goes.
-    restarted = any(new[name].get(labels, -1) < value for name in old for labels, value in old[name].items())
-    change = _Change(defaultdict(dict) if restarted else old, new)
-    models = _models(change)
-    passes = sum(rise for labels, rise in change.rises(_OPTIMISATION_TIME) if labels.get("name") == "*")
-    return ServerMetrics(
-        seconds=round(seconds, 3),
-        restarted=restarted,
-        models=tuple(models[:_MOST_KEPT]),
-        models_left_out=len(models[_MOST_KEPT:]),
-        batch_queue=_sum(total for _, total, _ in change.timings(_QUEUE)),
-        loads=tuple(_loads(change))[:_MOST_KEPT],
-        graph_builds=round(sum(rise for _, rise in change.rises(_BUILDS))),
-        graph_build_ms=_ms(sum(rise for _, rise in change.rises(_BUILD_TIME))),
-        graph_optimization_ms=_ms(passes),  # The pass named `*` is the sum of its kind.
-    )
-
-
-def _samples(page: str) -> _Samples:
-    samples: _Samples = defaultdict(dict)
-    for name, labels, *_, text in re.findall(_SAMPLE, page):
+def parse_samples(page: str, prefix: str, names: Iterable[str]) -> Samples:
+    """Prometheus' own parser refuses TF Serving's page, which does not escape a newline in a label."""
+    sample = rf"(?m)^{prefix}((?:{'|'.join(names)})(?:_bucket|_sum)?)\{{((?:{_LABEL},?)*)\}} (\S+)"
+    samples: Samples = defaultdict(dict)
+    for name, labels, *_, text in re.findall(sample, page):
         if (value := _number(text)) is not None and math.isfinite(value):
             samples[name][frozenset(re.findall(_LABEL, labels))] = value
     return samples
@@ -200,9 +186,9 @@ def _number(text: str) -> float | None:
         return None
 
 
-def _histograms(samples: _Samples, name: str) -> dict[_Labels, dict[float, float]]:
-    """For each whole series, the count up to each bound in microseconds."""
-    series: dict[_Labels, dict[float, float]] = defaultdict(dict)
+def histograms(samples: Samples, name: str) -> dict[Labels, dict[float, float]]:
+    """For each whole series, the count up to each bound, in the page's own unit."""
+    series: dict[Labels, dict[float, float]] = defaultdict(dict)
     for labels, count in samples[f"{name}_bucket"].items():
         text = dict(labels).get("le", "")
         if (bound := _number(text)) is not None and bound >= 0:
@@ -211,9 +197,19 @@ def _histograms(samples: _Samples, name: str) -> dict[_Labels, dict[float, float
 
 
 @dataclass(frozen=True)
-class _Change:
-    old: _Samples
-    new: _Samples
+class Change:
+    """The samples of two pages. `to_ms` turns the unit of their times into milliseconds."""
+
+    old: Samples
+    new: Samples
+    to_ms: float
+
+    @property
+    def restarted(self) -> bool:
+        """While a server lives, a count appears at its first use, and then neither falls nor goes."""
+        return any(
+            self.new[name].get(labels, -1) < value for name in self.old for labels, value in self.old[name].items()
+        )
 
     def rises(self, name: str) -> Iterator[tuple[dict[str, str], float]]:
         for labels, value in self.new[name].items():
@@ -222,8 +218,8 @@ class _Change:
 
     def timings(self, name: str) -> Iterator[tuple[dict[str, str], Total, Counter[tuple[float, float]]]]:
         """For each series of a histogram that rose: its labels, its total, and its counts by range."""
-        earlier = _histograms(self.old, name)
-        for labels, buckets in _histograms(self.new, name).items():
+        earlier = histograms(self.old, name)
+        for labels, buckets in histograms(self.new, name).items():
             counts: Counter[tuple[float, float]] = Counter()
             low = 0.0
             for high in sorted(buckets):
@@ -231,74 +227,23 @@ class _Change:
                 low = high
             if counts := +counts:
                 sums = (samples[f"{name}_sum"].get(labels, 0.0) for samples in (self.old, self.new))
-                yield dict(labels), _total(counts, *sums), counts
+                yield dict(labels), self._total(counts, *sums), counts
+
+    def _total(self, counts: Counter[tuple[float, float]], before: float, after: float) -> Total:
+        """On a long-lived server the rounding can exceed the rise itself. The buckets are exact, and narrow it."""
+        rounding = sum(0.5 * 10.0 ** (math.floor(math.log10(value)) - 5) for value in (before, after) if value > 0)
+        least = max(after - before - rounding, sum(low * count for (low, _), count in counts.items()))
+        most = min(after - before + rounding, sum(high * count for (_, high), count in counts.items()))
+        return Total(counts.total(), self.ms((least + most) / 2), self.ms(abs(most - least) / 2))
+
+    def ms(self, amount: float) -> float:
+        return round(amount * self.to_ms, 3)
 
 
-def _total(counts: Counter[tuple[float, float]], before: float, after: float) -> Total:
-    """On a long-lived server the rounding can exceed the rise itself. The buckets are exact, and narrow it."""
-    rounding = sum(0.5 * 10.0 ** (math.floor(math.log10(value)) - 5) for value in (before, after) if value > 0)
-    least = max(after - before - rounding, sum(low * count for (low, _), count in counts.items()))
-    most = min(after - before + rounding, sum(high * count for (_, high), count in counts.items()))
-    return Total(counts.total(), _ms((least + most) / 2), _ms(abs(most - least) / 2))
-
-
-def _sum(totals: Iterable[Total]) -> Total:
+def add_totals(totals: Iterable[Total]) -> Total:
     parts = list(totals)
     return Total(
         sum(part.count for part in parts),
         round(math.fsum(part.ms for part in parts), 3),
         round(math.fsum(part.error_ms for part in parts), 3),
     )
-
-
-def _ms(microseconds: float) -> float:
-    return round(microseconds / 1000, 3)
-
-
-def _models(change: _Change) -> list[ModelCalls]:
-    statuses: dict[str, Counter[str]] = defaultdict(Counter)
-    totals: dict[tuple[str, str], list[Total]] = defaultdict(list)
-    latency: dict[str, Counter[tuple[float, float]]] = defaultdict(Counter)
-    rest: Counter[str] = Counter()
-    probes: Counter[str] = Counter()
-    for labels, rise in change.rises(_CALLS):
-        statuses[labels.get("model_name", "")][labels.get("status", "")[:NAME_LENGTH]] += round(rise)
-    for metric in (_REQUEST, _RUNTIME):
-        for labels, total, counts in change.timings(metric):
-            name = labels.get("model_name", "")
-            if not labels.get("API"):
-                probes[name] += total.count * (metric == _REQUEST)
-                continue
-            totals[name, metric].append(total)
-            if metric == _REQUEST:
-                latency[name] += counts
-                rest[name] += total.count * (labels.get("entrypoint") == "REST")
-
-    def calls_of(name: str) -> ModelCalls:
-        request, counts = _sum(totals[name, _REQUEST]), statuses[name]
-        return ModelCalls(
-            name=name[:NAME_LENGTH],
-            succeeded=request.count or max(counts["OK"] - probes[name], 0),  # Before 2.5 there is no histogram.
-            failed={status: count for status, count in counts.most_common(_MOST_KEPT) if status != "OK"},
-            request=request,
-            runtime=_sum(totals[name, _RUNTIME]),
-            rest_requests=rest[name],
-            latency=tuple(
-                Bucket(_ms(low), None if high == math.inf else _ms(high), count)
-                for (low, high), count in sorted(latency[name].items())
-            ),
-        )
-
-    called = [model for model in map(calls_of, sorted({*statuses, *latency})) if model.succeeded or model.failed]
-    return sorted(called, key=lambda model: (-model.succeeded, -sum(model.failed.values())))
-
-
-def _loads(change: _Change) -> Iterator[ModelLoad]:
-    times = {labels.get("model_path"): rise for labels, rise in change.rises(_LOAD_TIME)}
-    for labels, _ in change.rises(_LOADS):
-        path = labels.get("model_path", "")
-        version = re.search(r"/([0-9]{1,18})/?$", path)
-        succeeded = labels.get("status") == "success"
-        yield ModelLoad(
-            path[-4 * NAME_LENGTH :], int(version[1]) if version else None, succeeded, _ms(times.get(path, 0))
-        )

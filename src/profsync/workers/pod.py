@@ -1,139 +1,135 @@
-"""A worker in a pod, reached through kubectl: its port is forwarded, and what it writes is copied out and removed."""
+"""The way to a server through kubectl: its port is forwarded, and what it writes is copied out and removed."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from profsync.errors import CaptureError, Code
 from profsync.names import random_id
 from profsync.threads import in_background
-from profsync.workers import metrics
-from profsync.workers.address import Tls
-from profsync.workers.base import Collected, Destination, Window
-from profsync.workers.container import FOLDER_PREFIX, Container
-from profsync.workers.kubectl import Forwards
-from profsync.workers.server import Server
-from profsync.workers.tensorflow import GrpcWorker, ProfileCall
+from profsync.workers import discovery, kinds
+from profsync.workers.base import Collected, Command, Endpoint, Kind, Session, Window, Worker
+from profsync.workers.container import FOLDER_PREFIX, PLENTY_OF_SPACE, Container
+from profsync.workers.discovery import Pod
+from profsync.workers.kubectl import Forward, Forwards
+from profsync.workers.pod_disk import PodDisk
+from profsync.workers.way import Way
 
-# Where nothing could be removed, nothing may be written. A worker that replies with its trace never tries.
+# Where nothing could be removed, nothing may be written. A server that replies with its trace never tries.
 _NOWHERE = "/dev/null/profsync"
-_EDGE = 0.25  # A cancel takes about this long to reach the worker.
+_EDGE = 0.25  # A cancel takes about this long to reach the server.
 _LATEST_WRITE = 120
 
 
-def ports_to_forward(server: Server, port: int, page: str | None) -> list[int]:
-    """Those that a PodWorker takes."""
-    return list(filter(None, [port, _page_port(server, page)]))
+def ports_to_forward(pod: Pod, page: str | None) -> list[int]:
+    """Those that a PodWay is likely to take."""
+    found = _page_in_pod(pod.kind, pod.command, pod.port, page)
+    return [pod.port, found[0]] if found else [pod.port]
 
 
-def _page_port(server: Server, page: str | None) -> int | None:
-    """None for a page that is not in the pod. A malformed URL fails later, as any page that cannot be read does."""
+def _page_in_pod(kind: Kind, command: Command, port: int, page: str | None) -> tuple[int, str] | None:
+    """The port and URL of a metrics page in the pod. A malformed URL fails later, as any unreadable page does."""
     if page is None:
-        return server.number("rest_api_port") or metrics.DEFAULT_PORT
+        own = kind.page(command, port)
+        return (own[0], f"http://{{host}}{own[1]}") if own else None
     with suppress(ValueError):
         if (parts := urlsplit(page)).hostname == "{host}":
-            return parts.port or (443 if parts.scheme == "https" else 80)
+            return parts.port or (443 if parts.scheme == "https" else 80), page
     return None
 
 
-class PodWorker:
-    """Making it raises CaptureError unless a gRPC server answers in the pod.
+class PodWay(Way):
+    """Making it raises CaptureError unless a server answers in the pod, on the port of the endpoint's address.
 
-    `metrics_url` leads to the server's page, if it has one. In `page`, the host `{host}` stands for the pod.
+    In `page`, the host `{host}` stands for the pod.
     """
 
-    def __init__(self, forwards: Forwards, container: Container, port: int, tls: Tls | None, page: str | None) -> None:
-        pod = container.pod
-        self.name = f"{pod.name}:{port}"
+    def __init__(self, forwards: Forwards, container: Container, endpoint: Endpoint, page: str | None) -> None:
         self._container = container
         self._sessions: list[_PodSession] = []
-        page_port = _page_port(container.server, page)
-        self.metrics_url = None if page_port else page
+        port = endpoint.address.port
         with ExitStack() as stack:
             self._forward = stack.enter_context(closing(forwards.take(port)))
-            if page_port:
-                forward = stack.enter_context(closing(forwards.take(page_port)))
-                parts = urlsplit(page or f"http://{{host}}{container.metrics_path or metrics.DEFAULT_PATH}")
-                with suppress(CaptureError):
-                    self.metrics_url = parts._replace(netloc=str(forward.address())).geturl()
-            address = self._forward.address()
-            try:
-                self._grpc = stack.enter_context(closing(GrpcWorker(address, tls, inline=True, name=self.name)))
-            except CaptureError as error:
-                if self._forward.was_refused():
-                    message = f"nothing listens on port {port} of {pod.name}"
-                    fix = "give the gRPC port with --port; the server must listen on 0.0.0.0 or on loopback"
-                    raise CaptureError(Code.UNREACHABLE, message, fix) from error
-                raise CaptureError(error.code, error.message.replace(str(address), self.name), error.fix) from error
+            worker = stack.enter_context(closing(_connect(self._forward, container, endpoint)))
+            if in_pod := _page_in_pod(worker.kind, container.command, port, page):
+                page_port, url = in_pod
+                forward = self._forward if page_port == port else stack.enter_context(closing(forwards.take(page_port)))
+                try:
+                    page = urlsplit(url)._replace(netloc=str(forward.address())).geturl()
+                except CaptureError:
+                    page = None
             self._open = stack.pop_all()
+        server = replace(container.server, kind=worker.kind.name)
+        super().__init__(worker, container.watch, server, page, container.space)
 
-    @property
-    def server(self) -> Server:
-        return self._container.server
-
-    def start(self, window: Window) -> _PodSession:
+    def start(self, window: Window) -> Session:
         self._forward.address()
         folder = self._container.folder
         root = f"{folder}/{FOLDER_PREFIX}{random_id(10)}" if folder is not None else _NOWHERE
-        window = replace(window, destination=_InPod(root, window.destination))
-        session = _PodSession(self._grpc.start(window), window, self._container)
+        session = _PodSession(self.worker, replace(window, folder=root), self._container)
         self._sessions = [old for old in self._sessions if not old.tidied.done() or old.tidied.result()] + [session]
         return session
 
     def close(self) -> tuple[str, ...]:
+        self.watch.close()
         with self._open:
             for session in self._sessions:
                 session.cancel()
             return tuple(filter(None, [session.tidied.result() for session in self._sessions]))
 
 
-@dataclass
-class _InPod:
-    """The worker writes in its own container, and the files end up where they would have."""
+def _connect(forward: Forward, container: Container, endpoint: Endpoint) -> Worker:
+    """A reply must fit in memory at both ends, so a server writes its trace if there is plenty of space for that."""
+    has_space = container.space is not None and container.space.size >= PLENTY_OF_SPACE
+    address = replace(forward.address(), scheme=container.kind.scheme)
+    here = replace(endpoint, address=address, command=container.command, inline=not has_space)
+    try:
+        try:
+            return kinds.connect(here)
+        except CaptureError as error:
+            if error.code is not Code.NOT_GRPC:
+                raise
+            with suppress(CaptureError):  # Nothing in a pod's spec need show a Python server.
+                return kinds.connect(replace(here, address=replace(address, scheme="http")))
+            raise
+    except CaptureError as error:
+        if forward.was_refused():
+            message = f"nothing listens on port {endpoint.address.port} of {container.pod.name}"
+            fix = "give the server's port with --port; it must listen on 0.0.0.0 or on loopback"
+            raise CaptureError(Code.UNREACHABLE, message, fix) from error
+        message, fix = (text.replace(str(address), endpoint.name) for text in (error.message, error.fix))
+        raise CaptureError(error.code, message, fix) from error
 
-    worker_root: str
-    here: Destination
 
-    def save(self, suffix: str, data: bytes) -> None:
-        self.here.save(suffix, data)
-
-    def files(self) -> dict[str, Path]:
-        return self.here.files()
-
-
-class _PodSession:
+class _PodSession(Session):
     """It ends once the files are here. `tidied` ends once they are gone from the pod, and gives a warning if not."""
 
-    def __init__(self, call: ProfileCall, window: Window, container: Container) -> None:
-        self.is_rejecting = call.is_rejecting
-        self._call = call
-        self._window = window
+    def __init__(self, worker: Worker, window: Window, container: Container) -> None:
         self._container = container
-        after = max((window.start_at or 0) - time.time(), 0)
-        self._ends = time.monotonic() + after + window.seconds
-        self._has_answered = self._was_cut_off = False
-        self._cancelled, self._cut_short = threading.Event(), threading.Event()
-        self._measured = in_background("measure", lambda: container.measure(after, window.seconds, self._cut_short))
-        self._collected: Future[dict[str, Collected]] = in_background("copy", self._collect)
+        self._folder = window.folder
+        self._cancelled = threading.Event()
+        self._disk = PodDisk(container, self._cancelled, window.report)
+        self._inner = worker.start(replace(window, disk=self._disk))
+        self._ends = time.monotonic() + max((window.start_at or 0) - time.time(), 0) + window.seconds
+        self._has_answered = self._was_cut_off = self._is_gone = False
+        self._collected = in_background("copy", self._collect)
         self.tidied = in_background("remove", self._tidy)
 
     def stop(self) -> bool:
-        if stopped := self._call.stop():
+        if stopped := self._inner.stop():
             self._ends = time.monotonic()
-            self._cut_short.set()
         return stopped
 
     def cancel(self) -> None:
-        self._cancelled.set()
-        self._cut_short.set()
-        self._call.cancel()
+        if not self._collected.done():
+            self._cancelled.set()
+            self._inner.cancel()
 
     def on_end(self, callback: Callable[[], None]) -> None:
         self._collected.add_done_callback(lambda _: callback())
@@ -142,46 +138,43 @@ class _PodSession:
         return self._collected.result()
 
     def _collect(self) -> dict[str, Collected]:
-        window, container = self._window, self._container
         try:
-            by_host = self._call.wait()
-            self._has_answered = True
+            by_host = self._inner.wait()
         except CaptureError as error:
             self._has_answered = error.code not in (Code.TIMED_OUT, Code.UNREACHABLE)
-            self._was_cut_off = not (self._has_answered or self._cancelled.is_set())  # The worker may be recording on.
-            if container.obstacle and error.code in (Code.SPOOL_UNWRITABLE, Code.LEFT_ON_WORKER):
-                cause = container.obstacle
-                message = f"this worker writes its trace to disk, from where it must be copied, but {cause.message}"
-                raise CaptureError(cause.code, message, cause.fix) from error
-            if error.code is not Code.LEFT_ON_WORKER:
+            self._was_cut_off = not (self._has_answered or self._cancelled.is_set())  # It may be recording on.
+            if self._cancelled.is_set() or not (explained := self._explain(error)):
                 raise
-            by_host = {window.host: self._copy()}
-        server = self._measured.result() if wait([self._measured], 2).done else container.server
-        return {host: replace(collected, via="kubectl", server=server) for host, collected in by_host.items()}
+            raise explained from error
+        self._has_answered, self.wrote_nothing = True, self._inner.wrote_nothing
+        return {
+            host: replace(collected, via="kubectl", warnings=(*collected.warnings, *self._disk.warnings))
+            for host, collected in by_host.items()
+        }
 
-    def _copy(self) -> Collected:
-        window, pod, copied = self._window, self._container.pod, False
-        for suffix, data in self._container.copy(
-            window.destination.worker_root, window.run, window.host, self._cancelled
-        ):
-            if not self._cancelled.is_set():
-                window.destination.save(suffix, data)
-                copied |= suffix.endswith((".xplane.pb", ".trace.json.gz"))
-        if not copied:
-            raise CaptureError(
-                Code.LEFT_ON_WORKER,
-                f"the server left its trace in {window.destination.worker_root}, but not in the container "
-                f"{pod.container} of {pod.name}",
-                "name the container that listens on that port with --container",
-            )
-        return Collected(window.destination.files(), "kubectl")
+    def _explain(self, error: CaptureError) -> CaptureError | None:
+        container, pod = self._container, self._container.pod
+        if (obstacle := container.obstacle) and (error is obstacle or error.code is Code.SPOOL_UNWRITABLE):
+            message = f"this worker writes its trace to disk, from where it must be copied, but {obstacle.message}"
+            return CaptureError(obstacle.code, message, obstacle.fix)
+        if error.code not in (Code.UNREACHABLE, Code.KUBECTL_FAILED, Code.TIMED_OUT, Code.LEFT_ON_WORKER):
+            return None
+        if fate := discovery.fate_of(container.kubectl, pod):
+            self._is_gone = fate.is_deleted
+            return fate.error
+        if error.code is Code.LEFT_ON_WORKER:
+            message = f"the server left its trace on its disk, but not in the container {pod.container} of {pod.name}"
+            return CaptureError(error.code, message, "name the container that listens on that port with --container")
+        return None
 
     def _tidy(self) -> str | None:
         wait([self._collected])
-        self._cut_short.set()
-        if self._container.folder is None or self._call.wrote_nothing:
+        if self._container.folder is None or self._inner.wrote_nothing or self._is_gone:
             return None
         left = max(self._ends - time.monotonic(), 0)
         may_write = self._was_cut_off or (not self._has_answered and left < _EDGE)
-        late_seconds = round(left + _LATEST_WRITE) if may_write else 0
-        return self._container.remove(self._window.destination.worker_root, late_seconds=late_seconds)
+        try:
+            self._disk.remove(self._folder, late_seconds=round(left + _LATEST_WRITE) if may_write else 0)
+        except CaptureError as error:
+            return f"{error.message}; {error.fix}"
+        return None

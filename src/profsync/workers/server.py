@@ -13,30 +13,6 @@ from profsync.units import format_time
 
 RECEIPT_KEY = "server"
 
-# Only these are stored, and only with a number or a truth value, since any other word may be a secret.
-FLAGS = (
-    "enable_batching",
-    "enable_model_warmup",
-    "enable_per_model_batching_parameters",
-    "enable_profiler",
-    "file_system_poll_wait_seconds",
-    "flush_filesystem_caches",
-    "grpc_max_threads",
-    "num_load_threads",
-    "num_request_iterations_for_warmup",
-    "num_unload_threads",
-    "per_process_gpu_memory_fraction",
-    "port",
-    "rest_api_num_threads",
-    "rest_api_port",
-    "rest_api_timeout_in_ms",
-    "tensorflow_inter_op_parallelism",
-    "tensorflow_intra_op_parallelism",
-    "tensorflow_session_parallelism",
-    "xla_cpu_compilation_enabled",
-    "xla_gpu_compilation_enabled",
-)
-_BATCHING = ("max_batch_size", "batch_timeout_micros", "num_batch_threads", "max_enqueued_batches")
 _NUMBER = r"-?[0-9]{1,12}(?:\.[0-9]{1,6})?"
 _THREADS_PER_CPU = 4
 
@@ -77,6 +53,7 @@ class Server:
     cpu_limit: float | None = None
     memory_limit: int | None = None
     memory_used: int | None = None
+    memory_available: int | None = None  # On its machine.
     throttling: Throttling | None = None
 
     def number(self, flag: str) -> int | None:
@@ -114,17 +91,7 @@ def stored_server(capture: Mapping[str, Any]) -> Server | None:
         return None
 
 
-def parse_flags(words: Iterable[str]) -> dict[str, str]:
-    """The flags of a command line, also within a shell's script."""
-    flag = rf"""(?<![^\s"'])--({"|".join(FLAGS)})(?:=["']?({_NUMBER}|true|false))?(?![^\s"';])"""
+def parse_flags(words: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """Those flags of a command line or a shell's script. Any value but a number or a truth value may be a secret."""
+    flag = rf"""(?<![^\s"'])--({"|".join(names)})(?:=["']?({_NUMBER}|true|false))?(?![^\s"';])"""
     return {name: value or "true" for name, value in re.findall(flag, " ".join(words))}
-
-
-def parse_batching(lines: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """The numbers in a --batching_parameters_file."""
-    text = " ".join(line.partition("#")[0] for line in lines)
-    setting = rf"\b({'|'.join(_BATCHING)})\s*:?\s*[{{<]\s*value\s*:\s*([0-9]{{1,12}})"
-    found: dict[str, tuple[int, ...]] = {name: (int(value),) for name, value in re.findall(setting, text)}
-    lists = re.findall(r"\ballowed_batch_sizes\s*:\s*(\[[0-9,\s]*\]|[0-9]+)", text)
-    sizes = tuple(map(int, re.findall("[0-9]{1,12}", " ".join(lists))))[:64]
-    return found | ({"allowed_batch_sizes": sizes} if sizes else {})

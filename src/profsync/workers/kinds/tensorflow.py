@@ -1,10 +1,11 @@
-"""A client for the profiler's gRPC service, for every generation of worker. docs/compatibility.md lists them."""
+"""TF Serving, TensorFlow and JAX: the profiler's gRPC service, in every generation that docs/compatibility.md lists."""
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,9 +14,10 @@ from profsync import messages
 from profsync.errors import CaptureError, Code
 from profsync.names import safe_name
 from profsync.units import format_time
-from profsync.workers.address import Address, Tls, why_unreachable
-from profsync.workers.base import Collected, Window, out_of_threads
-from profsync.workers.server import Server
+from profsync.workers.address import WORKER_PORT, why_unreachable
+from profsync.workers.base import Collected, Command, Disk, Endpoint, Kind, Session, Window, Worker, out_of_threads
+from profsync.workers.kinds.tensorflow_metrics import DEFAULT_PATH, DEFAULT_PORT, TensorFlowMetrics
+from profsync.workers.server import Server, parse_flags
 
 _MESSAGES = messages.declare(
     "profsync.profiler",
@@ -66,25 +68,87 @@ _DISK = re.compile(
 )
 
 
-class ProfileCall:
-    """The Session of one `Profile` call."""
+_FLAGS = (
+    "enable_batching",
+    "enable_model_warmup",
+    "enable_per_model_batching_parameters",
+    "enable_profiler",
+    "file_system_poll_wait_seconds",
+    "flush_filesystem_caches",
+    "grpc_max_threads",
+    "num_load_threads",
+    "num_request_iterations_for_warmup",
+    "num_unload_threads",
+    "per_process_gpu_memory_fraction",
+    "port",
+    "rest_api_num_threads",
+    "rest_api_port",
+    "rest_api_timeout_in_ms",
+    "tensorflow_inter_op_parallelism",
+    "tensorflow_intra_op_parallelism",
+    "tensorflow_session_parallelism",
+    "xla_cpu_compilation_enabled",
+    "xla_gpu_compilation_enabled",
+)
+_BATCHING = ("max_batch_size", "batch_timeout_micros", "num_batch_threads", "max_enqueued_batches")
+_FILES_THAT_OVERRIDE = ("platform_config_file", "tensorflow_session_config_file")  # Stored without their paths.
 
-    def __init__(self, channel: Any, future: Any, address: str, window: Window) -> None:
-        self.wrote_nothing = False  # Known for sure, once it has ended.
-        self._question: Any = None
+# The memory that collecting takes. 2.2 and 2.3 also convert the trace. docs/performance.md has the measurements.
+BYTES_PER_EVENT = 750
+OLD_BYTES_PER_EVENT = 1500
+_FILE_BYTES_PER_EVENT = {".xplane.pb": 25, ".trace.json.gz": 13}  # For a trace whose events were not counted.
+
+
+class TensorFlow(Kind):
+    name = "tensorflow"
+    scheme = "grpc"
+    port = WORKER_PORT
+    program = re.compile(r"tensorflow_model_server|(tensorflow|tf)[-_/]?serving")
+    file_flags = ("batching_parameters_file", "monitoring_config_file")
+    metrics = TensorFlowMetrics()
+    more_threads = "raise the server's --grpc_max_threads, of which a capture takes one"
+
+    def connect(self, endpoint: Endpoint) -> Worker:
+        return GrpcWorker(self, endpoint)
+
+    def growth(self, files: Mapping[str, Path], events: int | None) -> int:
+        suffix = next(suffix for suffix in _FILE_BYTES_PER_EVENT if suffix in files)
+        events = events or files[suffix].stat().st_size // _FILE_BYTES_PER_EVENT[suffix]
+        is_old = suffix != ".xplane.pb" or ".overview_page.pb" in files
+        return events * (OLD_BYTES_PER_EVENT if is_old else BYTES_PER_EVENT)
+
+    def settings(self, command: Command) -> Server:
+        line = " ".join(command.words)
+        given = {name: "true" for name in _FILES_THAT_OVERRIDE if re.search(rf"--{name}=\S", line)}
+        batching = _parse_batching(command.files.get("batching_parameters_file", "").splitlines())
+        return Server(flags=parse_flags(command.words, _FLAGS) | given, batching=batching)
+
+    def page(self, command: Command, port: int) -> tuple[int, str]:
+        monitoring = command.files.get("monitoring_config_file", "")
+        path = re.search(r"""(?m)^[^#\n]*\bpath\s*:\s*["'](/[!-~]*?)["']""", monitoring)
+        return self.settings(command).number("rest_api_port") or DEFAULT_PORT, path[1] if path else DEFAULT_PATH
+
+    def threads(self, server: Server) -> int | None:
+        return server.grpc_threads
+
+
+def _parse_batching(lines: list[str]) -> dict[str, tuple[int, ...]]:
+    """The numbers in a --batching_parameters_file."""
+    text = " ".join(line.partition("#")[0] for line in lines)
+    setting = rf"\b({'|'.join(_BATCHING)})\s*:?\s*[{{<]\s*value\s*:\s*([0-9]{{1,12}})"
+    found: dict[str, tuple[int, ...]] = {name: (int(value),) for name, value in re.findall(setting, text)}
+    lists = re.findall(r"\ballowed_batch_sizes\s*:\s*(\[[0-9,\s]*\]|[0-9]+)", text)
+    sizes = tuple(map(int, re.findall("[0-9]{1,12}", " ".join(lists))))[:64]
+    return found | ({"allowed_batch_sizes": sizes} if sizes else {})
+
+
+class ProfileCall(Session):
+    def __init__(self, worker: GrpcWorker, channel: Any, future: Any, window: Window) -> None:
+        self._kind = worker.kind
+        self._address = worker.name
         self._channel = channel
         self._future = future
-        self._address = address
         self._window = window
-
-    def is_rejecting(self) -> bool:
-        last = self._question
-        if last is not None and not last.done():
-            return False
-        if last is not None and last.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return True
-        self._question = _ask_for_a_thread(self._channel)
-        return False
 
     def stop(self) -> bool:
         request = _MESSAGES["Terminate"](session_id=self._window.run).SerializeToString()
@@ -126,8 +190,10 @@ class ProfileCall:
     ) -> dict[str, Collected]:
         window, address = self._window, self._address
         for tool, data in sent.items():
-            window.destination.save(f".{tool}", data)
-        files = window.destination.files()
+            window.destination.save(window.host, f".{tool}", [data])
+        if window.disk and not any(tool in sent for tool in _TRACES):
+            self._copy(window.disk)
+        files = window.destination.files(window.host)
         if trace := next((tool for tool in _TRACES if f".{tool}" in files), None):
             return {window.host: Collected(files, "reply" if trace in sent else "spool", warnings)}
         if too_old:
@@ -137,11 +203,19 @@ class ProfileCall:
         doubled = "plugins/profile/" if sent or warnings else ""  # Only 2.2 and 2.3 send other files.
         raise CaptureError(
             Code.LEFT_ON_WORKER,
-            f"{address} recorded a trace, but left it on its own disk, in "
-            f"{window.destination.worker_root}/{doubled}{window.run}/",
+            f"{address} recorded a trace, but left it on its own disk, in {window.folder}/{doubled}{window.run}/",
             "in Kubernetes, use `profsync capture --pod NAME`, which copies it out; "
             "or run the sidecar beside it, or share that folder and pass --spool",
         )
+
+    def _copy(self, disk: Disk) -> None:
+        window = self._window
+        # 2.4 and later write to the first, and 2.2 and 2.3 to the second.
+        found = disk.list(f"{window.folder}/{window.run}", f"{window.folder}/plugins/profile/{window.run}")
+        for path, size in found.items():
+            name = path.rpartition("/")[2]
+            if name.startswith(f"{window.host}."):
+                window.destination.save(window.host, name.removeprefix(window.host), disk.read(path, size))
 
     def _explain(self, status: grpc.StatusCode, details: str) -> CaptureError:
         address, details = self._address, details[:500]
@@ -151,7 +225,8 @@ class ProfileCall:
             )
         if status is grpc.StatusCode.RESOURCE_EXHAUSTED and not _DISK.search(details):
             self.wrote_nothing = True
-            return out_of_threads(f"{address} has no gRPC thread free, and is rejecting calls", refused=True)
+            message = f"{address} has no gRPC thread free, and is rejecting calls"
+            return out_of_threads(message, self._kind, refused=True)
         if status is grpc.StatusCode.UNIMPLEMENTED:
             return CaptureError(
                 Code.NO_PROFILER,
@@ -180,26 +255,16 @@ class ProfileCall:
         return CaptureError(Code.WORKER_FAILED, f"{address} answered {status.name}: {details}", "see the worker's log")
 
 
-def _ask_for_a_thread(channel: Any) -> Any:
-    """A rejected call shows in no trace, metric or log. Workers declare this method and do nothing in it."""
-    return channel.unary_unary(f"{_SERVICE}Monitor").future(b"", timeout=2)
+class GrpcWorker(Worker):
+    """Making it raises CaptureError unless a gRPC server answers."""
 
-
-class GrpcWorker:
-    """A Worker at an address. Making it raises CaptureError unless a gRPC server answers there.
-
-    With `inline`, a worker that can put the trace in its reply is asked to.
-    """
-
-    server: Server | None = None  # For whoever knows its pod to set.
-
-    def __init__(
-        self, address: Address, tls: Tls | None, *, inline: bool, max_reply_bytes: int = -1, name: str | None = None
-    ) -> None:
-        self.name = name or str(address)
-        self._inline = inline
+    def __init__(self, kind: Kind, endpoint: Endpoint) -> None:
+        self.kind = kind
+        self.name = endpoint.name
+        self._inline = endpoint.inline
+        address, tls = endpoint.address, endpoint.tls
         options: list[tuple[str, Any]] = [
-            ("grpc.max_receive_message_length", max_reply_bytes),
+            ("grpc.max_receive_message_length", endpoint.max_reply_bytes),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
             ("grpc.service_config_disable_resolution", 1),
@@ -227,7 +292,7 @@ class GrpcWorker:
             duration_ms=milliseconds,  # Up to 2.3 read this one, and later workers the one in `opts`.
             max_events=1_000_000,
             tools=_TOOLS,
-            repository_root=window.destination.worker_root.encode(errors="surrogateescape"),
+            repository_root=window.folder.encode(errors="surrogateescape"),
             session_id=window.run,
             host_name=window.host,
             emit_xspace=self._inline,
@@ -244,11 +309,15 @@ class GrpcWorker:
         )
         method = self._channel.unary_unary(f"{_SERVICE}Profile", response_deserializer=_MESSAGES["Reply"].FromString)
         future = method.future(request.SerializeToString(), timeout=window.seconds + window.timeout)
-        return ProfileCall(self._channel, future, self.name, window)
+        return ProfileCall(self, self._channel, future, window)
 
-    def is_out_of_threads(self) -> bool:
-        return _ask_for_a_thread(self._channel).code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    def is_rejecting(self) -> bool:
+        """A rejected call shows in no trace, metric or log. Workers declare this method and do nothing in it."""
+        try:
+            self._channel.unary_unary(f"{_SERVICE}Monitor")(b"", timeout=2)
+        except grpc.RpcError as error:
+            return error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        return False
 
-    def close(self) -> tuple[str, ...]:
+    def close(self) -> None:
         self._channel.close()
-        return ()
