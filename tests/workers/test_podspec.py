@@ -1,7 +1,7 @@
 import pytest
 
 from profsync.errors import UsageError
-from profsync.workers.podspec import ServerContainer, disk_limit, find_server
+from profsync.workers.podspec import ServerContainer, disk_limit, find_server, probe_seconds
 
 PROXY = {"name": "proxy", "image": "envoy", "args": ["--port=15000"], "ports": [{"containerPort": 15000}]}
 
@@ -83,6 +83,14 @@ def test_a_pods_disk_limit_is_summed_as_the_kubelet_does(containers, sidecar, in
     starting = [limited(sidecar, restartPolicy="Always"), limited(init)]
 
     assert disk_limit({"containers": list(map(limited, containers)), "initContainers": starting}) == limit
+
+
+@pytest.mark.parametrize(
+    ("probe", "seconds"),
+    [(None, None), ({"tcpSocket": {}}, None), ({"httpGet": {}}, 21), ({"exec": {}, "failureThreshold": 1}, 1)],
+)
+def test_a_liveness_probe_allows_a_freeze_until_its_last_try_times_out(probe, seconds):
+    assert probe_seconds({"livenessProbe": probe}) == seconds
 
 
 def test_a_choice_between_containers_is_the_users():

@@ -95,6 +95,15 @@ def disk_limit(spec: Spec) -> int | None:
     return int(max(starting, running + sidecars)) or None
 
 
+def probe_seconds(container: Spec) -> float | None:
+    """How long the server can surely stand still before its liveness probe has it killed. None if it never would."""
+    probe = container.get("livenessProbe")
+    if not probe or "tcpSocket" in probe:  # The kernel answers that one.
+        return None
+    later_tries = (probe.get("failureThreshold") or 3) - 1
+    return float(later_tries * (probe.get("periodSeconds") or 10) + (probe.get("timeoutSeconds") or 1))
+
+
 def _is_tf_serving(container: Spec) -> object:
     return _IMAGE.search(container.get("image") or "") or _COMMAND.search(command_line(container))
 
