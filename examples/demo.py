@@ -20,6 +20,8 @@ from pathlib import Path
 import httpx
 import metrics_page
 
+from profsync.logdir.layout import trace_link
+
 ROOT = Path(__file__).resolve().parents[1]
 TENSORFLOW = ROOT / ".envs" / "tf-newest" / "bin"
 PROFSYNC = Path(sys.executable).with_name("profsync")
@@ -126,7 +128,7 @@ def demo(servers, folder, check):
     for title, run in (("healthy", "healthy"), ("slow", caught.name)):
         if not (count := requests_shown(plugin, run)):
             sys.exit(f"TensorBoard shows no requests in the run {run}")
-        print(f"{title}, {count} requests: {plugin}/index.html?run={run}&tag=trace_viewer@&host={HOST}")
+        print(f"{title}, {count} requests: {trace_link(viewer, run, HOST)}")
     if not check:
         print(f"The sidecar's page: {sidecar}/\n\nPress Ctrl-C to stop.", flush=True)
         servers.wait_until(lambda: False, "Ctrl-C", timeout=float("inf"))

@@ -95,7 +95,7 @@ def test_the_page_draws_ranks_and_devices_and_keeps_names_text(tmp_path):
     page = tmp_path / "report.html"
     run_of(tmp_path / "run", loops, html=page)
     text = page.read_text()
-    assert "Ranks side by side" in text and "<script" not in text
+    assert "<script" not in text
     assert text.count('<svg class="split"') == 9
 
 

@@ -6,6 +6,7 @@ import profsync
 from profsync.capturing.control import Control
 from profsync.capturing.fleet import Fleet
 from profsync.capturing.request import CaptureRequest
+from profsync.logdir.layout import trace_link
 from profsync.threads import in_background
 from profsync.workers.address import parse_address
 from profsync.workers.discovery import Pod, Target
@@ -53,7 +54,7 @@ def test_a_sidecar_beside_the_host_is_found_and_the_run_downloaded_only_on_reque
 def test_a_sidecar_that_knows_its_tensorboard_gives_the_link(stand_in, spool, logs, start_sidecar):
     sidecar = start_sidecar(spool, logs, "--pod", "h", "--tensorboard-url", "http://board/", host=stand_in.address)
     said = run_profsync("capture", "--sidecar", sidecar.url, "--duration", "10", "--name", "run").stdout
-    assert "open    http://board/data/plugin/profile/index.html?run=run&tag=trace_viewer%40&host=h&hosts=h" in said
+    assert trace_link("http://board", "run", "h") in said.split()
 
 
 def test_another_workers_sidecar_is_not_used(stand_in, spool, logs, tmp_path, start_sidecar):

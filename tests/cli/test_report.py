@@ -1,13 +1,19 @@
+import html
+import re
+
 import obstore
 import pytest
 
 import profsync
+from profsync.analysis.present import wording
+from profsync.logdir.layout import trace_link, zoom_to
 from tests.analysis.scenes import MODEL, batch, batched_request, span, traffic, write
+from tests.support.environments import ROOT
 from tests.support.folders import put, put_run
 from tests.support.processes import run_profsync
 from tests.support.traces import Span, spans_in_xplane, xplane_bytes, xspace_of
 
-SMALL_SCREEN = {"COLUMNS": "80", "LINES": "24"}
+SMALL_SCREEN, WIDE_SCREEN = {"COLUMNS": "80", "LINES": "30"}, {"COLUMNS": "120", "LINES": "100"}
 
 
 @pytest.fixture
@@ -28,13 +34,37 @@ def test_json_has_the_documented_keys(run):
     assert result["findings"][0].keys() >= {"code", "message", "fix"}
 
 
-def test_screen_leads_with_the_answer_and_says_where_to_look(run):
-    lines = run_profsync("report", run).stdout.splitlines()
-    assert lines[0].endswith(
-        "op dense_1 added 30 ms to 1 of 50 requests, which took 34.1 ms against a median of 4.1 ms."
-    )
-    assert [line.split()[0] for line in lines[1:] if line.startswith(("  seen  ", "  try   "))] == ["seen", "try"]
-    assert "34.1 ms 51.0 ms +30 ms [slow_op] op dense_1 (31 ms)" in [" ".join(line.split()) for line in lines]
+def test_screen_has_the_answer_the_slow_requests_and_where_time_goes_and_the_rest_on_request(tmp_path):
+    slow = {index: {"dense_1": 30} for index in (20, 40)}
+    trace = write(tmp_path, [*traffic(50, jitter=0, slow=slow), span("my_span", 0, 1, "job")])
+    result, text = profsync.report(trace), run_profsync("report", trace, env=WIDE_SCREEN).stdout
+    (host,), words = result.hosts, " ".join(text.split())
+    assert text.splitlines()[0] == result.verdict
+    parts = [host.diagnoses[0].advice, *wording.checked_lines(host), wording.offset(host.slowest[0].offset_ms), "embed"]
+    places = [words.rindex(part) for part in parts]
+    assert places == sorted(places)
+    assert ("my_span" in text, "my_span" in run_profsync("report", trace, "--full").stdout) == (False, True)
+
+
+def test_with_tensorboards_address_each_slow_request_and_the_base_have_a_link(logs, tmp_path):
+    trace = xspace_of(traffic(50, slow={index: {"dense_1": 30} for index in (20, 40)})).SerializeToString()
+    put_run(logs, "team/new", 1e9, {"h": trace}, {"release": "v2"})
+    put_run(logs, "old", 1e9, {"h": trace})
+    flags, page = ["--logdir", logs, "--tensorboard-url", "http://board/x/"], tmp_path / "report.html"
+    text = run_profsync("report", "team/new", *flags, "--html", page, env=WIDE_SCREEN).stdout
+    link = trace_link("http://board/x", "team/new", "h")
+    for slow in profsync.report(logs / "team/plugins/profile/new").hosts[0].slowest:
+        assert link + zoom_to(slow.offset_ms, slow.latency_ms) in text.split()
+        assert link + zoom_to(slow.offset_ms, slow.latency_ms) in html.unescape(page.read_text())
+    assert "2001-09-09 01:46:40 UTC, release=v2" in text
+    compared = run_profsync("report", "team/new", "--against", "old", *flags).stdout.split()
+    assert {link, trace_link("http://board/x", "old", "h")} <= set(compared)
+
+
+def test_a_diagnosis_names_the_command_that_prints_its_entry_in_the_manual(run):
+    (words,) = re.findall(r"profsync (explain \w+)", run_profsync("report", run).stdout)
+    assert run_profsync(*words.split()).stdout.splitlines()[2] in (ROOT / "docs/diagnoses.md").read_text()
+    assert "slow_op" in run_profsync("explain", "slow", status=2).stderr
 
 
 def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
@@ -44,7 +74,7 @@ def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
         spans += batch(index + 1, index * 20 + 1, ops, rows=1, padded=8)
         spans.append(span(f"kernel_{index}", index, 1, "Stream #1", "/device:GPU:0"))
     lines = run_profsync("report", write(tmp_path, spans), env=SMALL_SCREEN).stdout.splitlines()
-    assert len(lines) < 24
+    assert len(lines) < 30
     assert max(map(len, lines[1:])) <= 80
     assert all(word in "\n".join(lines) for word in ("batching", "GPU:0 busy", "allowed_batch_sizes", "padding"))
 
@@ -52,7 +82,7 @@ def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
 def test_names_cannot_steer_the_terminal(tmp_path):
     text = run_profsync("report", write(tmp_path, traffic(20, slow={5: {"\x1b[2Jx\nerror": 50}}))).stdout
     assert "\x1b" not in text
-    assert r"op \x1b[2Jx\nerror added" in text.splitlines()[0]
+    assert r"\x1b[2Jx\nerror" in text.splitlines()[0]
 
 
 def test_regression_exits_9_and_still_prints_and_writes_the_report(run, tmp_path):

@@ -32,3 +32,26 @@ def screenshot(page, name):
     path = environments.ROOT / "build" / "screenshots" / f"{name}.png"
     page.screenshot(path=path, full_page=True)
     return path
+
+
+def cut_off(frame):
+    """The text of each cell and heading that reaches past the right edge."""
+    return frame.locator("td:visible, h1, h2, h3:visible").evaluate_all(
+        "all => all.filter(each => each.getBoundingClientRect().right > innerWidth).map(each => each.textContent)"
+    )
+
+
+def broken_words(frame, selector):
+    """The runs of letters in these elements that lie on more than one line."""
+    return frame.locator(selector).evaluate_all("""all => all.flatMap((element) => {
+      const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), found = [];
+      for (let text; (text = texts.nextNode()); ) {
+        for (const word of text.data.matchAll(/[A-Za-z]+/g)) {
+          const range = new Range();
+          range.setStart(text, word.index);
+          range.setEnd(text, word.index + word[0].length);
+          if (range.getClientRects().length > 1) found.push(word[0]);
+        }
+      }
+      return found;
+    })""")

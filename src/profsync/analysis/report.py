@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from profsync import limits
+from profsync.analysis.about import TensorBoard, about_run
 from profsync.analysis.compare.compare import FEWEST_ROUNDS, compare, find_outliers
 from profsync.analysis.compare.gate import Gate
 from profsync.analysis.compare.sample import Sample, pool
@@ -21,6 +22,7 @@ from profsync.analysis.results import HostReport, Outlier, Report
 from profsync.analysis.sources import find_traces, local
 from profsync.errors import Code, Problem, ProfsyncError, UsageError, problem_of
 from profsync.logdir.copies import Copies
+from profsync.logdir.location import DEFAULT_LOGDIR
 from profsync.results import FailedFile
 from profsync.units import format_count, parse_share
 
@@ -37,12 +39,15 @@ def report(
     top: int = 0,
     html: str | os.PathLike[str] | None = None,
     max_json_bytes: int = limits.JSON_BYTES,
+    tensorboard_url: str | None = None,
+    logdir: str | os.PathLike[str] = DEFAULT_LOGDIR,
 ) -> Report:
     """Analyse a run folder, or one trace file of any format that profsync reads. A run can be in a bucket.
 
     `against` is a run or a file to compare with. With `fail_if_slower`, such as "10%", the result's `error` is set if
     the source is slower than that base by more, beyond noise, and with `fail_if_unclear` also if noise could hide that.
     `top` makes lists longer than usual. `html` is where to write the report as one page.
+    With the `tensorboard_url` that shows `logdir`, the result and the page link to the trace viewer.
 
     If only some hosts' files can be read, the result holds those and an `error`. If none can, this raises
     `ProfsyncError` or `OSError`.
@@ -52,9 +57,19 @@ def report(
         raise UsageError("--fail-if-slower has nothing to compare with", "add --against BASE")
     if fail_if_unclear and not gate:
         raise UsageError("--fail-if-unclear has no allowance to judge by", "add --fail-if-slower 10%")
+    tensorboard = TensorBoard(tensorboard_url.rstrip("/"), os.fspath(logdir)) if tensorboard_url else None
     with Copies() as copies:
         source, against = local(source, copies), None if against is None else local(against, copies)
-        return report_of_copies(source, against, copies, gate=gate, top=top, html=html, max_json_bytes=max_json_bytes)
+        return report_of_copies(
+            source,
+            against,
+            copies,
+            gate=gate,
+            top=top,
+            html=html,
+            max_json_bytes=max_json_bytes,
+            tensorboard=tensorboard,
+        )
 
 
 def report_of_copies(
@@ -66,6 +81,7 @@ def report_of_copies(
     top: int = 0,
     html: str | os.PathLike[str] | None,
     max_json_bytes: int,
+    tensorboard: TensorBoard | None = None,
 ) -> Report:
     """Analyse local files. Those that are among `copies` are called by their real places."""
     traces = find_traces(source)
@@ -100,6 +116,8 @@ def report_of_copies(
         comparison=comparison,
         findings=findings,
         failed=tuple(failed),
+        run=about_run(traces, copies, tensorboard),
+        base_run=about_run(base_traces, copies, tensorboard) if base_traces else None,
         ranks=tuple(sorted(ranks, key=lambda rank: (len(rank.name), rank.name))) if ranks[1:] else (),
         error=(gate.problem(comparison) if gate and comparison else None) or _trouble(reports, failed),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from profsync.errors import Problem
@@ -431,6 +431,16 @@ class RankTime:
 
 
 @dataclass(frozen=True)
+class RunAbout:
+    """`time` and `labels` come from the run's receipts. `trace_urls` are by host, if TensorBoard's address is known."""
+
+    hosts: tuple[str, ...] = ()
+    time: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    trace_urls: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Report:
     """`hosts` has the one that most needs a look first."""
 
@@ -444,3 +454,5 @@ class Report:
     html: str | None = None
     error: Problem | None = None
     ranks: tuple[RankTime, ...] = ()
+    run: RunAbout = field(default_factory=RunAbout)
+    base_run: RunAbout | None = None

@@ -20,6 +20,7 @@ EXAMPLES = {
     "ls": ("./logs --label release=v2",),
     "prune": ("./logs --keep 100 --older-than 30d --dry-run",),
     "report": ("latest", "after --against before --html report.html"),
+    "explain": ("slow_op",),
     "doctor": ("--host localhost:8500 --logdir ./logs",),
     "view": ("./logs",),
     "drain": ("--grace 20s",),

@@ -31,6 +31,7 @@ COMMANDS = {
     "ls": "ls",
     "prune": "prune",
     "report": "report",
+    "explain": "explain",
     "doctor": "doctor",
     "view": "view",
     "drain": "drain",

@@ -15,6 +15,7 @@ from profsync.logdir.layout import Run, join
 from profsync.logdir.location import DEFAULT_LOGDIR, is_url, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.units import parse_size
+from profsync.workers.address import check_http_url
 
 _LATEST = "latest"
 
@@ -36,10 +37,14 @@ def command(
     top: Annotated[
         int | None, typer.Option("--top", metavar="N", min=1, help="Show N rows of each table, not what fits a screen.")
     ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Show every table and diagnosis.")] = False,
     html: Annotated[
         str | None, typer.Option("--html", metavar="OUT", help="Also write one page with charts, which works offline.")
     ] = None,
     logdir: Annotated[str, setting("--logdir", "Where to find `latest` and runs' names.", "L")] = DEFAULT_LOGDIR,
+    tensorboard_url: Annotated[
+        str | None, setting("--tensorboard-url", "The TensorBoard that shows the logdir, to link to its traces.", "URL")
+    ] = None,
     max_json_size: MaxJsonSize = DEFAULT_MAX_JSON_SIZE,
     as_json: AsJson = False,
 ) -> None:
@@ -58,8 +63,10 @@ def command(
             top=top or 0,
             html=html,
             max_json_bytes=limit,
+            tensorboard_url=tensorboard_url and check_http_url(tensorboard_url, "--tensorboard-url"),
+            logdir=logdir,
         )
-    output.finish(result, as_json, partial(render, top=top))
+    output.finish(result, as_json, partial(render, top=top, full=full))
 
 
 def _place_of(source: str, logdir: str) -> str:

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from profsync import vitals
 from profsync.store.base import join as join
@@ -77,9 +77,18 @@ def run_in(folder: str) -> Run | None:
 
 
 def trace_link(tensorboard_url: str, run: str, host: str) -> str:
+    """The trace viewer's own page. The page around it rewrites its address to one that cannot be reloaded."""
+    plugin = f"{tensorboard_url}/data/plugin/profile"
     # Older viewers read `host`. Today's reads `hosts`, and without it draws the run's first.
-    query = urlencode({"run": run, "tag": "trace_viewer@", "host": host, "hosts": host})
-    return f"{tensorboard_url}/data/plugin/profile/index.html?{query}"
+    data = urlencode({"run": run, "tag": "trace_viewer@", "host": host, "hosts": host})
+    query = {"is_streaming": "true", "is_oss": "true", "trace_data_url": f"{urlsplit(plugin).path}/data?{data}"}
+    return f"{plugin}/trace_viewer_index.html?{urlencode(query)}"
+
+
+def zoom_to(offset_ms: float, length_ms: float) -> str:
+    """What to add to a trace's link to open it at this stretch, with some room on each side."""
+    room = max(length_ms / 4, 0.001)
+    return f"&view_start={max(offset_ms - room, 0):.3f}&view_end={offset_ms + length_ms + room:.3f}"
 
 
 def showable(name: str) -> str:

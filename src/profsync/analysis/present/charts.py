@@ -11,6 +11,8 @@ from profsync.analysis.columns import NS_PER_MS, Cover, ms
 from profsync.analysis.measure.breakdown import Breakdown, Explainer, Key
 from profsync.analysis.measure.facts import Facts
 from profsync.analysis.present import wording
+from profsync.analysis.present.tables import Stretch
+from profsync.analysis.present.vitals import Strip, draw_vitals
 from profsync.analysis.results import EXECUTOR, IDLE, Part
 from profsync.trace.model import Column
 
@@ -18,6 +20,7 @@ _BINS = 40
 _DOT_GRID = (120, 40)  # Dots that fall in one cell are drawn once, which bounds the page's size.
 _BAR_GRID = 400
 _TIMELINE_ROWS = 7
+_LEAST_LANE = 0.001  # Of a round. A part with less is among the other ops.
 _MOST_SQUEEZE = 10  # On the scale of a round that is more times slower than this, the median one cannot be read.
 _WAIT_NAMES = {IDLE: "waiting", EXECUTOR: "between ops"}
 
@@ -30,13 +33,14 @@ class Tick:
 
 @dataclass(frozen=True)
 class Mark:
-    """A bar, or a dot if it has no width."""
+    """A bar, or a dot. A slow round's dot has the `width` of its time, and its `stretch` of the trace."""
 
     x: float
     y: float = 0
     width: float = 0
     title: str = ""
     slow: bool = False
+    stretch: Stretch | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Lane:
     """One op or wait, in the slowest round and in the median one."""
 
     name: str
+    full_name: str
     kind: str
     is_cause: bool
     bars: tuple[list[Mark], list[Mark]]
@@ -65,14 +70,14 @@ class Timelines:
     one_scale: bool
     ticks: tuple[list[Tick], list[Tick]]
     widths: tuple[float, float]
-    latency_ms: tuple[float, float]
-    offset_ms: tuple[float, float]
+    stretches: tuple[Stretch, Stretch]
 
 
 @dataclass(frozen=True)
 class Charts:
     histogram: Plot
     over_time: Plot
+    vitals: list[Strip]
     timelines: Timelines
 
 
@@ -112,14 +117,18 @@ def draw_charts(facts: Facts, explainer: Explainer) -> Charts:
     slow[explainer.standing_out()] = True
     # Not the longest round if that is merely a bigger model's, and beside the median one of its own group.
     slowest = int((explainer.slow if len(explainer.slow) else explainer.slowest_first)[0])
+    start = facts.rounds["start"]
+    begin = float(start.min())
+    clock = _Scale(begin, max(float((start + latency).max()), begin + NS_PER_MS))
     return Charts(
-        _histogram(latency, slow, scale, facts.unit or ""),
-        _over_time(facts.rounds["start"], latency, slow, scale),
+        _histogram(latency, slow, scale),
+        _over_time(start, latency, slow, scale, clock),
+        draw_vitals(facts.readings, clock.low, clock.high),
         _timelines(facts, explainer, slowest),
     )
 
 
-def _histogram(latency: Column, slow: Column, scale: _Scale, unit: str) -> Plot:
+def _histogram(latency: Column, slow: Column, scale: _Scale) -> Plot:
     bins = np.minimum(scale.place(latency) * _BINS // 100, _BINS - 1).astype(int)
     counts = np.bincount(bins)
     bars = []
@@ -133,14 +142,18 @@ def _histogram(latency: Column, slow: Column, scale: _Scale, unit: str) -> Plot:
     return Plot(bars, scale.ticks(), [Tick(100 * math.sqrt(level / counts.max()), f"{level:,}") for level in levels])
 
 
-def _over_time(start: Column, latency: Column, slow: Column, scale: _Scale) -> Plot:
-    clock = _Scale(float(start.min()), max(float(start.max()), float(start.min()) + NS_PER_MS))
+def _over_time(start: Column, latency: Column, slow: Column, scale: _Scale, clock: _Scale) -> Plot:
     x, y = clock.place(start), scale.place(latency)
+    width = np.round(clock.place(start + latency) - x, 2)
     cells = np.round(x * _DOT_GRID[0] / 100) * (_DOT_GRID[1] + 1) + np.round(y * _DOT_GRID[1] / 100)
     dots = []
     for index in np.unique(cells * 2 + slow, return_index=True)[1].tolist():
-        title = f"{wording.time(ms(latency[index]))} at {wording.offset(ms(start[index]))}" if slow[index] else ""
-        dots.append(Mark(float(x[index]), float(y[index]), title=title, slow=bool(slow[index])))
+        dot = Mark(float(x[index]), float(y[index]))
+        if slow[index]:
+            stretch = Stretch(ms(start[index]), ms(latency[index]))
+            title = f"{wording.time(stretch.length_ms)} at {wording.offset(stretch.offset_ms)}"
+            dot = Mark(dot.x, dot.y, float(width[index]), title, slow=True, stretch=stretch)
+        dots.append(dot)
     return Plot(dots, clock.ticks(), scale.ticks())
 
 
@@ -160,12 +173,20 @@ def _bars(cover: Cover, begin: int, length: int, scale: _Scale) -> list[Mark]:
     ]
 
 
+def _lane_name(key: Key) -> str:
+    kind, name = key
+    if kind == "wait" and name in _WAIT_NAMES:
+        return _WAIT_NAMES[name]
+    return wording.phrase(Part(kind, name, 0)).removeprefix("op ")
+
+
 def _timelines(facts: Facts, explainer: Explainer, round_: int) -> Timelines:
     excess = explainer.excess(round_)
     rounds, breakdowns = [round_, excess.usual.round], [excess.breakdown, excess.usual.nearest]
     sizes = [breakdown.parts for breakdown in breakdowns]
     largest = {key: max(size.get(key, 0) for size in sizes) for size in sizes for key in size}
-    keys = [key for key in sorted(largest, key=lambda key: -largest[key])[:_TIMELINE_ROWS] if largest[key]]
+    least = _LEAST_LANE * facts.latency[rounds].min()
+    keys = [key for key in sorted(largest, key=lambda key: -largest[key])[:_TIMELINE_ROWS] if largest[key] > least]
     covers = [_stretches(breakdown, keys) for breakdown in breakdowns]
     begins, lengths = facts.rounds["start"][rounds].tolist(), facts.latency[rounds].tolist()
     one_scale = lengths[0] <= _MOST_SQUEEZE * lengths[1]
@@ -175,23 +196,19 @@ def _timelines(facts: Facts, explainer: Explainer, round_: int) -> Timelines:
     for index, key in enumerate([*keys, None]):
         slowest, median = (_bars(covers[side][index], begins[side], lengths[side], scales[side]) for side in (0, 1))
         if key:
-            name = wording.phrase(Part(*key, 0)).removeprefix("op ")
-            name = _WAIT_NAMES.get(key[1], name) if key[0] == "wait" else name
+            (kind, full_name), name = key, _lane_name(key)
             times = [size.get(key, 0) for size in sizes]
         else:
-            name, times = (
-                "other ops",
-                [sum(t for part, t in size.items() if part[0] == "op" and part not in keys) for size in sizes],
-            )
-        if any(times):
+            kind, full_name, name = "op", "", "other ops"
+            times = [sum(t for part, t in size.items() if part[0] == "op" and part not in keys) for size in sizes]
+        if max(times) > least:
             lanes.append(
-                Lane(name, key[0] if key else "op", key == excess.top, (slowest, median), (ms(times[0]), ms(times[1])))
+                Lane(name, full_name, kind, key == excess.top, (slowest, median), (ms(times[0]), ms(times[1])))
             )
     return Timelines(
         lanes,
         one_scale,
         (scales[0].ticks(), scales[1].ticks()),
         widths=(100.0, float(scales[1].place(np.array(lengths[1])))),
-        latency_ms=(ms(lengths[0]), ms(lengths[1])),
-        offset_ms=(ms(begins[0]), ms(begins[1])),
+        stretches=(Stretch(ms(begins[0]), ms(lengths[0])), Stretch(ms(begins[1]), ms(lengths[1]))),
     )

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
+from markdown_it import MarkdownIt
+from markupsafe import Markup
 
 from profsync import __version__
 from profsync.analysis.host import Host
-from profsync.analysis.present import wording
+from profsync.analysis.present import captions, manual, tables, wording
 from profsync.analysis.results import Report
-from profsync.logdir.layout import PROFILE
+from profsync.logdir.layout import zoom_to
 from profsync.names import printable
-from profsync.units import format_count
+
+_LONG_WORD = re.compile(r"(\S{24,})")
+_JOINT = re.compile(r"(?<=[/_<,])|(?<=::)|(?<=\.)(?=[A-Za-z])")
 
 
 def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
@@ -26,20 +31,22 @@ def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(words=wording, format_count=format_count, version=__version__)
-    environment.filters.update(
-        time=wording.time,
-        offset=wording.offset,
-        number="{:,}".format,
-    )
-    name, base_name = _names(report.source, report.comparison.base if report.comparison else "")
-    page = environment.get_template("report.html").render(report=report, hosts=hosts, name=name, base_name=base_name)
+    environment.globals.update(report=report, manual=manual.entries(), version=__version__)
+    environment.globals.update(words=wording, captions=captions, tables=tables, zoom_to=zoom_to)
+    environment.filters.update(time=wording.time, offset=wording.offset, breakable=_breakable, markdown=_markdown)
+    name, base_name = captions.run_names(report)
+    page = environment.get_template("report.html").render(hosts=hosts, name=name, base_name=base_name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")
 
 
-def _names(source: str, base: str) -> tuple[str, str]:
-    """The shortest ends of two paths that tell them apart."""
-    one, other = (path.rstrip("/").replace(f"/{PROFILE}/", "/").split("/") for path in (source, base))
-    length = next((n for n in range(1, max(len(one), len(other)) + 1) if one[-n:] != other[-n:]), 1)
-    return "/".join(one[-length:]) or source, "/".join(other[-length:]) or base
+def _breakable(text: str) -> Markup:
+    """Let a line break at the joints of a long name, so that a narrow screen need not break it in mid-word."""
+    pieces = _LONG_WORD.split(printable(text))
+    return Markup().join(
+        Markup("<wbr>").join(_JOINT.split(piece)) if _LONG_WORD.fullmatch(piece) else piece for piece in pieces
+    )
+
+
+def _markdown(entry: str) -> Markup:
+    return Markup(MarkdownIt("js-default").render(entry))  # That preset has tables, and escapes HTML.
