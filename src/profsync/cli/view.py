@@ -3,6 +3,7 @@
 import os
 import tempfile
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -10,19 +11,21 @@ from typing import Annotated
 import typer
 
 from profsync.cli import lifetime, options, output, tensorboard
-from profsync.errors import ProfsyncError
+from profsync.cli.view_copy import ViewCopy
+from profsync.errors import ProfsyncError, problem_of
 from profsync.logdir.catalog import list_runs
 from profsync.logdir.layout import TRACES, XPLANE, trace_link
 from profsync.logdir.location import is_url, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.results import SyncResult
-from profsync.shipping.sync import sync, watching
 from profsync.spool.ranks import hosts_in_logdir
 from profsync.store.base import Store
 from profsync.store.folder import FolderStore
+from profsync.threads import in_background
 from profsync.units import parse_size
 
-_MIRROR_SECONDS = 5.0
+_PREPARING = "preparing a copy for TensorBoard"
+_REST, _REST_PER_SECOND = 2.0, 5  # Between looks at the source, so that a big one keeps no core busy.
 
 
 def command(
@@ -64,23 +67,40 @@ def _wait(viewer: tensorboard.Viewer, ending: threading.Event) -> None:
 def _viewable(source: str, max_json_bytes: int, stack: ExitStack) -> Path:
     """Return a folder that TensorBoard can read: the source itself, or else a temporary copy."""
     is_file = not is_url(source) and Path(source).is_file()
-    if not is_file:
-        store = require_folder(open_logdir(source))
-        if not store.remote and not _needs_mending(store):
-            return Path(store.location)
-    copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="profsync-view-")))
-    with output.progress("preparing a copy for TensorBoard") as update:
-        if is_file:
-            from profsync.shipping.imports import import_files
+    store = None if is_file else require_folder(open_logdir(source))
+    if store and not store.remote and not _needs_mending(store):
+        return Path(store.location)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="profsync-view-", ignore_cleanup_errors=True)))
+    if store is None:
+        from profsync.shipping.imports import import_files
 
-            result = import_files([Path(source)], copy, max_json_bytes=max_json_bytes, progress=update)
-        else:
-            result = sync(source, copy, max_json_bytes=max_json_bytes)
-    _report(result)
-    if not is_file:
-        output.note(f"showing a temporary copy; to keep one: {command_line('sync', source, './logs')}")
-        stack.enter_context(watching(source, copy, interval=_MIRROR_SECONDS, max_json_bytes=max_json_bytes, grace=0))
-    return copy
+        with output.progress(_PREPARING) as update:
+            result = import_files([Path(source)], folder, max_json_bytes=max_json_bytes, progress=update)
+        _report(result)
+        return folder
+    copy, ended = ViewCopy(store, folder, max_json_bytes), threading.Event()
+    with output.progress(_PREPARING):
+        first = copy.update()
+    assert first
+    _report(first)
+    output.note(f"showing a temporary copy; to keep one: {command_line('sync', source, './logs')}")
+    in_background("copy", lambda: _keep_up(copy, ended))
+    stack.callback(ended.set)
+    return folder
+
+
+def _keep_up(copy: ViewCopy, ended: threading.Event) -> None:
+    took, trouble = 0.0, None
+    while not ended.wait(max(_REST, _REST_PER_SECOND * took)):
+        began, problem = time.monotonic(), None
+        try:
+            if copy.update():
+                began = time.monotonic()  # Only a look that finds nothing says how long a look takes.
+        except (ProfsyncError, OSError) as error:
+            problem = problem_of(error)
+        if problem and problem != trouble:
+            output.warn(f"the copy may be out of date: {problem.message}")
+        took, trouble = time.monotonic() - began, problem
 
 
 def _needs_mending(store: Store) -> bool:
