@@ -15,14 +15,16 @@ def browser():
 
 @pytest.fixture
 def new_page(browser):
-    """`new_page(width, theme)`. The test fails if one of them crashed or broke its policy."""
+    """`new_page(width, theme)`. A narrow one is a phone's. The test fails if one crashed or broke its policy."""
     contexts, faults = [], []
 
     def is_ours(url):
         return "/static/" in url and "/plugin/profile/" not in url
 
     def open_page(width=1280, theme="light"):
-        contexts.append(browser.new_context(viewport={"width": width, "height": 844}, color_scheme=theme))
+        size, is_phone = {"width": width, "height": 844}, width < 500
+        phone = {"is_mobile": True, "has_touch": True, "screen": size} if is_phone else {}
+        contexts.append(browser.new_context(viewport=size, color_scheme=theme, **phone))
         page = contexts[-1].new_page()
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: is_ours(error.stack or "") and faults.append(error.stack))

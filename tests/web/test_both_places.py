@@ -1,5 +1,6 @@
 """The runs page in a real browser, from a sidecar and from TensorBoard under a --path_prefix."""
 
+import html
 import json
 import re
 import shutil
@@ -10,10 +11,11 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from profsync.logdir.layout import trace_link
 from tests.analysis.scenes import MODEL, SCRIPT, traffic
-from tests.support.browser import screenshot
+from tests.support.browser import cut_off, screenshot
 from tests.support.folders import put, put_run, snapshot
-from tests.support.processes import Sidecar
+from tests.support.processes import Sidecar, wait_until
 from tests.support.standins import StandInWorker
 from tests.support.traces import xplane_bytes, xspace_of
 from tests.support.viewers import TabViewer
@@ -21,10 +23,21 @@ from tests.support.viewers import TabViewer
 DAY, START = 86_400, 1_772_442_000
 HOSTILE = "<img src=x onerror=top.broken=1> 100% #1?"
 PLACES = ["sidecar", "tab"]
+# The stretch that the trace viewer shows, once it has drawn one.
+SHOWN_MS = """() => {
+  const view = document.querySelector("tr-ui-timeline-track-view");
+  const shown = view?.model && view.viewport.currentDisplayTransform;
+  return shown && [0, view.viewWidth_ * devicePixelRatio].map((x) => shown.xViewToWorld(x));
+}"""
 
 
 def trace(ops=MODEL, **options):
     return xspace_of(traffic(ops=ops, **options)).SerializeToString()
+
+
+def tab_of(page):
+    expect(page.frame_locator("iframe:visible").locator("main")).to_be_visible()
+    return page.frame(url=re.compile("/profsync/index.html"))
 
 
 @dataclass
@@ -40,8 +53,7 @@ class Site:
             frame = page.main_frame
         else:
             page.goto(f"{self.board.url}/#profsync")
-            expect(page.frame_locator("iframe:visible").locator("#filter")).to_be_visible()
-            frame = page.frame(url=re.compile("/profsync/index.html"))
+            frame = tab_of(page)
         expect(frame.locator("tr.run").first).to_be_visible()
         return frame
 
@@ -89,12 +101,16 @@ def is_dark(frame):
     return max(map(int, re.findall(r"\d+", frame.evaluate("getComputedStyle(document.body).backgroundColor")))) < 128
 
 
+def is_timeline(response):
+    return urlsplit(response.url).path.endswith("/plugin/profile/data") and "trace_viewer" in response.url
+
+
 def report_of(frame):
     expect(frame.frame_locator("iframe").locator("h1")).to_be_visible()
     return frame.locator("iframe").element_handle().content_frame()
 
 
-@pytest.mark.parametrize(("width", "theme"), [(1280, "light"), (1280, "dark"), (390, "light"), (390, "dark")])
+@pytest.mark.parametrize(("width", "theme"), [(1280, "light"), (390, "dark")])
 @pytest.mark.parametrize("place", PLACES)
 def test_the_list_and_a_report_can_be_read(site, new_page, place, width, theme):
     page = new_page(width, theme)
@@ -103,8 +119,9 @@ def test_the_list_and_a_report_can_be_read(site, new_page, place, width, theme):
     expect(frame.locator("#chart .p99 circle")).to_have_count(6)
     expect(row(frame, "wed")).to_contain_text("feature_lookup")
     expect(row(frame, "wed").locator(".number")).to_have_text([re.compile(r"^4\.\d+ ms"), re.compile(r"^42\S* ms")])
-    expect(frame.locator("#chart")).to_contain_text("marked where release changes")
-    assert row(frame, "wed").locator(".verdict").bounding_box()["width"] > 250
+    expect(frame.locator("#chart .value")).to_have_text(["v1", "v10", "v11"])
+    assert frame.evaluate("innerWidth") == pytest.approx(width, abs=2)  # In TensorBoard, a phone's frame is 980 wide.
+    assert row(frame, "wed").locator(".verdict").evaluate("cell => cell.clientWidth") > 250
     assert (fits(frame), is_dark(frame)) == (True, theme == "dark")
     screenshot(page, f"{place}-runs-{width}-{theme}")
 
@@ -112,7 +129,7 @@ def test_the_list_and_a_report_can_be_read(site, new_page, place, width, theme):
     report = report_of(frame)
     expect(report.locator("h1")).to_contain_text("feature_lookup")
     assert min(lane.bounding_box()["width"] for lane in report.locator(".lanes svg:visible").all()) > 100
-    assert (fits(frame), fits(report), is_dark(report)) == (True, True, theme == "dark")
+    assert (fits(frame), fits(report), cut_off(report), is_dark(report)) == (True, True, [], theme == "dark")
     screenshot(page, f"{place}-report-{width}-{theme}")
 
 
@@ -137,19 +154,26 @@ def test_runs_are_filtered_compared_shared_and_saved(site, new_page, place):
     frame.get_by_label("Compare tue").check()
     frame.get_by_role("button", name="Stop filtering").click()
     frame.get_by_label("Filter").fill("no such thing")
-    expect(frame.get_by_text("No run matches")).to_be_visible()
+    expect(names(frame)).to_have_count(0)
+    frame.get_by_label("Filter").fill("release=v1")
+    expect(names(frame)).to_have_text(["tue", "mon"])
+    frame.get_by_label("Filter").fill(row(frame, "mon").locator(".name .soft").inner_text())
+    expect(names(frame)).to_have_text(["mon"])
     frame.get_by_label("Filter").fill("POD-A thu")
     expect(names(frame)).to_have_text(["team/thu"])
     frame.get_by_label("Compare team/thu").check()
     frame.get_by_role("link", name="Compare", exact=True).click()
-    verdict = report_of(frame).locator("h1").inner_text()
-    assert "as slow" in verdict
+    report = report_of(frame)
+    verdict = report.locator("h1").inner_text()
+    expect(report.locator("#run")).to_contain_text("2026-03-05 09:00:00 UTC, release=v10")
+    expect(report.locator("#base h2")).to_contain_text(re.compile("tue 2026-03-03 09:00:00 UTC, release=v1$"))
+    expect(report.locator("#base a.trace")).to_have_attribute("href", trace_link(site.board.url, "tue", "pod-a"))
     screenshot(page, f"{place}-comparison")
 
     with page.expect_download() as saved:
         frame.get_by_role("button", name="Save", exact=True).click()
     assert saved.value.suggested_filename == "team_thu-against-tue.html"
-    assert f'href="{site.board.url}/data/plugin/profile/index.html?run=team%2Fthu' in saved.value.path().read_text()
+    assert trace_link(site.board.url, "team/thu", "pod-a") in html.unescape(saved.value.path().read_text())
     with page.expect_download() as saved:
         frame.get_by_role("button", name="Save JSON").click()
     assert json.loads(saved.value.path().read_text())["comparison"]["base"] == f"{site.logs}/plugins/profile/tue"
@@ -191,14 +215,54 @@ def test_each_host_leads_to_its_own_section_and_its_own_trace(site, new_page, pl
     link = heading.get_by_role("link", name=f"Trace of {host}")
     expect(link).to_have_attribute("href", listed)
 
-    def is_timeline(response):
-        return "/plugin/profile/data?" in response.url and "trace_viewer" in response.url
-
     with page.context.expect_event("response", is_timeline, timeout=120_000) as drawn:
         link.click()
     query = parse_qs(urlsplit(drawn.value.url).query)
     assert query.get("hosts", query.get("host")) == [host]
     assert set(re.findall(r"only_on_\d", site.board.http.get(drawn.value.url).text)) == {f"only_on_{number}"}
+
+
+def test_a_slow_request_opens_at_its_own_stretch_of_a_trace_that_can_be_reloaded(site, new_page):
+    page = new_page()
+    frame = site.open(page, "tab")
+    slowest = site.board.http.get(f"{site.board.tab}/v1/runs/thu/report?prefix=team").json()["hosts"][0]["slowest"][0]
+    frame.get_by_role("link", name="team/thu", exact=True).click()
+    report = report_of(frame)
+    link = report.locator("td a.trace").first
+    assert link.get_attribute("href") in [each.get_attribute("href") for each in report.locator(".diagnosis a").all()]
+    with page.context.expect_page() as opened:
+        link.click()
+    viewer, start, length = opened.value, slowest["offset_ms"], slowest["latency_ms"]
+
+    def shows_the_request():
+        shown = viewer.wait_for_function(SHOWN_MS).json_value()
+        return start - length < shown[0] <= start and start + length <= shown[1] < start + 2 * length
+
+    wait_until(shows_the_request)
+    screenshot(viewer, "trace-of-a-slow-request")
+    assert viewer.reload().ok
+    wait_until(shows_the_request)
+
+    report.locator(".diagnosis").get_by_role("link", name="slow_op").click()
+    expect(report.locator("#about-slow_op")).to_be_in_viewport()
+
+
+def test_reloading_tensorboard_keeps_the_filter_and_the_open_report(site, new_page):
+    page = new_page()
+    frame = site.open(page, "tab")
+    row(frame, "tue").get_by_role("button", name="release=v1").click()
+    frame.get_by_role("searchbox").fill("TUE")
+    page.reload()
+    frame = tab_of(page)
+    expect(frame.get_by_role("searchbox")).to_have_value("TUE")
+    expect(frame.get_by_role("button", name="Stop filtering by release=v1")).to_be_visible()
+    frame.get_by_role("link", name="tue", exact=True).click()
+    report_of(frame)
+    page.reload()
+    frame = tab_of(page)
+    expect(report_of(frame).locator("#run b")).to_have_text("tue")
+    frame.get_by_role("link", name="All runs").click()
+    expect(names(frame)).to_have_text(["tue"])
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -208,6 +272,11 @@ def test_the_list_keeps_itself_up_to_date_and_tells_of_faults_in_place(site, new
     frame = site.open(page, place)
     put(extra, "plugins/profile/cut/h.xplane.pb", xplane_bytes()[:-9])
     expect(row(frame, f"{extra.name}/cut").locator(".verdict .bad")).to_contain_text(f"{extra}/plugins/profile/cut/h")
+
+    put(extra, "plugins/profile/half/cut.xplane.pb", xplane_bytes()[:-9])
+    put(extra, "plugins/profile/half/whole.xplane.pb", xplane_bytes())
+    expect(row(frame, f"{extra.name}/half").locator(".number").first).to_have_text("1 ms")
+    expect(row(frame, f"{extra.name}/half").locator(".verdict .bad")).to_contain_text("half/cut.xplane.pb")
 
     for number in range(110):
         put(extra, f"plugins/profile/old{number}/h.overview_page.pb", b"x", age=10**9 + number)

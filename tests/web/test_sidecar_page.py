@@ -7,8 +7,13 @@ from playwright.sync_api import expect
 
 from tests.support.browser import screenshot
 from tests.support.folders import RUN, put
-from tests.support.standins import StandInWorker
+from tests.support.processes import free_port, wait_until
+from tests.support.standins import StandInWorker, never_answer
 from tests.support.traces import xplane_bytes
+
+
+def captures(sidecar):
+    return sidecar.http.get("/v1/captures").json()["captures"]
 
 
 def test_a_real_worker_is_captured_hunted_and_seen_to_freeze(new_page, worker, spool, logs, start_sidecar):
@@ -24,6 +29,11 @@ def test_a_real_worker_is_captured_hunted_and_seen_to_freeze(new_page, worker, s
     expect(outcome).to_contain_text("Captured from-the-page")
     expect(page.locator("tr.run")).to_contain_text(re.compile("from-the-page.*release=v2.*feature_lookup"))
 
+    expect(page.get_by_label("Run name")).to_have_value("")
+    page.get_by_label("Run name").fill("from-the-page")
+    page.get_by_role("button", name="Capture").click()
+    expect(page.get_by_label("Run name")).to_have_attribute("aria-invalid", "true")
+
     page.get_by_label("Run name").fill("the-hunt")
     page.get_by_label("Or wait for").fill("20000")
     page.get_by_role("button", name="Capture").click()
@@ -32,13 +42,33 @@ def test_a_real_worker_is_captured_hunted_and_seen_to_freeze(new_page, worker, s
     expect(outcome).to_have_text("the-hunt was cancelled, and nothing was kept.")
     expect(outcome.locator(".bad")).to_have_count(0)
 
+    page.get_by_label("Or wait for").fill("")
+    page.get_by_label("Seconds").fill("60")
+    page.get_by_role("button", name="Capture").click()
+    expect(outcome).to_contain_text("recording")
     serving.send(signal.SIGSTOP)
     try:
         expect(page.locator("dd.bad")).to_have_text(f"{serving.address} does not answer")
+        expect(outcome).to_contain_text("does not answer")
+        screenshot(page, "sidecar-frozen")
     finally:
         serving.send(signal.SIGCONT)
     expect(page.locator("dd.good")).to_have_text(f"{serving.address} answers")
     expect(page.locator("#faults")).to_be_empty()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.get_by_role("button", name="Capture")).to_be_enabled()
+
+
+def test_a_cancel_shows_while_the_worker_is_still_waited_for(new_page, spool, logs, start_sidecar):
+    with StandInWorker(never_answer) as worker:
+        page = new_page()
+        page.goto(start_sidecar(spool, logs, host=worker.address).url)
+        page.get_by_label("Seconds").fill("0.05")
+        page.get_by_role("button", name="Capture").click()
+        expect(page.locator("#outcome")).to_contain_text("collecting")
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#outcome")).to_contain_text("cancelling")
+        expect(page.get_by_role("button", name="Cancel")).to_be_disabled()
 
 
 def test_a_hunt_shows_its_name_time_and_worst_latency_in_every_tab(new_page, spool, logs, start_sidecar):
@@ -55,8 +85,66 @@ def test_a_hunt_shows_its_name_time_and_worst_latency_in_every_tab(new_page, spo
             expect(each.locator("#outcome")).to_contain_text(said)
         screenshot(second, "sidecar-hunting-390")
         second.get_by_role("button", name="Stop").click()
-        expect(page.locator("#outcome")).to_contain_text("Fix: wait for a lower latency")
+        expect(page.get_by_role("button", name="Capture")).to_be_enabled()
+        expect(page.locator("#outcome")).not_to_contain_text(said)
+        expect(page.locator(".bad:visible")).to_have_count(0)
         assert "--" not in page.locator("#sidecar").text_content()
+
+
+def test_a_hunt_on_an_idle_worker_gets_the_servers_own_fix(new_page, spool, logs, start_sidecar):
+    with StandInWorker() as worker:
+        worker.trace = xplane_bytes(0)
+        sidecar, page = start_sidecar(spool, logs, host=worker.address), new_page()
+        page.goto(sidecar.url)
+        page.get_by_label("Or wait for").fill("50")
+        page.get_by_label("Give up after").fill("0.02")
+        page.get_by_role("button", name="Capture").click()
+        error = wait_until(lambda: next((each["error"] for each in captures(sidecar)), None))
+        expect(page.locator("#outcome")).to_contain_text(error["fix"])
+
+
+def test_after_back_the_form_does_what_it_shows(new_page, spool, logs, start_sidecar):
+    sidecar, page = start_sidecar(spool, logs), new_page()
+    page.goto(sidecar.url)
+    page.get_by_label("Or wait for").fill("50")
+    page.goto(f"{sidecar.url}/healthz")
+    page.go_back()
+    expect(page.get_by_label("Seconds")).to_be_enabled()
+    with page.expect_request("**/v1/captures") as sent:
+        page.get_by_role("button", name="Capture").click()
+    assert sent.value.post_data_json == {"duration_ms": 3000, "name": None, "labels": {}}
+
+
+def test_a_failure_is_dated_and_goes_once_the_worker_is_back(new_page, spool, logs, start_sidecar):
+    port = free_port()
+    sidecar, page = start_sidecar(spool, logs, host=f"127.0.0.1:{port}"), new_page()
+    page.goto(sidecar.url)
+    page.get_by_role("button", name="Capture").click()
+    expect(page.locator("#outcome .bad")).to_contain_text(re.compile(r"\d\d:\d\d:\d\d UTC"))
+    with StandInWorker(port=port):
+        expect(page.locator("dd.good")).to_be_visible()
+        expect(page.locator("#outcome")).to_be_empty()
+        expect(page.locator("#errors li")).to_have_count(1)
+
+
+def test_spooled_captures_of_one_name_are_both_there_and_link_to_no_other_run(new_page, spool, logs, start_sidecar):
+    logs.write_text("a file in the logdir's place")
+    with StandInWorker() as worker:
+        flags = ["--pod", "p", "--tensorboard-url", "http://board.invalid", "--cooldown", "0s"]
+        sidecar, page = start_sidecar(spool, logs, *flags, host=worker.address), new_page()
+        for requests in (5, 7):
+            worker.trace = xplane_bytes(requests)
+            answer = sidecar.http.post("/v1/captures?wait=true", json={"name": "twice", "duration_ms": 10})
+            assert answer.json()["state"] == "spooled"
+    hosts = sidecar.http.get("/v1/runs/twice/report").json()["hosts"]
+    assert {host["host"]: host["requests"]["count"] for host in hosts} == {"p": 5, "p__2": 7}
+    assert sidecar.http.get("/v1/runs/twice/files/p__2.xplane.pb").content == xplane_bytes(7)
+
+    page.goto(sidecar.url)
+    expect(page.get_by_role("button", name="2 hosts")).to_be_visible()
+    page.get_by_role("link", name="twice").click()
+    expect(page.frame_locator("iframe").locator("h1")).to_be_visible()
+    expect(page.frame_locator("iframe").locator("a.trace[href]")).to_have_count(0)
 
 
 def test_a_wrong_token_or_field_is_told_in_the_pages_own_words(new_page, spool, logs, start_sidecar):

@@ -28,6 +28,8 @@ if typing.TYPE_CHECKING:
 
 API_VERSION = 1
 
+ProgressState = typing.Literal["running", "stopping", "cancelling"]
+
 _LOGDIR_SECONDS = 5.0
 _WORKER_SECONDS = 1.5
 
@@ -63,6 +65,7 @@ class Progress:
     seconds: float | None
     until_slower_than_ms: float | None
     worst_ms: float | None
+    state: ProgressState
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ def health(sidecar: Sidecar) -> Health:
 
 def status(sidecar: Sidecar) -> Status:
     config, shipper, running = sidecar.config, sidecar.shipper, sidecar.jobs.running()
-    worker_error = sidecar.worker_check.problem(wait=_WORKER_SECONDS)
+    worker_error = sidecar.worker_check.problem(wait=0 if running else _WORKER_SECONDS)  # Progress must not lag.
     return Status(
         pod=sidecar.jobs.pod,
         version=__version__,
@@ -182,7 +185,14 @@ def _progress(job: Job) -> Progress:
         seconds=hunt.give_up_after if hunt else job.request.window if job.request else None,
         until_slower_than_ms=round(hunt.threshold * 1000, 3) if hunt else None,
         worst_ms=job.control.worst_ms,
+        state=_state_of(job),
     )
+
+
+def _state_of(job: Job) -> ProgressState:
+    if job.control.is_cancelled():
+        return "cancelling"
+    return "stopping" if job.control.stopping else "running"
 
 
 class Metrics(Collector):

@@ -58,7 +58,10 @@ class Brief:
 
 @dataclass(frozen=True)
 class Query:
-    """Every word of `text` must be somewhere in a run's name, time, hosts or labels, in any case."""
+    """Every word of `text` must be somewhere in a run's name, time, hosts or labels, in any case.
+
+    A word like `release=v1` must be a label's whole value, or its first word, so that it does not find v12.
+    """
 
     text: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -69,8 +72,16 @@ class Query:
             return False
         if not self.text:
             return True
-        about = " ".join((run.run, run.time, *run.hosts, *map("=".join, run.labels.items()))).casefold()
-        return all(word in about for word in self.text.casefold().split())
+        names = " ".join((run.run, *run.hosts, run.time, "UTC")).casefold()  # A row shows its time with that word.
+        # Where a run's hosts differ in a label, their values are joined by commas.
+        pairs = (f" {key}={value} " for key, values in run.labels.items() for value in {values, *values.split(",")})
+        labels = "".join(pairs).casefold()
+
+        def is_found(word: str) -> bool:
+            is_pair = "=" in word.strip("=")
+            return word in names or (f" {word} " if is_pair else word) in labels
+
+        return all(map(is_found, self.text.casefold().split()))
 
 
 @dataclass(frozen=True)

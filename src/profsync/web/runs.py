@@ -32,6 +32,13 @@ class RunPage:
 
 
 @dataclass(frozen=True)
+class RunDetails(RunInfo):
+    """A run is `spooled` while it waits in a sidecar for the logdir."""
+
+    spooled: bool = False
+
+
+@dataclass(frozen=True)
 class Row:
     """`trace_host` is the first host that the trace viewer can show. While `pending`, a `summary` is on its way."""
 
@@ -148,8 +155,8 @@ class Runs:
         runs = list(filter(self._is_inside, map(Run.of, first[:limit])))
         return RunPage(catalog.read_runs(self._logdir, runs).runs, first[limit - 1] if len(first) > limit else None)
 
-    def describe(self, run: Run) -> RunInfo:
-        return self._open(run).info
+    def describe(self, run: Run) -> RunDetails:
+        return RunDetails(**vars(self._open(run).info), spooled=self.is_spooled(run))
 
     def download(self, run: Run, name: str) -> Download:
         if receipt := self._captures.receipt(run, name):

@@ -14,14 +14,13 @@ from starlette.types import Send
 from profsync.analysis.results import Report
 from profsync.errors import Code, LogdirError, Problem
 from profsync.limits import KIB, LABELS, MIB
-from profsync.logdir.catalog import RunInfo
 from profsync.logdir.layout import Run
 from profsync.sidecar.http.problems import documented, problem_response
 from profsync.threads import in_background
 from profsync.units import format_time
 from profsync.web import index
 from profsync.web.answers import ascii_json, attachment
-from profsync.web.runs import MOST_ROWS, Download, Overview, RunPage, Runs, checked_label, checked_run
+from profsync.web.runs import MOST_ROWS, Download, Overview, RunDetails, RunPage, Runs, checked_label, checked_run
 
 T = TypeVar("T")
 
@@ -143,7 +142,7 @@ def run_routes(runs: Runs) -> APIRouter:
         """The logdir's runs, in falling order of name."""
         return await answer(listing, lambda: ascii_json(runs.page(prefix, after, limit)))
 
-    @router.get("/runs/{run}", response_model=RunInfo)
+    @router.get("/runs/{run}", response_model=RunDetails)
     async def get_run(run: NamedRun) -> Response:
         return await answer(threads_for(run), lambda: ascii_json(runs.describe(run)))
 

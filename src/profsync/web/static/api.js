@@ -3,17 +3,11 @@
 // What the server has said of itself.
 export const server = { name: "The server", tensorboard: null, onRefused: () => {} };
 
-// The server's fixes are written for the command line. These causes have other ones here.
-const FIXES = {
-  no_slow_request: "wait for a lower latency, or give up later. If clients see worse, look outside the model",
-  no_events: "send the worker requests during the capture, or capture for more seconds",
-  timed_out: "capture for fewer seconds, and see that the worker has CPU to spare",
-  unreachable: "see that the worker is running, and is neither paused nor starved of CPU",
-  not_grpc: "start the sidecar with the worker's gRPC port",
-};
+// The server's fixes name the command line's options. These are fields of the capture form.
+const FIELDS = { "--duration": "“Seconds”", "--until-slower-than": "the request to wait for", "--give-up-after": "“Give up after”" };
 
-export function explain({ code, message, fix }, { ofCapture = false } = {}) {
-  const advice = (ofCapture && FIXES[code]) || fix.replaceAll("--duration", "capture");
+export function explain({ message, fix }) {
+  const advice = fix.replace(/--[a-z-]+/g, (option) => FIELDS[option] ?? option);
   const whose = server.name === "The sidecar" && /(^| )--[a-z]/.test(advice) ? " (options are set where the sidecar is started)" : "";
   return `${message.replace(/^(the|there|this|no|cannot|a|an) /, (word) => word[0].toUpperCase() + word.slice(1))}. Fix: ${advice}${whose}.`;
 }
@@ -72,10 +66,15 @@ export function runPath(run, rest = [], query = {}) {
 
 export const reportAddress = (report, against) => `#${new URLSearchParams(against ? { report, against } : { report })}`;
 
-// The same address as profsync.logdir.layout.trace_link gives.
-export function traceLink(run, host) {
-  const query = new URLSearchParams({ run, tag: "trace_viewer@", host, hosts: host });
-  return { href: `${server.tensorboard}/data/plugin/profile/index.html?${query}`, target: "_blank", rel: "noopener" };
+// The same address as profsync.logdir.layout.trace_link gives. `view` is what that module adds for a stretch of it.
+export function traceLink(run, host, view = "") {
+  const plugin = new URL(`${server.tensorboard}/data/plugin/profile/`);
+  const data = `${plugin.pathname}data?${new URLSearchParams({ run, tag: "trace_viewer@", host, hosts: host })}`;
+  const query = new URLSearchParams({ is_streaming: true, is_oss: true, trace_data_url: data });
+  return { href: `${plugin}trace_viewer_index.html?${query}${view}`, target: "_blank", rel: "noopener" };
 }
 
-export const hasTrace = (host) => Boolean(server.tensorboard) && host.files.some((file) => file.name.endsWith(".xplane.pb"));
+// TensorBoard does not have a spooled run, though it may have another of that name.
+export function hasTrace(run, host) {
+  return Boolean(server.tensorboard) && !run.spooled && host.files.some((file) => file.name.endsWith(".xplane.pb"));
+}

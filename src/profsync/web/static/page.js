@@ -5,9 +5,11 @@ import { $, show } from "./dom.js";
 import { showReport, themeReport } from "./report.js";
 import { readFilter, refreshRuns } from "./runs.js";
 import { showSidecar, startSidecar } from "./sidecar.js";
+import { joinTensorBoard } from "./tensorboard.js";
 
 const isTab = location.pathname.includes("/data/plugin/profsync/");
-let listAddress = "#";
+// The list's filter, to come back to from a report, also after a reload.
+let listAddress = sessionStorage.getItem("profsync-list") ?? "#";
 let listScroll = 0;
 
 function route() {
@@ -54,20 +56,10 @@ function askForToken(refused) {
   $("#token").select();
 }
 
-// TensorBoard has a switch of its own for the dark theme.
-function followTheme(body) {
-  function follow() {
-    document.documentElement.style.colorScheme = body.classList.contains("dark-mode") ? "dark" : "light";
-    themeReport();
-  }
-  new MutationObserver(follow).observe(body, { attributeFilter: ["class"] });
-  follow();
-}
-
 if (isTab) {
   server.name = "TensorBoard";
   server.tensorboard = location.origin + location.pathname.split("/data/plugin/profsync/")[0];
-  if (frameElement) followTheme(frameElement.ownerDocument.body);
+  if (frameElement) joinTensorBoard(themeReport);
   $("#masthead").hidden = Boolean(frameElement);
 } else {
   Object.assign(server, { name: "The sidecar", token: sessionStorage.getItem("token"), onRefused: askForToken });
@@ -83,6 +75,7 @@ if (isTab) {
 history.scrollRestoration = "manual";
 addEventListener("hashchange", (event) => {
   if (!$("#home").hidden) listAddress = new URL(event.oldURL).hash || "#";
+  sessionStorage.setItem("profsync-list", listAddress);
   if (!$("main").hidden) route();
 });
 refreshStatus();

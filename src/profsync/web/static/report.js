@@ -1,4 +1,4 @@
-// One report, or a comparison. The server makes it as a page with no script, and this adds each host's link.
+// One report, or a comparison. The server makes it as a page with no script, and this gives its links their addresses.
 
 import { ask, hasTrace, reportAddress, runPath, traceLink } from "./api.js";
 import { $, button, element, save, show } from "./dom.js";
@@ -17,9 +17,10 @@ export async function showReport(run, against, listAddress) {
   const complain = (error, ...more) => show(note, element("span", { className: "bad" }, error.message), ...more);
   $("#report").replaceChildren(element("div", { className: "heading" }, element("a", { href: listAddress }, "← All runs"), tools), note);
   try {
-    const [text, info] = await Promise.all([ask(path("html"), { as: "text", seconds: 0 }), ask(runPath(run))]);
+    const asked = [ask(path("html"), { as: "text", seconds: 0 }), ask(runPath(run)), against && ask(runPath(against))];
+    const [text, info, base] = await Promise.all(asked);
     if (current !== mine) return;
-    const page = withTraceLinks(text, info);
+    const page = withTraceLinks(text, { run: info, base });
     const name = [run, against].filter(Boolean).join("-against-").replaceAll("/", "_");
     const saveJson = () => ask(path("json"), { as: "blob", seconds: 0 }).then((blob) => save(blob, `${name}.json`), complain);
     show(note);
@@ -38,13 +39,13 @@ export async function showReport(run, against, listAddress) {
 const source = (page) => `<!doctype html>\n${page.documentElement.outerHTML}`;
 
 // Only the browser knows by which address TensorBoard is reached.
-function withTraceLinks(text, info) {
+function withTraceLinks(text, sides) {
   const page = new DOMParser().parseFromString(text, "text/html");
-  const traced = new Set(info.hosts.filter(hasTrace).map(({ host }) => host));
-  for (const place of page.querySelectorAll("[data-host]")) {
-    const { host } = place.dataset;
-    const link = { ...traceLink(info.run, host), className: "trace", ariaLabel: `Trace of ${host}` };
-    if (traced.has(host)) place.append(" ", element("a", link, "trace ↗"));
+  for (const link of page.querySelectorAll("a[data-host]")) {
+    const { side, host, view } = link.dataset;
+    const run = sides[side];
+    if (!run.hosts.some((each) => each.host === host && hasTrace(run, each))) continue;
+    for (const [name, value] of Object.entries(traceLink(run.run, host, view))) link.setAttribute(name, value);
   }
   return page;
 }
@@ -72,7 +73,7 @@ export function themeReport() {
   page.darkRule.media.mediaText = theme === "dark" ? "all" : "not all";
 }
 
-// Inside TensorBoard the address bar does not show it, and over plain HTTP there is no clipboard.
+// Over plain HTTP there is no clipboard.
 async function share(note) {
   const copied = await navigator.clipboard?.writeText(location.href).then(() => true, () => false);
   const link = element("a", { href: location.href, target: "_blank" }, location.href);

@@ -3,6 +3,7 @@
 import { ask, explain, hasTrace, repeat, reportAddress, runPath, server, traceLink } from "./api.js";
 import { drawChart } from "./chart.js";
 import { $, button, count, duration, element, save, show, size, when } from "./dom.js";
+import { keepAddress } from "./tensorboard.js";
 
 const PAGE = 50;
 const MOST_ROWS = 500;
@@ -27,6 +28,7 @@ function changeFilter(change) {
   Object.assign(filter, change);
   limit = PAGE;
   history.replaceState(null, "", `#${filterQuery()}`);
+  keepAddress();
   drawFilter();
   refreshRuns();
 }
@@ -121,15 +123,16 @@ function row(run, body) {
       element("div", { className: "soft" }, when(run.time)),
       run.spooled && element("div", { className: "bad" }, "In the spool, waiting for the logdir"),
       ...labels),
-    element("td", { className: "verdict" }, verdict(run)),
+    element("td", { className: "verdict" }, ...verdict(run)),
     figure("p50", run.summary?.p50_ms),
     figure("p99", run.summary?.p99_ms),
     element("td", { className: "open" }, trace && element("a", traceLink(run.run, trace), "Trace"), details));
 }
 
 function verdict({ summary, pending, size: bytes }) {
-  if (summary) return summary.verdict ?? element("span", { className: "bad" }, explain(summary.error));
-  return element("span", { className: "soft" }, pending ? "Waiting to be analysed…" : `A big run, of ${size(bytes)}: open its report to analyse it.`);
+  // A run can have both an error and a verdict, which is then of the hosts that could be read.
+  if (summary) return [summary.error && element("div", { className: "bad" }, explain(summary.error)), summary.verdict];
+  return [element("span", { className: "soft" }, pending ? "Waiting to be analysed…" : `A big run, of ${size(bytes)}: open its report to analyse it.`)];
 }
 
 function toggleDetails(run, body, toggle) {
@@ -164,9 +167,8 @@ function hostLine(run, host) {
       show(note, element("span", { className: "bad" }, error.message));
     }
   }
-  const isShown = hasTrace(host) && !run.spooled;
   return element("li", {},
-    isShown ? element("a", traceLink(run.run, host.host), `Trace of ${host.host}`) : element("b", {}, host.host),
+    hasTrace(run, host) ? element("a", traceLink(run.run, host.host), `Trace of ${host.host}`) : element("b", {}, host.host),
     ...host.files.map((file) => button(`${file.name} (${size(file.size)})`, () => download(file), "link")),
     host.events !== null && element("span", { className: "soft" }, count(host.events, "event")),
     note);
