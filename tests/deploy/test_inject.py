@@ -89,7 +89,7 @@ def test_a_planted_slowdown_ends_in_one_message_that_names_it(namespace, open_fo
     report = run_profsync("report", open_folder / "plugins/profile" / run_name, "--json").json
     diagnosis = report["hosts"][0]["diagnoses"][0]
     assert (diagnosis["code"], "feature_lookup" in report["verdict"]) == ("slow_op", True)
-    for words in (f"{pod.name} is slow", report["verdict"], diagnosis["advice"], f"/logs/plugins/profile/{run_name}"):
+    for words in (f"{pod.name}: ", report["verdict"], diagnosis["advice"], f"/logs/plugins/profile/{run_name}"):
         assert words in message["text"]
     links = message["blocks"][-1]["text"]["text"]
     assert links.startswith(f"<http://tensorboard.invalid/data/plugin/profsync/index.html#report={run_name}|")

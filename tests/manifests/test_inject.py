@@ -176,6 +176,14 @@ def test_the_servers_memory_limit_bounds_a_window_unless_a_setting_does(inject):
     limited = {"resources": {"limits": {"memory": "1000Mi"}}}
     assert "--max-growth=400MiB" in sidecar_of(inject(workload(limited)))["args"]
     assert "--max-growth=1GiB" in sidecar_of(inject(workload(limited, max_growth="1GiB")))["args"]
+    assert "--max-growth" not in inject(workload(limited), "--share-processes")
+
+
+def test_the_sidecar_is_told_the_limits_of_the_servers_own_container(inject):
+    sources = [variable.get("valueFrom", {}) for variable in sidecar_of(inject(workload({"name": "model"})))["env"]]
+
+    references = [source["resourceFieldRef"] for source in sources if "resourceFieldRef" in source]
+    assert [reference["containerName"] for reference in references] == ["model", "model"]
 
 
 @pytest.mark.parametrize(
@@ -184,11 +192,11 @@ def test_the_servers_memory_limit_bounds_a_window_unless_a_setting_does(inject):
         ("200Mi", {}, "50MiB", True),
         ("2Gi", {}, "512MiB", False),
         ("100Gi", {}, "1GiB", False),
-        ("2Gi", {"spool_cap": "900MiB"}, "900MiB", False),
-        ("2Gi", {"spool_cap": "2GiB"}, "2GiB", True),
+        ("2Gi", {"spool_cap": "100MiB"}, "100MiB", False),
+        ("2Gi", {"spool_cap": "2GiB"}, "512MiB", True),
     ],
 )
-def test_the_spools_cap_fits_the_pods_disk_unless_a_setting_gives_it(inject, disk, settings, cap, warns):
+def test_the_spools_cap_fits_the_pods_disk(inject, disk, settings, cap, warns):
     after = inject(workload({"resources": {"limits": {"ephemeral-storage": disk}}}, **settings))
 
     assert [flag for flag in sidecar_of(after)["args"] if "spool-cap" in flag] == [f"--spool-cap={cap}"]

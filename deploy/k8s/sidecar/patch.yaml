@@ -18,7 +18,7 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: profsync-spool,profsync-scratch
     spec:
       containers:
-        - name: serving # yours
+        - name: &server serving # yours
           volumeMounts:
             - {name: profsync-spool, mountPath: /tmp/tensorboard}
       initContainers:
@@ -38,6 +38,11 @@ spec:
           env:
             - name: PROFSYNC_POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            # Captures and the spool are kept within these. Where the server has no limit, each is the node's size.
+            - name: PROFSYNC_WORKER_MEMORY_LIMIT
+              valueFrom: {resourceFieldRef: {containerName: *server, resource: limits.memory}}
+            - name: PROFSYNC_WORKER_DISK_LIMIT
+              valueFrom: {resourceFieldRef: {containerName: *server, resource: limits.ephemeral-storage}}
             # Read again after a failure, so that a Secret that comes late, or is mended, needs no restart.
             - {name: PROFSYNC_BUCKET_SECRET, value: /etc/profsync-bucket}
             - name: PROFSYNC_NOTIFY_URL

@@ -17,7 +17,6 @@ PREFIX = "profsync/"  # Of the annotations that hold a workload's settings.
 
 # The rest of a pod's disk is for the trace that is being written, its conversion, the logs and the server's own files.
 _SPOOL_SHARE_OF_DISK = 0.25
-_RISKY_SHARE_OF_DISK = 0.5
 _TIGHT_DISK = GIB
 
 
@@ -31,24 +30,25 @@ def fit_limits(ours: dict[str, Any], spec: Spec, cpu: str | None, memory: str | 
         ours["requests"][resource] = limit if guaranteed else min(ours["requests"][resource], limit, key=quantity)
 
 
-def bounds(spec: Spec, server: Spec, usual_cap: str) -> dict[str, str]:
-    """The flags that keep captures within the pod's limits, which the sidecar cannot see."""
-    flags = {}
-    if room := Room.of(Server(memory_limit=int(limit_of(server, "memory"))), None):
-        flags["max-growth"] = _mebibytes(room.size)
-    if (disk := disk_limit(spec)) and disk * _SPOOL_SHARE_OF_DISK < parse_size(usual_cap, "--spool-cap"):
-        flags["spool-cap"] = _mebibytes(disk * _SPOOL_SHARE_OF_DISK)
-    return flags
+def max_growth(server: Spec) -> str | None:
+    """For a sidecar that cannot see how much of its limit the server uses."""
+    room = Room.of(Server(memory_limit=int(limit_of(server, "memory"))), None)
+    return _mebibytes(room.size) if room else None
 
 
-def disk_warnings(spec: Spec, cap: str | None) -> Iterator[str]:
-    if (disk := disk_limit(spec)) is None:
-        return
-    evicted = f"the pod is evicted past its ephemeral-storage limit of {format_size(disk)}"
-    if cap is None or parse_size(cap, f"{PREFIX}spool-cap") > disk * _RISKY_SHARE_OF_DISK:
-        yield f"{evicted}, which the spool could fill. Leave {PREFIX}spool-cap out, or raise the limit"
-    elif disk < _TIGHT_DISK:
-        yield f"{evicted}. The spool's cap is {cap}, but one long capture can pass both: raise the limit to 1Gi or more"
+def spool_cap(spec: Spec, wanted: str | None) -> str | None:
+    """Past the sum of its containers' limits on disk, the pod is evicted."""
+    most = (disk_limit(spec) or 0) * _SPOOL_SHARE_OF_DISK
+    if most and (wanted is None or parse_size(wanted, "--spool-cap") > most):
+        return _mebibytes(most)
+    return wanted
+
+
+def disk_warnings(spec: Spec, cap: str | None, asked: str | None) -> Iterator[str]:
+    if (disk := disk_limit(spec)) and (disk < _TIGHT_DISK or asked not in (None, cap)):
+        why = f"the pod is evicted past its ephemeral-storage limit of {format_size(disk)}"
+        risk = ". One long capture can pass both: raise the limit to 1Gi or more" if disk < _TIGHT_DISK else ""
+        yield f"the spool's cap is {cap}, since {why}{risk}"
 
 
 def share_of_the_rest(spec: Spec, resource: str) -> float:

@@ -65,7 +65,11 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
         )
     resources.fit_limits(sidecar["resources"], spec, options.pop("cpu", None), options.pop("memory", None))
     _fit_user(sidecar["securityContext"], spec, main, options.pop("run-as-user", None))
+    for variable in sidecar["env"]:
+        if reference := variable.get("valueFrom", {}).get("resourceFieldRef"):
+            reference["containerName"] = server.name
     shares_processes = switch("share-processes", options.pop("share-processes", None))
+    sees_server = spec.get("shareProcessNamespace", shares_processes)
     warnings = []
     if claim := options.pop("logdir-claim", None):
         volumes.append(_claimed(claim, None if _LOGS in owned else _named(spec.get("volumes") or [], _LOGS)))
@@ -73,7 +77,9 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
         if not f"{options.setdefault('logdir', '/logs')}/".startswith("/logs/"):
             warnings.append(f"its logdir is the claim {claim}, and not {options['logdir']}")
             options["logdir"] = "/logs"
-    flags = _flags(sidecar["args"][1:], server, main, spec, options)
+    if not sees_server and (growth := resources.max_growth(main)):
+        options = {"max-growth": growth} | options
+    flags = _flags(sidecar["args"][1:], server, spec, options)
     written = [f"--{name}={value}" if value != "true" else f"--{name}" for name, value in flags.items()]
     sidecar["args"][1:] = [flag.replace("$", "$$") for flag in written]  # Or the kubelet expands $(NAME).
     sidecar["lifecycle"]["preStop"]["exec"]["command"][-1] = f"--grace={flags.get('grace', '20s')}"
@@ -93,6 +99,7 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     metadata = template["metadata"] = template.get("metadata") or {}
     _put(metadata, "labels", (metadata.get("labels") or {}) | patch["metadata"]["labels"])
     _set_evictable(metadata, patch["metadata"]["annotations"][_EVICTABLE].split(","), owned)
+    warnings += resources.disk_warnings(spec, flags.get("spool-cap"), settings.get("spool-cap"))
     if shares_processes:
         warnings += _share_processes(template)
     return Added(flags["host"], written, [*warnings, *_warnings(spec, main, sidecar, flags)])
@@ -186,9 +193,7 @@ def _set_evictable(metadata: Part, ours: list[str], owned: list[str]) -> None:
     _put(metadata, "annotations", annotations)
 
 
-def _flags(
-    of_patch: list[str], server: ServerContainer, main: Part, spec: Part, options: dict[str, str]
-) -> dict[str, str]:
+def _flags(of_patch: list[str], server: ServerContainer, spec: Part, options: dict[str, str]) -> dict[str, str]:
     """By name. "true" is a flag that takes no value, and "false" leaves one out."""
     if "notify-url" in options:
         raise UsageError(f"{PREFIX}notify-url would show a secret to all", "put it in the Secret profsync-notify")
@@ -204,8 +209,9 @@ def _flags(
         flags["metrics-url"] = f"http://localhost:{server.rest_port}{metrics.DEFAULT_PATH}"
     if (period := spec.get("terminationGracePeriodSeconds")) is not None and period - _SECONDS_TO_SPARE < 20:
         flags["grace"] = f"{max(period - _SECONDS_TO_SPARE, 1)}s"
-    flags |= resources.bounds(spec, main, flags["spool-cap"])
     flags = {name: value for name, value in (flags | options).items() if value != "false"}
+    if cap := resources.spool_cap(spec, flags.get("spool-cap")):
+        flags["spool-cap"] = cap
     for name in ("spool", "listen", "host"):
         if flags.get(name, "true") == "true":
             raise UsageError(f"{PREFIX}{name} needs a value", "give one, or remove the annotation")
@@ -267,7 +273,6 @@ def _warnings(spec: Part, server: Part, sidecar: Part, flags: dict[str, str]) ->
     threads = flag_of(server, "grpc_max_threads") or ""
     if re.fullmatch("[0-9]{1,9}", threads) and int(threads) <= _FEW_THREADS:
         yield f"a capture holds one of its {threads} gRPC threads, so calls may be rejected. Raise --grpc_max_threads"
-    yield from resources.disk_warnings(spec, flags.get("spool-cap"))
     if spec.get("hostNetwork"):
         yield f"it has hostNetwork, so the sidecar takes the node's port {sidecar['ports'][0]['containerPort']}"
     if "trigger" in flags and "metrics-url" not in flags and not flag_of(server, "monitoring_config_file"):

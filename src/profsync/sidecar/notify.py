@@ -69,7 +69,7 @@ class Notifier:
         if not self._room.acquire(blocking=False):
             self._give_up(job.run, Problem(Code.BUSY, "earlier messages still wait", "raise --trigger-cooldown"))
             return
-        done = in_background("notify", lambda: self._tell(job, f"{self._pod} is slow: {reason} ({rule})"))
+        done = in_background("notify", lambda: self._tell(job, f"{self._pod}: {reason} ({rule})"))
         done.add_done_callback(lambda _: self._room.release())
 
     def _tell(self, job: Job, headline: str) -> None:
