@@ -20,8 +20,10 @@ from tests.support import environments
 
 _FRAMEWORKS = {"jax": ("jax", "on_jax"), "training": ("torch", "on_torch"), "fastapi": ("torch", "on_fastapi")}
 _TENSORFLOW = ("tf-newest", "on_tensorflow")
+_NO_TRIAL = "100GiB"  # Near a limit, a capture would first try a short window.
 _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # So that the process has no other thread when it forks.
     "PYTHONPATH": str(environments.ROOT / "src"),  # For the middleware.
@@ -89,7 +91,7 @@ def _ask(worker, line):
 def _capture(options, folder):
     """As a user would, so that the run holds whatever a capture stores of its server."""
     with tempfile.TemporaryDirectory() as logdir, tempfile.TemporaryDirectory() as spool:
-        result = capture(**options, logdir=logdir, spool=spool, sidecar=False, attempts=1)
+        result = capture(**options, logdir=logdir, spool=spool, sidecar=False, attempts=1, max_growth=_NO_TRIAL)
         shutil.move(Path(logdir, "plugins", "profile", result.run), folder)
 
 

@@ -51,10 +51,10 @@ class Pretrained(models.Served):
 
 
 def draw(random, *, cost=1, unlike=None):
-    tokens = random.randint(12, 20) * cost
+    tokens = random.randint(12, 24) * cost
     if cost >= _BIG_COST:
-        return Pretrained(*_BIG, 2, round(tokens / _BIG_COST))
-    return Pretrained(random.choice([name for name in _SMALL if not unlike or name != unlike.name]), 2, round(tokens))
+        return Pretrained(*_BIG, 1, round(tokens / _BIG_COST))
+    return Pretrained(random.choice([name for name in _SMALL if not unlike or name != unlike.name]), 1, round(tokens))
 
 
 def write_audit_log(seconds):

@@ -155,8 +155,8 @@ def plant(random, cause, size):
     ranks = random.randint(2, 3)
     job = Job(model, steps, ranks, straggler=random.randrange(ranks))
     if random.random() < 0.5:  # Its disk is slow, or its shard holds more.
-        return dataclasses.replace(job, straggler_read_s=extra_s)
-    return dataclasses.replace(job, straggler_times_the_rows=1.2 * size)
+        return dataclasses.replace(job, straggler_read_s=1.5 * extra_s)
+    return dataclasses.replace(job, straggler_times_the_rows=2 * size)
 
 
 def record(random, cause, size, folder):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import json
+import math
 import os
 import statistics
 import time
@@ -117,7 +118,8 @@ class Scene:
 
     def now_and_then(self, cause, send):
         """The longer such requests take, the fewer there are, or they would fill the window."""
-        count = self.random.randint(3, 5) if self.size > 3 else self.random.randint(5, 10)
+        room = round(0.15 * SECONDS / (self.size * self.usual_s))
+        count = max(3, min(room, self.random.randint(3, 10)))
         self.planted += [Arrival(at, cause, send) for at in self.moments(count)]
 
     def from_beside(self, cause, action, seconds, moments, processes=1):
@@ -145,7 +147,11 @@ class Scene:
 
     def input_size(self):
         """A few requests have more rows, in a shape that has been compiled already."""
-        big = self.request(self.predict, self.model.inputs(round(self.model.rows * self.size * 1.2)))
+        rows = round(self.model.rows * self.size)
+        tried_s = traffic.alone_s(self.request(self.predict, self.model.inputs(rows)), 3, 1)
+        # Part of a request's time does not grow with its rows.
+        rows = math.ceil(rows * min(2, self.size * self.usual_s / tried_s))
+        big = self.request(self.predict, self.model.inputs(rows))
         big()
         self.now_and_then("input_size", big)
 
