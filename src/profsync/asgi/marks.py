@@ -13,10 +13,10 @@ from typing import BinaryIO
 
 TURN = "profsync.turn"
 GC = "Python GC"  # As PyTorch calls it.
-LOOP_BLOCKED = "profsync.loop_blocked"
-GIL = "profsync.gil"
+LOOP_HELD = "event loop held by {function}"
+GIL_HELD = "GIL held by {function} on thread {thread}"
 LOOP_WAIT = "waiting for the event loop"
-POOL_WAIT = "waiting for a thread of the pool"
+POOL_WAIT = "waiting for a thread of {pool}, which has {threads}"
 
 REQUESTS = "requests"
 _CATEGORY = "user_annotation"

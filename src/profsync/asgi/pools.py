@@ -41,12 +41,13 @@ def _wrapped(owner: Any, name: str, wrap: Callable[[_Function], _Function]) -> I
             setattr(owner, name, original)
 
 
-def _for_request(request: Request, function: _Function, full_pool: dict[str, object] | None = None) -> _Function:
+def _for_request(request: Request, function: _Function, wait: str | None = None) -> _Function:
+    """`wait` names the time until it runs, if that is because its pool is full."""
     handed_over = time.time_ns()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if full_pool:
-            request.note_wait(POOL_WAIT, handed_over, full_pool)
+        if wait:
+            request.note_wait(wait, handed_over)
         token = current.set(request)
         try:
             return request.follower.in_turn(request, function, *args, **kwargs)
@@ -63,8 +64,8 @@ def _submit(original: _Function) -> _Function:
     def submit(pool: ThreadPoolExecutor, function: _Function, /, *args: Any, **kwargs: Any) -> Future[Any]:
         key, size = id(pool), pool._max_workers
         if request := open_request():
-            full = {"pool": "ThreadPoolExecutor", "threads": size} if pending[key] >= size else None
-            function = _for_request(request, function, full)
+            wait = POOL_WAIT.format(pool="ThreadPoolExecutor", threads=size) if pending[key] >= size else None
+            function = _for_request(request, function, wait)
         context = contextvars.copy_context()
         context.run(current.set, None)  # A thread that the pool starts now is not this request's.
         future: Future[Any] = context.run(original, pool, function, *args, **kwargs)
@@ -81,8 +82,9 @@ def _run_sync(original: _Function) -> _Function:
     async def run_sync(func: _Function, *args: Any, **options: Any) -> Any:
         if request := open_request():
             limiter = options.get("limiter") or sys.modules["anyio.to_thread"].current_default_thread_limiter()
-            full = {"pool": "anyio", "threads": limiter.total_tokens} if limiter.available_tokens < 1 else None
-            func = _for_request(request, func, full)
+            is_full = limiter.available_tokens < 1
+            wait = POOL_WAIT.format(pool="anyio", threads=limiter.total_tokens) if is_full else None
+            func = _for_request(request, func, wait)
         return await original(func, *args, **options)
 
     return run_sync

@@ -49,10 +49,10 @@ class Request:
             with suppress(Exception):
                 self.follower.add(Mark(name, max(start, self.start), end, REQUESTS, {**args, "_c": self.id}))
 
-    def note_wait(self, name: str, start: int, args: Mapping[str, object] = {}) -> None:
+    def note_wait(self, name: str, start: int) -> None:
         end = time.time_ns()
         if end - start >= _SHORTEST_WAIT_NS:
-            self.note(name, start, end, args)
+            self.note(name, start, end)
 
     def mark(self, **more: object) -> Mark:
         sizes = {"request_bytes": self.request_bytes, "response_bytes": self.response_bytes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import resource
 import sys
 import threading
@@ -14,46 +15,45 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from profsync.asgi import frames
-from profsync.asgi.marks import GC, GIL, LOOP_BLOCKED, REQUESTS, Mark
-from profsync.asgi.requests import Follower
+from profsync.asgi.marks import GC, GIL_HELD, LOOP_HELD, REQUESTS, Mark
+from profsync.asgi.requests import Follower, Request
 
 PERIOD_S = 0.005
 _PERIOD_NS = int(PERIOD_S * 1e9)
 _SHORTEST_COLLECTION_NS = 1_000_000
 _SHORTEST_POSITION_NS = 2 * _PERIOD_NS
 _SHORTEST_HOLD_NS = 4 * _PERIOD_NS  # Of the GIL. Threads that merely take turns do not keep it for so long.
-_LINES = {LOOP_BLOCKED: "event loop", GIL: "GIL"}
 
 
 @dataclass
 class _Run:
-    """Samples in a row that saw the same thing. `seen` has for how long each of its details had each value."""
+    """Samples in a row that saw one function, for one request or none. `names` has the time seen under each."""
 
     start: int
     end: int
-    seen: defaultdict[str, Counter[object]] = field(default_factory=lambda: defaultdict(Counter))
-
-    def mostly(self) -> dict[str, object]:
-        return {detail: values.most_common(1)[0][0] for detail, values in self.seen.items()}
+    request: Request | None
+    names: Counter[str] = field(default_factory=Counter)
 
 
 class _Runs:
-    def __init__(self, *, shortest: int, gap: int = 0) -> None:
-        self._shortest, self._gap = shortest, gap
+    """Joins samples into the marks of one line, across a `gap`, and keeps those that are not shorter than `shortest`."""
+
+    def __init__(self, line: str, *, shortest: int = 0, gap: int = 0) -> None:
+        self._line, self._shortest, self._gap = line, shortest, gap
         self._runs: defaultdict[Hashable, list[_Run]] = defaultdict(list)
 
-    def add(self, key: Hashable, start: int, end: int, **details: object) -> None:
-        runs = self._runs[key]
+    def add(self, name: str, what: Hashable, request: Request | None, start: int, end: int) -> None:
+        runs = self._runs[request, what]
         if not runs or start > runs[-1].end + self._gap:
-            if runs and runs[-1].end - runs[-1].start < self._shortest:
-                runs.pop()
-            runs.append(_Run(start, end))
+            runs.append(_Run(start, end, request))
         runs[-1].end = end
-        for detail, value in details.items():
-            runs[-1].seen[detail][value] += end - start
+        runs[-1].names[name] += end - start
 
-    def __iter__(self) -> Iterator[_Run]:
-        return (run for runs in self._runs.values() for run in runs if run.end - run.start >= self._shortest)
+    def marks(self) -> Iterator[Mark]:
+        for run in itertools.chain.from_iterable(self._runs.values()):
+            if run.end - run.start >= self._shortest:
+                args = {"_c": run.request.id} if run.request else {}
+                yield Mark(run.names.most_common(1)[0][0], run.start, run.end, self._line, args)
 
 
 class Sampler:
@@ -61,13 +61,18 @@ class Sampler:
 
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
-        self._positions = _Runs(shortest=_SHORTEST_POSITION_NS)
-        self._holds = {LOOP_BLOCKED: _Runs(shortest=0), GIL: _Runs(shortest=_SHORTEST_HOLD_NS, gap=_SHORTEST_HOLD_NS)}
+        self._positions = _Runs(REQUESTS, shortest=_SHORTEST_POSITION_NS)
+        self._loop = _Runs("event loop")
+        self._gil = _Runs("GIL", shortest=_SHORTEST_HOLD_NS, gap=_SHORTEST_HOLD_NS)
         self._collection_start = 0
+        self._collecting = 0  # For how long, since the last sample.
         self._cpu: dict[threading.Thread, int] = {}
         self._sleeps = _times_slept()
         self._last = time.time_ns()
         self.thread_names: dict[int, str] = {}
+
+    def marks(self) -> list[Mark]:
+        return [*self._positions.marks(), *self._loop.marks(), *self._gil.marks()]
 
     @contextmanager
     def watching_collections(self) -> Iterator[None]:
@@ -81,46 +86,55 @@ class Sampler:
         now = time.time_ns()
         if phase == "start":
             self._collection_start = now
-        elif self._collection_start and now - self._collection_start >= _SHORTEST_COLLECTION_NS:
-            args: dict[str, object] = {"generation": info["generation"], "collected": info["collected"]}
-            if frame := frames.own_frame(frames.stack(sys._getframe())):
-                args["function"] = frames.position(frame)
-            self._follower.add(Mark(GC, self._collection_start, now, "garbage collection", args))
+            return
+        start, self._collection_start = self._collection_start or now, 0
+        self._collecting += now - max(start, self._last)
+        if now - start >= _SHORTEST_COLLECTION_NS:
+            args = {"generation": info["generation"], "collected": info["collected"]}
+            self._follower.add(Mark(GC, start, now, "garbage collection", args))
 
     def sample(self) -> None:
+        """A stall goes to its first cause: a collection holds the GIL, and a thread with the GIL holds up the loop."""
         now, tops, turns = time.time_ns(), _top_frames(), self._follower.turns.copy()
-        late = now - self._last - _PERIOD_NS
-        # A thread that waits for the GIL sleeps anew after each switch interval. One that waits for a core does not.
-        switch_ns = int(sys.getswitchinterval() * 1e9)
-        for_gil = min(late, (_times_slept() - self._sleeps - 1) * switch_ns)
-        busiest, used = self._busiest_thread()
-        if busiest and busiest.ident in tops and for_gil >= 0.8 * switch_ns and used >= for_gil / 2:
-            request, _ = turns.get(busiest.ident, (None, 0))
-            stack = list(frames.stack(tops[busiest.ident]))
-            if busiest.ident not in self._follower.loops:
-                self._hold(GIL, stack, request.id if request else 0, self._last, now, thread=busiest.name)
+        loops = self._follower.loops.keys() & tops.keys()
+        for_gil = self._waited_for_gil(now)
+        holder = self._holder(for_gil)
+        # This thread gets the GIL as soon as a collection calls back, and so before the callback has noted its end.
+        collecting = self._collecting + (now - max(self._collection_start, self._last) if self._collection_start else 0)
+        # If it was late for no reason that it can see, the whole process was stopped, and no thread is to blame.
+        since = max(self._last, now - _SHORTEST_HOLD_NS - 2 * for_gil) if sys.platform == "linux" else self._last
 
-        # If the whole process was stopped, then that is why the threads are still where they were.
-        since = max(self._last, now - 4 * _PERIOD_NS - 2 * max(for_gil, 0)) if sys.platform == "linux" else self._last
-        for thread in self._follower.loops.copy():
-            if thread in tops and (stack := frames.task_stack(tops[thread])):
-                request, turn_start = turns.get(thread, (None, 0))
-                self._hold(LOOP_BLOCKED, stack, request.id if request else 0, max(since, turn_start), now)
+        if 2 * collecting > now - self._last:
+            pass
+        elif holder and holder.ident in tops and holder.ident not in loops:
+            request, _ = turns.get(holder.ident, (None, 0))
+            function, where = _function(list(frames.stack(tops[holder.ident])))
+            self._gil.add(GIL_HELD.format(function=where, thread=holder.name), function, request, self._last, now)
+        else:
+            for thread in loops:
+                if stack := frames.task_stack(tops[thread]):
+                    request, turn_start = turns.get(thread, (None, 0))
+                    function, where = _function(stack)
+                    self._loop.add(LOOP_HELD.format(function=where), function, request, max(since, turn_start), now)
+
         for thread, (request, turn_start) in turns.items():
-            on_loop = thread in self._follower.loops and thread in tops
-            frame = frames.own_frame(frames.task_stack(tops[thread]) if on_loop else frames.stack(tops.get(thread)))
+            frame = frames.own_frame(
+                frames.task_stack(tops[thread]) if thread in loops else frames.stack(tops.get(thread))
+            )
             if frame and not request.done:
                 where = frames.position(frame)
-                self._positions.add((request.id, where), max(since, turn_start), now, name=where, _c=request.id)
-        self._last, self._sleeps = now, _times_slept()
+                self._positions.add(where, where, request, max(since, turn_start), now)
+        self._last, self._sleeps, self._collecting = now, _times_slept(), 0
 
-    def _hold(self, what: str, stack: list[FrameType], request: int, start: int, end: int, **more: object) -> None:
-        own, inside = frames.own_frame(stack), frames.innermost(stack)
-        where = {"function": frames.position(own or inside), "inside": frames.position(inside)}
-        self._holds[what].add((request, own and own.f_code), start, end, request=request, **where, **more)
+    def _waited_for_gil(self, now: int) -> int:
+        """A thread that waits for the GIL sleeps anew after each switch interval. One that waits for a core does not."""
+        late = now - self._last - _PERIOD_NS
+        switch_interval = sys.getswitchinterval() * 1e9
+        waited = min(late, int((_times_slept() - self._sleeps - 1) * switch_interval))
+        return waited if waited >= 0.8 * switch_interval else 0
 
-    def _busiest_thread(self) -> tuple[threading.Thread | None, int]:
-        """The one that has used most CPU since the last sample, and how much."""
+    def _holder(self, for_gil: int) -> threading.Thread | None:
+        """The thread that used most CPU meanwhile. The others soon need the GIL too, even if they run ops."""
         before, self._cpu = self._cpu, {}
         for thread in threading.enumerate():
             if thread.native_id:
@@ -129,15 +143,14 @@ class Sampler:
                     # Linux's id for a thread's clock. pthread_getcpuclockid could crash on one that has just ended.
                     self._cpu[thread] = time.clock_gettime_ns(~thread.native_id << 3 | 6)
         used = {thread: cpu - before.get(thread, 0) for thread, cpu in self._cpu.items()} if before else {}
-        return max(used.items(), key=lambda pair: pair[1], default=(None, 0))
+        busiest = max(used, key=used.__getitem__, default=None)
+        return busiest if busiest and 0 < for_gil <= 3 * used[busiest] else None
 
-    def marks(self) -> Iterator[Mark]:
-        for what, runs in self._holds.items():
-            for run in runs:
-                yield Mark(what, run.start, run.end, _LINES[what], run.mostly())
-        for run in self._positions:
-            args = run.mostly()
-            yield Mark(str(args.pop("name")), run.start, run.end, REQUESTS, args)
+
+def _function(stack: list[FrameType]) -> tuple[Hashable, str]:
+    """The program's own innermost function, and the position in it. All of a library's functions count as one."""
+    own = frames.own_frame(stack)
+    return own and own.f_code, frames.position(own or frames.innermost(stack))
 
 
 def _times_slept() -> int:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from profsync import annotate
 from profsync.asgi import pools
-from profsync.asgi.marks import Mark
+from profsync.asgi.marks import REQUESTS, Mark
 from profsync.asgi.profilers import PROFILERS, Blocks, Busy, Levels, Profiler, frameworks_in_use
 from profsync.asgi.requests import Follower
 from profsync.asgi.sampler import PERIOD_S, Sampler
@@ -171,8 +171,8 @@ def _drain(follower: Follower) -> None:
 
 def _of_known_requests(marks: list[Mark]) -> list[Mark]:
     """Leave out the waits of requests that the window's end cut off. Their turns stay, or others get their ops."""
-    known = {None, *(mark.args.get("_p") for mark in marks)}
-    return [mark for mark in marks if mark.request in known or isinstance(mark.line, int)]
+    known = {mark.args.get("_p") for mark in marks}
+    return [mark for mark in marks if mark.line != REQUESTS or mark.request in known]
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
