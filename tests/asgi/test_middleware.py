@@ -110,12 +110,12 @@ def test_a_taken_port_is_logged_and_is_taken_when_it_comes_free(caplog, monkeypa
 def test_beyond_loopback_it_refuses_everyone_until_it_has_a_token(caplog):
     reply = Listening(host="0.0.0.0").http.get("/profsync")
     assert reply.status_code == 401
-    assert "PROFSYNC_WORKER_KEY" in reply.text
+    assert "PROFSYNC_API_KEY" in reply.text
     assert "needs a token" in caplog.text
 
 
 def test_a_token_is_needed_for_every_route(monkeypatch):
-    monkeypatch.setenv("PROFSYNC_WORKER_KEY", "sécret\n")
+    monkeypatch.setenv("PROFSYNC_API_KEY", "sécret\n")
     http = Listening().http
     for headers in ({}, {"Authorization": "Bearer wrong"}):
         assert http.get("/profsync", headers=headers).status_code == 401

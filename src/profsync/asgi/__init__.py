@@ -33,7 +33,7 @@ _CHECK_EVERY_S = 2.0
 class Middleware:
     """Lets `profsync capture --host http://LISTEN` record this process.
 
-    Beyond loopback it needs a `token`, which defaults to PROFSYNC_WORKER_KEY. `framework` is "pytorch", "tensorflow",
+    Beyond loopback it needs a `token`, which defaults to PROFSYNC_API_KEY. `framework` is "pytorch", "tensorflow",
     "jax" or "none", and defaults to the one that the program uses. Trouble is logged, and never raised.
     """
 
@@ -41,7 +41,7 @@ class Middleware:
         self, app: App, listen: str = "127.0.0.1:8520", *, token: str | None = None, framework: str | None = None
     ) -> None:
         self.app = app
-        self._settings = listen, token or os.environ.get("PROFSYNC_WORKER_KEY"), framework
+        self._settings = listen, token or os.environ.get("PROFSYNC_API_KEY"), framework
         self._listener: Listener | None = None
         self._next_check = 0.0
 

@@ -16,7 +16,17 @@ _NOT_THE_PROGRAM = ("<", sysconfig.get_path("stdlib") + os.sep, _PROFSYNC)
 
 def position(frame: FrameType) -> str:
     """Spelt as PyTorch spells a frame: `app.py(31): predict`."""
-    return f"{os.path.basename(frame.f_code.co_filename)}({frame.f_lineno}): {frame.f_code.co_name}"
+    return f"{_file(frame)}({frame.f_lineno}): {frame.f_code.co_name}"
+
+
+def function(frame: FrameType) -> str:
+    return f"{_file(frame)}: {frame.f_code.co_name}"
+
+
+def _file(frame: FrameType) -> str:
+    """The program's own go by their bare names. A library's has its folder, as in `fastapi/encoders.py`."""
+    path = frame.f_code.co_filename
+    return "/".join(path.split(os.sep)[-1 if _is_own(path) else -2 :])
 
 
 def own_frame(frames: Iterable[FrameType]) -> FrameType | None:

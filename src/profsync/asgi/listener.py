@@ -106,7 +106,7 @@ class Listener:
         self._has_port = True
         self._on_loopback = ipaddress.ip_address(listening.getsockname()[0]).is_loopback
         if not self._on_loopback and not self._token:
-            log.warning("profsync refuses every capture, since %s needs a token: set PROFSYNC_WORKER_KEY", self._listen)
+            log.warning("profsync refuses every capture, since %s needs a token: set PROFSYNC_API_KEY", self._listen)
         self._serve(listening, self._answer_client)
 
     def _socket_name(self, number: int) -> str:
@@ -190,7 +190,7 @@ class Listener:
         if "Origin" in headers or "Sec-Fetch-Site" in headers:
             raise _Refusal(HTTPStatus.FORBIDDEN, "this is profsync's middleware, which does not answer browsers")
         if not self._token and not self._on_loopback:
-            message = "the middleware listens beyond loopback, and has no token: set PROFSYNC_WORKER_KEY for the server"
+            message = "the middleware listens beyond loopback, and has no token: set PROFSYNC_API_KEY for the server"
             raise _Refusal(HTTPStatus.UNAUTHORIZED, message)
         given = str(headers.get("Authorization", "")).encode("latin-1", "replace").partition(b" ")[2].strip()
         if self._token and not hmac.compare_digest(

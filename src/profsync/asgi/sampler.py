@@ -21,7 +21,6 @@ from profsync.asgi.requests import Follower, Request
 PERIOD_S = 0.005
 _PERIOD_NS = int(PERIOD_S * 1e9)
 _SHORTEST_COLLECTION_NS = 1_000_000
-_SHORTEST_POSITION_NS = 2 * _PERIOD_NS
 _SHORTEST_HOLD_NS = 4 * _PERIOD_NS  # Of the GIL. Threads that merely take turns do not keep it for so long.
 
 
@@ -36,7 +35,7 @@ class _Run:
 
 
 class _Runs:
-    """Joins samples into the marks of one line, across a `gap`, and keeps those that are not shorter than `shortest`."""
+    """Joins samples into the marks of one line, across a `gap`, and drops those under `shortest`."""
 
     def __init__(self, line: str, *, shortest: int = 0, gap: int = 0) -> None:
         self._line, self._shortest, self._gap = line, shortest, gap
@@ -61,7 +60,8 @@ class Sampler:
 
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
-        self._positions = _Runs(REQUESTS, shortest=_SHORTEST_POSITION_NS)
+        self._functions = _Runs(REQUESTS, shortest=2 * _PERIOD_NS, gap=2 * _PERIOD_NS)
+        self._lines = _Runs(REQUESTS, shortest=4 * _PERIOD_NS)  # Only where it stays, and does not run round a loop.
         self._loop = _Runs("event loop")
         self._gil = _Runs("GIL", shortest=_SHORTEST_HOLD_NS, gap=_SHORTEST_HOLD_NS)
         self._collection_start = 0
@@ -72,7 +72,7 @@ class Sampler:
         self.thread_names: dict[int, str] = {}
 
     def marks(self) -> list[Mark]:
-        return [*self._positions.marks(), *self._loop.marks(), *self._gil.marks()]
+        return [mark for runs in (self._functions, self._lines, self._loop, self._gil) for mark in runs.marks()]
 
     @contextmanager
     def watching_collections(self) -> Iterator[None]:
@@ -122,12 +122,12 @@ class Sampler:
                 frames.task_stack(tops[thread]) if thread in loops else frames.stack(tops.get(thread))
             )
             if frame and not request.done:
-                where = frames.position(frame)
-                self._positions.add(where, where, request, max(since, turn_start), now)
+                for runs, name in ((self._functions, frames.function(frame)), (self._lines, frames.position(frame))):
+                    runs.add(name, name, request, max(since, turn_start), now)
         self._last, self._sleeps, self._collecting = now, _times_slept(), 0
 
     def _waited_for_gil(self, now: int) -> int:
-        """A thread that waits for the GIL sleeps anew after each switch interval. One that waits for a core does not."""
+        """Waiting for the GIL, a thread sleeps anew after each switch interval. Waiting for a core, it does not."""
         late = now - self._last - _PERIOD_NS
         switch_interval = sys.getswitchinterval() * 1e9
         waited = min(late, int((_times_slept() - self._sleeps - 1) * switch_interval))

@@ -30,6 +30,7 @@ _OP_FLAGS = (
 )
 _SLOW_OP = "slow_op/op slow_op/layer slow_op/type"
 _UNSIZED = f"{_SLOW_OP} input_size/growth input_size/growth_or_version"
+_NO_SHAPES = "{blocked:unless}{has_shapes:unless}"
 _COLD = "cold_start/set_up cold_start/hidden cold_start/first_run model_load/no_warmup"
 _SPANS = "outside_model/span outside_model/always outside_model/unmarked outside_model/between_ops"
 _ADD_SIZES = (
@@ -156,13 +157,10 @@ TABLE = (
         ANY,
         "{blocked:unless}look at the values that it is given in those {unit}s, and cap what drives its work",
     ),
+    Advice(_UNSIZED, Kind.TF_SERVING | Kind.TENSORFLOW, _NO_SHAPES + "--host-tracer-level 3 records shapes"),
+    Advice(_UNSIZED, Kind.PYTORCH, _NO_SHAPES + "{has_middleware:if}--host-tracer-level 3 records shapes"),
     Advice(
-        _UNSIZED,
-        Kind.TF_SERVING | Kind.TENSORFLOW,
-        "{blocked:unless}{has_shapes:unless}--host-tracer-level 3 records shapes",
-    ),
-    Advice(
-        _UNSIZED, Kind.PYTORCH, "{blocked:unless}{has_shapes:unless}the profiler's record_shapes=True records shapes"
+        _UNSIZED, Kind.PYTORCH, _NO_SHAPES + "{has_middleware:unless}the profiler's record_shapes=True records shapes"
     ),
     Advice("new_version", ANY, "roll it back, or see which layers grew: report --against a run of the old version"),
     Advice("model_load/delayed", ANY, "bring new versions in on new pods, so that none loads beside traffic"),
@@ -196,6 +194,37 @@ TABLE = (
     Advice(
         _SPANS, ~Kind.TF_SERVING, "{subject:unless}mark that code with profsync.annotate.span, to see which part it is"
     ),
+    # Python's own stalls.
+    Advice(
+        "loop_blocked/call",
+        ANY,
+        "{own_code:if}move that call off the loop, with `await asyncio.to_thread(...)`, or use an async client for it",
+    ),
+    Advice(
+        "loop_blocked/call",
+        ANY,
+        "{own_code:unless}that is a library's code: if it encodes a big reply, send less, or encode it in a thread and "
+        "return a Response",
+    ),
+    Advice(
+        "loop_blocked/model",
+        ANY,
+        "call the model with `await asyncio.to_thread(...)`, or from a plain `def` handler; if its cores are full too, "
+        "add replicas",
+    ),
+    Advice(
+        "gil",
+        ANY,
+        "move that work to another process, as with a ProcessPoolExecutor, or make it shorter: another thread would "
+        "not help",
+    ),
+    Advice("queued/anyio queued/executor", ANY, "{route:if}or give {route} a pool of its own"),
+    Advice(
+        "queued/anyio",
+        ANY,
+        _MORE_THREADS + "raise anyio.to_thread.current_default_thread_limiter().total_tokens (now {threads})",
+    ),
+    Advice("queued/executor", ANY, _MORE_THREADS + "raise the ThreadPoolExecutor's max_workers (now {threads})"),
     Advice("gc", ANY, "call gc.freeze() once the model has loaded, so that collections skip what was made until then"),
     # Loops, devices and ranks.
     Advice("input_pipeline", ANY, "{tf_data:if}{prefetches:unless}end the tf.data pipeline with prefetch"),

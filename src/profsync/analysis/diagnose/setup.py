@@ -57,7 +57,7 @@ def kind_of(case: Case, rounds: Column) -> Kind:
     if frameworks.is_tf_serving(trace):
         by_rest = sum(frameworks.serves_rest(facts.thread_of(track)) for track in facts.rounds["track"][rounds[:200]])
         return Kind.REST if 2 * by_rest > len(rounds[:200]) else Kind.GRPC
-    around = Kind.ASGI if stored == "asgi" else Kind(0)
+    around = Kind.ASGI if facts.source.has_middleware else Kind(0)
     for kind, is_it in (
         (Kind.TENSORFLOW, frameworks.is_tensorflow),
         (Kind.JAX, frameworks.is_jax),
@@ -83,6 +83,7 @@ def setup_of(case: Case, rounds: Column) -> Setup:
         "cores_are_full": throttled or bool(on_core and cores and on_core.rate >= FULL * cores),
         "pools_fit": bool(whole_cores and 0 < _largest_pool(server) <= whole_cores),
         "has_shapes": any("[" in text for text in facts.source.texts),
+        "has_middleware": facts.source.has_middleware,
         "has_config_file": "platform_config_file" in server.flags,
         "has_session_flag": bool(server.number("tensorflow_session_parallelism")),
         "flags_are_known": bool(server.flags),

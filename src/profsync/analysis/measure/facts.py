@@ -209,7 +209,7 @@ class _Gatherer:
             Sign.LOAD: work[self.loading[events.label[work]]],
             Sign.LONG_LAUNCH: launches[events.duration(launches) >= _LONG_OP_NS],
         }
-        named = attribution.rows(Role.SIGN)
+        named = attribution.rows(Role.SIGN, Role.SPAN)
         for sign, pattern in frameworks.SIGNS.items():
             labels = [label for label in np.unique(events.label[named]) if pattern.match(events.labels[label])]
             found[sign] = named[np.isin(events.label[named], labels)]

@@ -74,7 +74,8 @@ class Grouping:
             column[told["round"]] = column[told["batch"]]
         named = attribution.rounds.named
         label = np.where(events.having(Role.REQUEST, Role.BATCHED_REQUEST)[named], -1, events.label[named])
-        if plan.basis is Basis.REQUESTS:  # One span, such as `predict`, can be around the calls of several functions.
+        # One span, such as `predict`, can be around the calls of several functions. A route is a name of its own.
+        if plan.basis is Basis.REQUESTS and not self.source.has_middleware:
             calls = attribution.rows(Role.CALL)
             calls = calls[at(events.role, events.parent[calls], 0) == Role.SPAN]
             calls = calls[(attribution.owner[calls] >= 0) & (attribution.owner[calls] < count)]
@@ -120,6 +121,8 @@ class Grouping:
     def _kind(self, label: int, graph: int, process: int) -> int:
         if label < -1:
             title = self.source.texts[-2 - label]
+        elif label >= 0 and self.source.has_middleware:
+            title = self.source.labels[label]
         else:
             title = "" if label < 0 else pattern(frameworks.plain_name(self.source.labels[label]))
         if len(processes := self.source.trace.processes) > 1 and processes[process].rank is not None:

@@ -81,9 +81,8 @@ class Events:
         unknown = self.rows(Role.UNKNOWN)
         if not len(unknown):
             return
-        holder = nearest(self.parent, ~self.having(Role.UNKNOWN, Role.SPAN, Role.STEP, Role.FRAME, Role.MODULE))[
-            unknown
-        ]
+        in_python = self.having(Role.UNKNOWN, Role.SPAN, Role.STEP, Role.TURN, Role.FRAME, Role.MODULE)
+        holder = nearest(self.parent, ~in_python)[unknown]
         python_ops = [label for label in np.unique(self.label[holder]) if frameworks.runs_python(self.labels[label])]
         users = np.where(holder < 0, ~self.in_pool(unknown), np.isin(self.label[holder], python_ops))
         self.role[unknown] = np.where(users, Role.SPAN, Role.RUNTIME)

@@ -97,6 +97,7 @@ class Source:
         self._computes = np.array([frameworks.is_compute_thread(track.name) for track in trace.tracks], bool)
         self._serves_rest = np.array([frameworks.serves_rest(track.name) for track in trace.tracks], bool)
         self._has_executor = "ExecutorState::Process" in self._labels
+        self.has_middleware = bool(np.any(self._host_role == Role.TURN))
         self.has_modules = bool(np.any(self._host_role == Role.MODULE))
         if np.any(self._host_role == Role.STEP):
             self._host_role[self._host_role == Role.FRAME] = Role.IGNORED

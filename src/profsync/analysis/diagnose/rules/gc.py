@@ -33,8 +33,7 @@ def _runs_python(case: Case) -> bool:
 
 
 def _records_collections(case: Case) -> bool:
-    server = case.facts.server
-    return len(case.facts.signs[Sign.GC]) > 0 or bool(server and server.kind == "asgi")
+    return len(case.facts.signs[Sign.GC]) > 0 or case.facts.source.has_middleware
 
 
 def _find(case: Case) -> Iterator[Candidate]:

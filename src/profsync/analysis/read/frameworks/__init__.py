@@ -7,6 +7,7 @@ from collections import Counter
 from enum import IntEnum, auto
 from functools import lru_cache
 
+from profsync.analysis.read.frameworks import middleware
 from profsync.analysis.read.frameworks.engines import engine_step
 from profsync.analysis.read.frameworks.kernels import Purpose, host_purpose
 from profsync.trace.model import Activity, Name, Trace
@@ -17,6 +18,7 @@ class Role(IntEnum):
 
     IGNORED = 0
     REGION_START = auto()  # A pool's thread takes a task.
+    TURN = auto()  # The middleware's mark of a thread that works for a request.
     FRAME = auto()  # Of a Python stack.
     STEP = auto()  # A mark around one step of a loop.
     SPAN = auto()  # The user's own.
@@ -48,9 +50,18 @@ class Sign(IntEnum):
     LOAD = auto()  # An op or a run of a model's loader.
     LONG_LAUNCH = auto()
     GC = auto()
+    LOOP_HELD = auto()
+    GIL_HELD = auto()
+    POOL_WAIT = auto()
 
 
-SIGNS = {Sign.GC: re.compile(r"Python GC\b")}  # Those that are known by their names alone.
+# Those that are known by their names alone.
+SIGNS = {
+    Sign.GC: re.compile(r"Python GC\b"),
+    Sign.LOOP_HELD: middleware.LOOP_HELD,
+    Sign.GIL_HELD: middleware.GIL_HELD,
+    Sign.POOL_WAIT: middleware.POOL_WAIT,
+}
 
 WORK = (Role.OP, Role.DATASET, Role.KERNEL)
 POOL = (Role.REGION_START, Role.REGION_STOP, Role.POOL_TASK)
@@ -123,8 +134,10 @@ def host_role(name: Name) -> Role:
     text = name.name
     if text.startswith(PROFILER_STEP) or engine_step(text):
         return Role.STEP
+    if text == middleware.TURN:
+        return Role.TURN
     if any(pattern.match(text) for pattern in SIGNS.values()):
-        return Role.SIGN
+        return Role.SPAN if middleware.POOL_WAIT.match(text) else Role.SIGN  # A wait is a part of its request too.
     if name.activity is Activity.PYTHON:
         return Role.MODULE if text.startswith(_MODULE) else Role.IGNORED if text.startswith("<") else Role.FRAME
     if _COMPILE.match(text):

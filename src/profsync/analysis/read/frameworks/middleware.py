@@ -1,0 +1,21 @@
+"""What the names of the middleware's marks mean. docs/python-servers.md has the format."""
+
+from __future__ import annotations
+
+import re
+
+TURN = "profsync.turn"
+LOOP_HELD = re.compile(r"event loop held by (?P<function>.*)", re.DOTALL)
+GIL_HELD = re.compile(r"GIL held by (?P<function>.*?) on thread (?P<thread>.*)", re.DOTALL)
+POOL_WAIT = re.compile(r"waiting for a thread of (?P<pool>\w+), which has (?P<threads>\d+)")
+
+_POSITION = re.compile(r"(.*)\(\w+\)(: \S+)")
+
+
+def is_in_library(position: str) -> bool:
+    """As is `fastapi/encoders.py(200): jsonable_encoder`, and not `app.py(31): predict`."""
+    return "/" in position
+
+
+def without_line(position: str) -> str:
+    return _POSITION.sub(r"\1\2", position)
