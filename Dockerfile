@@ -8,7 +8,7 @@ FROM ${BASE_IMAGE} AS build
 ARG EXTRAS=cloud,k8s
 COPY pyproject.toml README.md /source/
 COPY src /source/src
-COPY docs/diagnoses.md /source/docs/
+COPY docs/causes/diagnoses.md /source/docs/causes/
 COPY deploy/k8s/sidecar/patch.yaml /source/deploy/k8s/sidecar/
 RUN python -m venv --without-pip /opt/profsync \
     && python -m pip --python /opt/profsync/bin/python install --no-cache-dir "/source[${EXTRAS}]"

@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in .venv and .envs. docs/contributing.md has the details.
+# Every target sets up what it needs, in .venv and .envs. docs/contribute/contributing.md has the details.
 
 PYTHON ?= python3
 BIN := .venv/bin

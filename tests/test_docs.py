@@ -11,7 +11,7 @@ from profsync.errors import Code
 from profsync.logdir import receipts
 from tests.support.environments import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PROGRAM = build(COMMANDS)
 
 
@@ -53,7 +53,7 @@ def test_every_flag_is_in_the_manual():
 
 @pytest.mark.parametrize("code", Code)
 def test_every_error_is_explained_with_its_exit_status(code):
-    assert f"| `{code.value}` | {code.exit_status} |" in (ROOT / "docs/troubleshooting.md").read_text()
+    assert f"| `{code.value}` | {code.exit_status} |" in (ROOT / "docs/start/troubleshooting.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -67,5 +67,5 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_receipt_that_is_shown_is_one_that_profsync_would_write():
-    (shown,) = blocks(ROOT / "docs/storage.md", "json")
+    (shown,) = blocks(ROOT / "docs/reference/storage.md", "json")
     assert json.loads(receipts.encode(receipts.decode(shown.encode(), receipts.Receipt, "shown"))) == json.loads(shown)

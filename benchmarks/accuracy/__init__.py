@@ -1,4 +1,4 @@
-"""How often the report names a cause that was planted in a real worker. docs/accuracy.md has the method."""
+"""How often the report names a cause that was planted in a real worker. docs/contribute/accuracy.md has the method."""
 
 from benchmarks import harness
 from benchmarks.accuracy import cases, recording, scoring

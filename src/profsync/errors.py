@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Code(str, Enum):
-    """A stable name for a cause. docs/troubleshooting.md explains each."""
+    """A stable name for a cause. docs/start/troubleshooting.md explains each."""
 
     USAGE = "usage"
     LIMIT_EXCEEDED = "limit_exceeded"

@@ -1,4 +1,7 @@
-"""Work that may hang, as any call to a mount or a network can. docs/architecture.md has the map of threads."""
+"""Work that may hang, as any call to a mount or a network can.
+
+docs/contribute/architecture.md has the map of threads.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The readings that were taken of a server through a window: `HOST.vitals.json`. docs/storage.md has the format."""
+"""The readings that were taken of a server through a window: `HOST.vitals.json`.
+
+docs/reference/storage.md has the format.
+"""
 
 from __future__ import annotations
 

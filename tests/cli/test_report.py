@@ -63,7 +63,7 @@ def test_with_tensorboards_address_each_slow_request_and_the_base_have_a_link(lo
 
 def test_a_diagnosis_names_the_command_that_prints_its_entry_in_the_manual(run):
     (words,) = re.findall(r"profsync (explain \w+)", run_profsync("report", run).stdout)
-    assert run_profsync(*words.split()).stdout.splitlines()[2] in (ROOT / "docs/diagnoses.md").read_text()
+    assert run_profsync(*words.split()).stdout.splitlines()[2] in (ROOT / "docs/causes/diagnoses.md").read_text()
     assert "slow_op" in run_profsync("explain", "slow", status=2).stderr
 
 

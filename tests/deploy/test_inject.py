@@ -1,4 +1,4 @@
-"""`profsync inject` on running workloads and under Helm, by the commands in docs/inject.md."""
+"""`profsync inject` on running workloads and under Helm, by the commands in docs/kubernetes/install.md."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def test_an_injected_deployment_rolls_out_and_captures_and_can_be_restored(names
     namespace.kubectl("create", "secret", "generic", "profsync-token", "--from-literal=token=sesame")
     keys = [f"--from-literal={name}={value}" for name, value in cluster_s3.env.items()]
     namespace.kubectl("create", "secret", "generic", "profsync-bucket", *keys)
-    inject = documented("--logdir s3://your-bucket/logs | kubectl replace", "inject.md")
+    inject = documented("--logdir s3://your-bucket/logs | kubectl replace")
     inject = inject.replace("s3://your-bucket/logs", cluster_s3.url)
 
     namespace.shell(inject)
@@ -55,7 +55,7 @@ def test_an_injected_deployment_rolls_out_and_captures_and_can_be_restored(names
     namespace.shell(inject)
     assert namespace.get("deployment/serving")["metadata"]["generation"] == generation
 
-    namespace.shell(documented("--remove", "inject.md"))
+    namespace.shell(documented("--remove"))
     assert namespace.get("deployment/serving")["spec"] == before
 
 
@@ -65,7 +65,7 @@ def test_a_planted_slowdown_ends_in_one_message_that_names_it(namespace, open_fo
     trigger = {"trigger": "p95>200ms", "trigger_window": "3s", "trigger_min_requests": "20"}
     workload = stateful_set(**trigger, logdir_claim="logs", tensorboard_url="http://tensorboard.invalid")
     with Webhook(503, host=node.ADDRESS) as webhook:
-        namespace.shell(f"WEBHOOK={webhook.url}\n{documented('profsync-notify', 'alerts.md')}")
+        namespace.shell(f"WEBHOOK={webhook.url}\n{documented('profsync-notify', 'kubernetes/trigger.md')}")
         injected = run_profsync("inject", "--image", images.SIDECAR, input=json.dumps(workload)).json
         namespace.create(injected)
         (pod,) = namespace.rolled_out(kind="statefulset")
@@ -105,7 +105,7 @@ def test_what_the_patch_added_can_be_removed(cluster):
     namespace.kubectl("patch", "deployment", "serving", "--patch-file", PATCH)
     wait_until(lambda: namespace.get("deployment/serving")["status"].get("updatedReplicas"), "its status to settle")
 
-    namespace.shell(documented("--remove", "inject.md"))
+    namespace.shell(documented("--remove"))
 
     assert namespace.get("deployment/serving")["spec"] == before
 
@@ -118,7 +118,7 @@ def test_it_serves_as_helms_post_renderer(tmp_path):
     path = [os.path.dirname(PROFSYNC[0]), program("helm").parent, os.environ["PATH"]]
     env = {"PATH": os.pathsep.join(map(str, path))}
     env |= {f"HELM_{kind}_HOME": str(tmp_path / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
-    install, upgrade = documented("--post-renderer", "inject.md").split("\n", 1)
+    install, upgrade = documented("--post-renderer").split("\n", 1)
     run(["sh", "-c", install], env=env, cwd=tmp_path)
 
     template = ["sh", "-c", upgrade.replace("upgrade --install", "template")]

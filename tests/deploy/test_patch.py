@@ -1,4 +1,4 @@
-"""The sidecar, added to a running Deployment by the very commands in docs/kubernetes.md."""
+"""The sidecar, added to a running Deployment by the very commands in docs/kubernetes/install.md."""
 
 import base64
 import json

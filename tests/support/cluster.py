@@ -25,7 +25,7 @@ exit
 """
 
 
-def documented(words, page="kubernetes.md"):
+def documented(words, page="kubernetes/install.md"):
     """The one block of commands in a page of the manual that has these words."""
     blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
     (block,) = [block for block in blocks if words in block]

@@ -59,4 +59,4 @@ def program(*names):
     for name in names:
         if found := shutil.which(name, path=os.pathsep.join(map(str, folders))):
             return Path(found)
-    return lacking(f"{names[0]} is not installed: see docs/contributing.md")
+    return lacking(f"{names[0]} is not installed: see docs/contribute/contributing.md")

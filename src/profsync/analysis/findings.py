@@ -25,7 +25,7 @@ _UNSEEN = 0.2
 _OFTEN_THROTTLED = 0.1  # Of the periods of a CPU limit.
 _MESSAGE_LENGTH = 400
 _GPU_SIGN = re.compile(r"tf_GPU_|(cuda|cu|hip)LaunchKernel")
-_MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/annotate.md)"
+_MARK_STEPS = "wrap each step in `with profsync.annotate.step(n):` (docs/start/python-servers.md)"
 
 
 def quick_findings(path: Path) -> list[Finding]:
@@ -64,7 +64,7 @@ def unseen(facts: Facts) -> Iterator[str]:
     yield "the network, and any queue before the runtime"
     yield "calls that were rejected" if facts.metrics else "which calls failed or were rejected"
     if frameworks.is_tf_serving(facts.source.trace) and not any(group.has_model_id for group in facts.groups):
-        yield "which version ran (see enable_session_metadata in docs/report.md#groups)"
+        yield "which version ran (see enable_session_metadata in docs/causes/report.md#groups)"
 
 
 def merge_findings(by_host: Iterable[tuple[str, Iterable[Finding]]]) -> tuple[Finding, ...]:

@@ -1,4 +1,4 @@
-"""What a report holds. Field names are the JSON keys, and docs/report.md explains them."""
+"""What a report holds. Field names are the JSON keys, and docs/reference/json.md explains them."""
 
 from __future__ import annotations
 

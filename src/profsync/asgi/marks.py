@@ -1,4 +1,4 @@
-"""The middleware's own events, and adding them to a framework's trace. docs/python-servers.md has the format."""
+"""The middleware's own events, and adding them to a framework's trace. docs/start/python-servers.md has the format."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ def _with_arguments_of(
 def capture(request: CaptureRequest) -> CaptureResult:
     """Profile one or more workers, and publish the traces as one run. Tracing slows a worker while it lasts.
 
-    The arguments are those of `profsync capture` (docs/commands.md). Times are timedeltas or text with a unit; a bare
+    The arguments are those of `profsync capture`. Times are timedeltas or text with a unit; a bare
     `duration` is in milliseconds. `sidecar` is a URL, True to use one where it answers, or False. `token` defaults to
     PROFSYNC_TOKEN. Returns once the run is durable; if only some hosts are in it, the state is `partial`.
     Raises CaptureError if no trace was published, and UsageError for a wrong argument.

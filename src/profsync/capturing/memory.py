@@ -1,4 +1,4 @@
-"""How far a capture may grow its server, and how long a window fits. docs/capturing.md has the reasoning."""
+"""How far a capture may grow its server, and how long a window fits. docs/start/capturing.md has the reasoning."""
 
 from __future__ import annotations
 

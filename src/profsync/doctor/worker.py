@@ -50,7 +50,7 @@ def _without_spool(endpoint: Endpoint, spool: Spool, error: CaptureError) -> Dia
     """The spool is not shared. That stops a capture only if no other way is left."""
     address = endpoint.address
     message = error.message if error.code is Code.SPOOL_UNWRITABLE else f"{error.message}, and not in {spool.path} here"
-    share = "share the folder and pass --spool and --worker-spool, or run the sidecar beside it (docs/kubernetes.md)"
+    share = "share the folder and pass --spool and --worker-spool, or run the sidecar (docs/kubernetes/install.md)"
     if Address(address.host, SIDECAR_PORT).is_listening(timeout=1) and not address.is_loopback:
         fix = f"a sidecar seems to run there, so check from inside it: profsync doctor --host localhost:{address.port}"
         return Diagnosis(error.code.value, message, fix, "warning")

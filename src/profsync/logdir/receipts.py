@@ -1,4 +1,4 @@
-"""What profsync records in a logdir: receipts, tombstones and slots. docs/storage.md has the formats."""
+"""What profsync records in a logdir: receipts, tombstones and slots. docs/reference/storage.md has the formats."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ def _parse_rule(text: str, worker: Address) -> Rule:
     bounds = next(filter(None, (dialect.bounds(measure) for dialect in kinds.dialects(worker))), None)
     if bounds is None:
         message = f"--trigger has {text!r}, but a server that speaks {worker.protocol} has no measure {measure!r}"
-        raise UsageError(message, "see the measures in docs/sidecar.md, and check --host")
+        raise UsageError(message, "see the measures in docs/kubernetes/trigger.md, and check --host")
     share = (100 - float(match["percentile"])) / 100
     return Rule(plain, measure, share, threshold, bound_at_or_above(threshold, bounds), match["model"])
 

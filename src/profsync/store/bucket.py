@@ -47,7 +47,7 @@ _GCS_RETRY = _RETRY | {
     "backoff": {"init_backoff": timedelta(seconds=1), "max_backoff": timedelta(seconds=2), "base": 2},
 }
 
-_CHECK_SETTINGS = "check that the bucket exists, and the credentials, region and endpoint (docs/storage.md)"
+_CHECK_SETTINGS = "check that the bucket exists, and the credentials, region and endpoint (docs/reference/storage.md)"
 _NO_BULK_DELETE = "if the store has no DeleteObjects, set AWS_DISABLE_BULK_DELETE=true; else allow s3:DeleteObject"
 
 _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
@@ -235,7 +235,7 @@ class BucketStore:
                 raise LogdirError(
                     Code.LOGDIR_UNAVAILABLE,
                     f"cannot use the bucket {self.location}: {_summary(error)}",
-                    "set the provider's usual variables, with credentials of a kind that docs/storage.md lists",
+                    "set the provider's usual variables, with credentials that docs/reference/storage.md lists",
                 ) from error
         return client
 

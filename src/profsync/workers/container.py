@@ -124,7 +124,7 @@ class Container:
         self.server = look.describe(self.server, self.kind)
         where = f"the container {self.pod.container} of {self.pod.name}"
         if lines["lacks"]:
-            fix = "use an image that has coreutils or BusyBox, or add the sidecar (docs/kubernetes.md)"
+            fix = "use an image that has coreutils or BusyBox, or add the sidecar (docs/kubernetes/install.md)"
             raise CaptureError(Code.NO_SHELL, f"{where} lacks {', '.join(lines['lacks'])}", fix)
         spaces = _spaces(lines["folder"], self.pod.disk_limit)
         best = max(spaces, key=lambda folder: min(spaces[folder].size, PLENTY_OF_SPACE), default=None)

@@ -199,7 +199,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def cut_short() -> CaptureError:
-    fix = "try again from a better connection to the cluster, or add the sidecar (docs/kubernetes.md)"
+    fix = "try again from a better connection to the cluster, or add the sidecar (docs/kubernetes/install.md)"
     return CaptureError(Code.KUBECTL_FAILED, "what kubectl exec printed was cut short or changed", fix)
 
 
@@ -215,7 +215,7 @@ def _explain(doing: str, complaint: bytes) -> CaptureError:
         fix = f"ask for a Role that allows {denied[1]} on {denied[2]}: deploy/k8s/on-call has all that --pod needs"
         return CaptureError(Code.FORBIDDEN, f"kubectl may not {doing}: {said}", fix)
     if re.search(r"""executable file [`"'sh ]*not found|exec: "sh":""", said):
-        fix = "use an image that has sh and coreutils, or add the sidecar (docs/kubernetes.md)"
+        fix = "use an image that has sh and coreutils, or add the sidecar (docs/kubernetes/install.md)"
         return CaptureError(Code.NO_SHELL, f"kubectl cannot {doing}, which has no shell", fix)
     fix = "check --context and --namespace, and that `kubectl get pods` works with them"
     return CaptureError(

@@ -1,4 +1,7 @@
-"""A server's Prometheus page: fetching it, and what changed on it over a window. docs/storage.md has the format."""
+"""A server's Prometheus page: fetching it, and what changed on it over a window.
+
+docs/reference/storage.md has the format.
+"""
 
 from __future__ import annotations
 

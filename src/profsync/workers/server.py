@@ -1,4 +1,7 @@
-"""What a run stores of its server: image, flags, CPUs, limits and throttling. docs/storage.md has the format."""
+"""What a run stores of its server: image, flags, CPUs, limits and throttling.
+
+docs/reference/storage.md has the format.
+"""
 
 from __future__ import annotations
 

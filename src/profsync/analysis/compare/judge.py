@@ -1,4 +1,4 @@
-"""Judges one group against its counterpart in the base. docs/comparing.md explains the method."""
+"""Judges one group against its counterpart in the base. docs/reference/how-it-decides.md has the method."""
 
 from __future__ import annotations
 

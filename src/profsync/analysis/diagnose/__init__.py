@@ -1,1 +1,1 @@
-"""Names the causes of slowness. docs/how-it-decides.md follows a trace through this package."""
+"""Names the causes of slowness. docs/reference/how-it-decides.md follows a trace through this package."""

@@ -1,4 +1,7 @@
-"""Each diagnosis's entry in the manual. docs/diagnoses.md is linked into this package, so that a wheel has it."""
+"""Each diagnosis's entry in the manual.
+
+docs/causes/diagnoses.md is linked into this package, so that a wheel has it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TF Serving, TensorFlow and JAX: the profiler's gRPC service, in every generation that docs/compatibility.md lists."""
+"""TF Serving, TensorFlow and JAX: the profiler's gRPC service. docs/reference/compatibility.md has its generations."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ _FLAGS = (
 _BATCHING = ("max_batch_size", "batch_timeout_micros", "num_batch_threads", "max_enqueued_batches")
 _FILES_THAT_OVERRIDE = ("platform_config_file", "tensorflow_session_config_file")  # Stored without their paths.
 
-# The memory that collecting takes. 2.2 and 2.3 also convert the trace. docs/performance.md has the measurements.
+# The memory that collecting takes. 2.2 and 2.3 also convert the trace. docs/contribute/performance.md has the figures.
 BYTES_PER_EVENT = 750
 OLD_BYTES_PER_EVENT = 1500
 _FILE_BYTES_PER_EVENT = {".xplane.pb": 25, ".trace.json.gz": 13}  # For a trace whose events were not counted.

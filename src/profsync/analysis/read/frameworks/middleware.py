@@ -1,4 +1,4 @@
-"""What the names of the middleware's marks mean. docs/python-servers.md has the format."""
+"""What the names of the middleware's marks mean. docs/start/python-servers.md has the format."""
 
 from __future__ import annotations
 
