@@ -14,6 +14,8 @@ from profsync.errors import UsageError
 
 NAME_PATTERN = rf"[A-Za-z0-9_-][A-Za-z0-9._-]{{0,{limits.NAME_LENGTH - 1}}}"
 NAME_ADVICE = f"use 1 to {limits.NAME_LENGTH} letters, digits, dots, underscores and hyphens, not starting with a dot"
+# Under a spool, by a worker's name: the note that a capture keeps locked while that worker may write loose files.
+WINDOW_NOTE = ".profsync/{}.window"
 
 
 def check_name(name: str, what: str) -> str:

@@ -37,6 +37,23 @@ class Vital(str, Enum):
     # Of calls that do nothing, each at the time when it was made.
     EMPTY_CALL = "empty_call_ms"
     REJECTED = "empty_call_rejected"  # 1 or 0.
+    # Of an LLM server, from its metrics page.
+    RUNNING = "running_requests"
+    WAITING = "waiting_requests"
+    SLOTS = "slots"  # How many requests it runs at once, at most.
+    KV_CACHE = "kv_cache_used"  # From 0 to 1.
+    # Its counts. Each sum of times goes with the count before it.
+    PREEMPTIONS = "preemptions"
+    STEPS = "steps"
+    TOKENS = "generated_tokens"
+    PROMPT_TOKENS = "prompt_tokens"
+    CACHED_TOKENS = "cached_prompt_tokens"
+    FIRST_TOKENS = "first_tokens"
+    FIRST_TOKEN_MS = "first_token_ms"
+    TOKEN_GAPS = "token_gaps"
+    TOKEN_GAP_MS = "token_gap_ms"
+    ADMITTED = "admitted_requests"  # vLLM counts a request's time in the queue only once the request has ended.
+    QUEUE_MS = "queue_ms"
 
     def __str__(self) -> str:
         return self.value

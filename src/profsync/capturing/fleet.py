@@ -18,6 +18,7 @@ from profsync.capturing.request import TYPES, CaptureRequest
 from profsync.errors import CaptureError, Code, Problem, UsageError
 from profsync.results import CaptureResult, HostResult, State
 from profsync.threads import in_background
+from profsync.workers.discovery import Target
 from profsync.workers.machine import allow_open_files
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Fleet:
             targets = self._reach.find()
         except CaptureError as error:
             return CaptureResult(self._id, "failed", self._request.run, error.problem)
+        risks = self._warn_of_probes(targets)
         allow_open_files(12 * len(targets) + 256)
         try:
             reached = self._in_parallel([(name, partial(self._reach.connect, name, to)) for name, to in targets])
@@ -97,11 +99,19 @@ class Fleet:
             parting[name] = (f"{problem.message} ({problem.fix})", *parting.get(name, ()))
         hosts = []
         for (name, _), (first, *others) in zip(targets, by_target, strict=True):
-            hosts += [replace(first, warnings=(*parting.get(name, ()), *first.warnings)), *others]
+            hosts += [replace(first, warnings=(*risks.get(name, ()), *parting.get(name, ()), *first.warnings)), *others]
         result = combine(self._id, self._request.run, hosts)
         if len(reached) == len(captures) == 1 and not isinstance(only := captures[0], LocalCapture):
             return replace(result, id=only.capture_id or self._id, state="spooled" if only.spooled else result.state)
         return result
+
+    def _warn_of_probes(self, targets: Sequence[tuple[str, Target | None]]) -> dict[str, tuple[str]]:
+        warnings = {}
+        for name, target in targets:
+            if risk := target and target.pod and target.pod.probe_risk(self._request.pause_limit):
+                warnings[name] = (f"{risk.message} ({risk.fix})",)
+                self._control.warn(name, *warnings[name])
+        return warnings
 
     def _record(self, captures: Sequence[HostCapture]) -> list[list[HostResult]]:
         """Return the hosts of each."""

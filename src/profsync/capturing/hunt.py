@@ -31,6 +31,7 @@ ANALYSIS_SECONDS = 30.0
 _SLOWEST_ANALYSIS = 0.25 * MIB  # Bytes a second, of a packed trace at low priority.
 _LINGER = 30.0  # For a worker that is collecting a window which is no longer needed.
 _LONGEST_REST = 30.0  # After windows that had calls rejected, the rest doubles from 2 s up to this.
+_REST_PER_PAUSE = 9  # So that a server stands still for a tenth of a hunt at most.
 
 
 class NoSlowRequest(CaptureError):
@@ -40,7 +41,7 @@ class NoSlowRequest(CaptureError):
 def examine_here(recording: Recording, threshold_ms: float, is_unwanted: Callable[[], bool]) -> SlowestRequest:
     from profsync.analysis.slowest import slowest_request
 
-    return slowest_request(recording.trace, threshold_ms=threshold_ms, server=recording.server)
+    return slowest_request(recording.trace, threshold_ms=threshold_ms, server=recording.server, vitals=recording.vitals)
 
 
 def take(
@@ -48,6 +49,12 @@ def take(
 ) -> Recording:
     """Get the one recording that the request asks for. With `keep_worst`, a hunt that finds nothing still gives one."""
     if hunt := recorder.request.hunt:
+        if recorder.worker.kind.max_pause and not recorder.request.pause_limit:
+            message = f"a hunt would freeze every stream of {recorder.worker.name} after each of its windows"
+            fix = (
+                "capture once, or let a sidecar wait with --trigger 'p99(itl)>500ms'; to hunt anyway, give --max-pause"
+            )
+            raise CaptureError(Code.LIMIT_EXCEEDED, message, fix)
         return _Hunter(recorder, hunt, control, examine, keep_worst).run(start)
     return recorder.keep(recorder.rehearse(control) or recorder.record_until_events(control, start), {})
 
@@ -162,7 +169,8 @@ class _Hunter:
         if recording and recording.gave_back:
             return recording, max(rest, self._back_off(refused=False))
         self._harmful = 0
-        return recording, rest
+        pause = recording.hosts[0].pause if recording else None
+        return recording, max(rest, _REST_PER_PAUSE * (pause or 0))
 
     def _back_off(self, *, refused: bool) -> float:
         self._short_of_threads += 1

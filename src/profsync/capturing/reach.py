@@ -173,7 +173,7 @@ class Reach:
         return self._local(name, at_address(endpoint, page, server, looks=self._count <= WATCHED_HOSTS))
 
     def _endpoint(self, address: Address, tls: Tls | None) -> Endpoint:
-        spool, worker_spool = self._spool.path, self._spool.worker_path
+        spool, worker_spool = self._spool.path, self._request.worker_spool
         return Endpoint(
             address=address, name=str(address), tls=tls, key=self._key, spool=spool, worker_spool=worker_spool
         )

@@ -121,6 +121,8 @@ class Recorder:
             timeout=self.request.collect_timeout,
             start_at=start.at if start and start.is_told else None,
             max_pause=self.request.pause_limit,
+            room=self.guard.room.size if self.guard.room else None,
+            take_over=self.request.take_over,
             report=control.report if state is State.RECORDING else lambda text: None,
         )
         recording, steering, timed_out = None, None, False
@@ -234,6 +236,8 @@ class Recorder:
         if not hosts:
             return None
         way, told = self.way, next(iter(by_host.values()))
+        for reading in told.readings:
+            way.watch.add(*reading)
         begins, ends = told.span or (steering.begins, steering.ends)
         seconds = max(round(ends - begins, 3), 0.001)
         self.guard.learn(begins, seconds, collecting, 0 if steering.session.wrote_nothing else written)

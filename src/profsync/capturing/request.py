@@ -121,12 +121,13 @@ class CaptureRequest:
     max_pause: Annotated[
         Time | None,
         _time(
-            "The longest that ending a window may hold the worker up.",
+            "The longest that ending a window may freeze an LLM server. Default: 2s.",
             env=True,
             sent=True,
             most=_DAY,
         ),
     ] = None
+    take_over: Annotated[bool, Option("First end a window that someone left open on an LLM server.", sent=True)] = False
     despite_rejections: Annotated[
         bool, Option("Record on, even while the server is out of threads and rejects calls.", env=True, sent=True)
     ] = False

@@ -81,7 +81,8 @@ class Steering:
         self, way: Way, window: Window, folder: CaptureFolder, guard: MemoryGuard, *, every: float, despite: bool
     ) -> None:
         self.begins = time.monotonic() + max((window.start_at or 0) - time.time(), 0)
-        self.ends = self.begins + window.seconds
+        sets_own_times = way.worker.kind.max_pause is not None
+        self.ends = math.inf if sets_own_times else self.begins + window.seconds
         self.warnings: list[str] = []
         self.bound: Bound | None = None
         self.gave_back = self.left_collecting = False
@@ -93,9 +94,11 @@ class Steering:
         self._despite_rejections = despite
         self._asked_to_stop = False
         self._over = threading.Event()
+        if sets_own_times:
+            folder.expect_files(window.seconds + _LATEST_WRITE)
         self.session = way.start(window)
         self.page: PageReadings | None = None
-        if way.metrics_url and (dialect := way.worker.kind.metrics):
+        if way.metrics_url and (dialect := way.worker.kind.metrics) and not sets_own_times:
             self.page = PageReadings(way.metrics_url, dialect, way.watch, self.begins, self._over)
         way.watch.follow(self._empty_calls, self._over)
 
@@ -196,7 +199,8 @@ class Steering:
     def _stop(self, control: Control, now: float) -> None:
         self._asked_to_stop = True
         if self.session.stop():
-            self.warnings.append(f"ended early, {format_time(self.ends - now)} before the window's end")
+            left = max(self.begins + self._window.seconds - now, 0)
+            self.warnings.append(f"ended early, {format_time(left)} before the window's end")
             self.ends = max(now, self.begins)
         else:
             self.warnings.append("this worker cannot end a window early, so all of it was recorded")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from profsync.capturing.request import CaptureRequest
 from profsync.doctor import viewer
@@ -36,7 +37,7 @@ def examine(
     folder = Spool(spool or DEFAULT_SPOOL, worker_spool)
     outcomes: list[str | Diagnosis] = []
     if host:
-        outcomes += examine_worker(host, folder)
+        outcomes += examine_worker(replace(host, spool=folder.path, worker_spool=worker_spool), folder)
     if pods:
         outcomes += examine_pods(pods)
     if logdir:

@@ -48,6 +48,8 @@ def examine_pods(request: CaptureRequest) -> Iterator[str | Diagnosis]:
 def _examine(reach: Reach, name: str, target: Target | None) -> list[str | Diagnosis]:
     assert target and target.pod
     outcomes: list[str | Diagnosis] = [f"{name} runs its server in the container {target.pod.container}"]
+    if risk := target.pod.probe_risk(None):
+        outcomes.append(Diagnosis("impatient_probe", risk.message, risk.fix, "warning"))
     try:
         capture = reach.connect(name, target)
         for outcome in _direct(capture) if isinstance(capture, LocalCapture) else _through_sidecar(capture):

@@ -30,6 +30,7 @@ from profsync.shipping.shipper import Shipper
 from profsync.sidecar.config import Config
 from profsync.sidecar.job import Job, Outlet
 from profsync.spool.captures import CaptureFolder, Spool
+from profsync.threads import OneAtATime
 from profsync.units import format_size, format_time
 from profsync.workers import kinds
 from profsync.workers.server import Server
@@ -62,6 +63,7 @@ class Jobs:
         self._lock = threading.RLock()
         self._jobs: dict[str, Job] = {}
         self._latest: Job | None = None
+        self._finishing = OneAtATime[None]("finish")
         self._left_by_triggers = LeftBehind()
         self._cool_at = self._draining_until = 0.0
 
@@ -150,6 +152,8 @@ class Jobs:
         if self.spool.path.is_dir():
             with suppress(OSError):
                 self.spool.prepare()
+        if kinds.may_pause(self._config.worker) and not self.running():
+            self._finishing.run(lambda: kinds.finish_abandoned(self._config.endpoint()))
         for folder in self.spool.adopt(lambda folder: bool(whole_traces(folder))):
             self._adopt(folder)
             if len(self.unshipped()) >= _MOST_SPOOLED:
@@ -217,6 +221,8 @@ class Jobs:
             timeout=time_for(recording.trace.stat().st_size),
             cancelled=is_unwanted,
             threshold_ms=threshold_ms,
+            server=recording.server,
+            vitals=recording.vitals,
         )
 
     def _adopt(self, folder: CaptureFolder) -> None:

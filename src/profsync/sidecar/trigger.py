@@ -70,6 +70,7 @@ class Trigger:
         self._jobs = jobs
         self._logdir = logdir
         self._journal = journal
+        self._pauses = kinds.may_pause(config.worker)
         self._judges = [Judge(rule, settings.rules, settings.window) for rule in settings.rules]
         self._state: TriggerState = "no_metrics"
         self._totals = [Count()] * len(self._judges)
@@ -109,6 +110,11 @@ class Trigger:
 
     def _decide(self) -> TriggerState:
         self._refund()
+        if self._pauses and self._jobs.running():
+            # The page is costly to read while the server traces, and the freeze must not count as its own slowness.
+            for judge in self._judges:
+                judge.skip()
+            return "cooling_down" if time.monotonic() < self._cool_at else "blocked"
         settings, problem, now = self._settings, self._read_page(), time.monotonic()
         self._totals = [judge.counts(now)[-1] for judge in self._judges]
         if problem:
@@ -176,14 +182,14 @@ class Trigger:
         return claim.result()
 
     def _request(self, rule: Rule, labels: dict[str, str]) -> CaptureRequest:
-        """Only a slow request can be hunted. For other trouble, one window has the trace, vitals and metrics."""
+        """Only a slow request is hunted, and only on a server that does not freeze. Else one window has it all."""
         longest = self._config.max_duration
         plain = CaptureRequest(
             labels=labels,
             duration=timedelta(seconds=min(_CAPTURE_SECONDS, longest)),
             max_duration=timedelta(seconds=longest),
         )
-        if rule.measure != LATENCY:
+        if rule.measure != LATENCY or self._pauses:
             return plain
         threshold = timedelta(seconds=rule.threshold)
         return replace(plain, until_slower_than=threshold, give_up_after="1m", trace_share="20%")

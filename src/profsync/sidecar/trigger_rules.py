@@ -154,6 +154,10 @@ class Judge:
         of = f" of {printable(worst.model[:NAME_LENGTH])[:NAME_LENGTH]}" if worst.model else ""
         return f"{worst.bad} of {worst.requests} requests{of} {self.rule.trouble}"
 
+    def skip(self) -> None:
+        """Count nothing from the last reading to the next."""
+        self._last_at = -math.inf
+
     def forget(self) -> None:
         self._steps.clear()
 

@@ -24,7 +24,7 @@ from profsync.errors import CaptureError, Code, ProfsyncError
 from profsync.logdir import layout, receipts
 from profsync.logdir.layout import PROFILE, RECEIPT, STATE
 from profsync.logdir.receipts import Receipt
-from profsync.names import check_name, random_id
+from profsync.names import WINDOW_NOTE, check_name, random_id
 from profsync.store.folder import FolderStore
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,18 @@ def is_held(folder: Path, *, adopting: bool) -> bool:
         return False
     orphan = None if adopting else intent_of(folder)
     return not (orphan and orphan.state.is_wanted)
+
+
+def is_being_captured(spool: Path) -> bool:
+    """Is a capture open on a worker that writes loose files? That capture will take them."""
+    with suppress(OSError):
+        for note in spool.glob(WINDOW_NOTE.format("*")):
+            with suppress(FileNotFoundError, PermissionError), note.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return True
+    return False
 
 
 def intent_of(folder: Path) -> Intent | None:

@@ -18,7 +18,7 @@ from profsync.logdir.layout import PROFILE, PYTORCH, RECEIPT, STATE, XPLANE, Run
 from profsync.logdir.location import INNER_PATH, same_folder
 from profsync.logdir.receipts import Receipt
 from profsync.spool import strangers
-from profsync.spool.captures import Intent, intent_of, is_held
+from profsync.spool.captures import Intent, intent_of, is_being_captured, is_held
 from profsync.store.base import Entry, Store
 
 _JOB_FOLDER = re.compile(rf"(^|/){re.escape(STATE)}/[^/]+")
@@ -90,6 +90,8 @@ class Source:
         run = layout.run_in(path)
         hosts = []
         is_loose = not (run and run.name)
+        if is_loose and self._is_awaited(files):
+            return []
         split = layout.split_hosts(list(filter(layout.is_profile_file, files)))
         for name, names in (self._with_ranks(split, files) if is_loose else split).items():
             entries = {layout.showable(suffix): files[file] for suffix, file in names.items()}
@@ -172,6 +174,11 @@ class Source:
 
     def is_excluded(self, folder: str) -> bool:
         return any(map(self._skips, itertools.accumulate(filter(None, folder.split("/")), join)))
+
+    def _is_awaited(self, files: dict[str, Entry]) -> bool:
+        """vLLM writes a capture's files loose, and the capture then moves them into its own folder."""
+        is_pytorch = not self.store.remote and any(name.endswith(PYTORCH) for name in files)
+        return is_pytorch and is_being_captured(Path(self.store.location))
 
     def _note_suspects(self, files: dict[str, Entry], hosts: list[FoundHost]) -> None:
         taken = {entry for host in hosts if layout.is_host(host.files) for entry in host.files.values()}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -78,6 +78,8 @@ class Window:
     disk: Disk | None = None
     start_at: float | None = None
     max_pause: float | None = None  # How long ending the window may hold the server up, if the user has said.
+    room: int | None = None  # By how many bytes the server may grow.
+    take_over: bool = False
     report: Callable[[str], None] = lambda text: None  # Tells whoever waits what is going on.
 
 
@@ -86,7 +88,7 @@ class Collected:
     """One host's files, by suffix. A trace is among them, but no one has checked it yet.
 
     `pause` is for how many seconds ending the window held the server up. A session that chooses its own times gives
-    its `span`, and when its trace began if that was later, on the monotonic clock.
+    its `span`, when its trace began if that was later, and the vitals that it read, all on the monotonic clock.
     """
 
     files: dict[str, Path]
@@ -95,6 +97,7 @@ class Collected:
     pause: float | None = None
     span: tuple[float, float] | None = None
     traced_at: float | None = None
+    readings: Sequence[tuple[float, Mapping[str, float]]] = ()
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,9 @@ class Worker(ABC):
         """The longest window that this server can bear, memory and disk aside. Raises CaptureError if it bears none."""
         return None
 
+    def finish_abandoned(self) -> None:  # noqa: B027
+        """Close the window that a dead process left open, where one does not end by itself."""
+
     def is_rejecting(self) -> bool | None:
         """Make a call that does nothing, and wait for it. None if there is no such call."""
         return None
@@ -163,7 +169,7 @@ class Endpoint:
     """What a way gives a kind to connect to. `key` is for a server that asks for one.
 
     With `inline`, a server that can either reply with its trace or write it is asked to reply. `worker_spool` is
-    the `spool` as the server would see it.
+    the `spool` as the server sees it, if someone has said.
     """
 
     address: Address
@@ -178,14 +184,20 @@ class Endpoint:
 
 
 class Kind(ABC):
-    """All that is particular to one kind of server."""
+    """All that is particular to one kind of server.
+
+    One with a `max_pause` stands still while it writes a trace, by default for no longer than that. Its sessions choose
+    their own times, and read its metrics page themselves.
+    """
 
     name: str
     scheme: Scheme
     port: int
     program: re.Pattern[str]  # Found in the image's name or the command line of such a server.
     file_flags: tuple[str, ...] = ()
+    key_flag: str | None = None  # The flag whose value a capture needs as its key.
     metrics: Dialect | None = None
+    max_pause: float | None = None
     fastest_growth = GIB  # Bytes a second of tracing. A window that fits at this pace needs no trial.
     more_threads = "give the server more threads, of which a capture takes one"
 
@@ -204,6 +216,14 @@ class Kind(ABC):
     def page(self, command: Command, port: int) -> tuple[int, str] | None:
         """The port and path of the metrics page of a server that is profiled on `port`."""
         return None
+
+    def own_folder(self, command: Command) -> str | None:
+        """Where it writes its traces, as its command spells it, if it cannot be told."""
+        return None
+
+    def lacks(self, command: Command, folder: str) -> list[str]:
+        """A sentence for each flag that it must be started with, for captures into that folder."""
+        return []
 
     def threads(self, server: Server) -> int | None:
         """How many calls the server takes at once, if it rejects those past that."""

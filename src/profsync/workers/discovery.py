@@ -8,12 +8,22 @@ import socket
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from profsync.errors import CaptureError, Code, UsageError, missing_extra
+from profsync.errors import CaptureError, Code, Problem, UsageError, missing_extra
+from profsync.units import format_time
 from profsync.workers import kinds
 from profsync.workers.address import SIDECAR_PORT, Address
 from profsync.workers.base import Command, Kind
 from profsync.workers.kubectl import Kubectl
-from profsync.workers.podspec import SIDECAR, Spec, command_line, disk_limit, find_server, limit_of, quantity
+from profsync.workers.podspec import (
+    SIDECAR,
+    Spec,
+    command_line,
+    disk_limit,
+    find_server,
+    limit_of,
+    probe_seconds,
+    quantity,
+)
 from profsync.workers.server import Server
 
 _TERM = re.compile(r"\s*([A-Za-z0-9./_-]+)\s*==?\s*([A-Za-z0-9._-]*)\s*")
@@ -35,6 +45,18 @@ class Pod:
     disk_limit: int | None = None  # Of ephemeral storage, past which it is evicted.
     uid: str | None = None
     restarts: int = 0
+    probe_seconds: float | None = None  # How long its server can stand still before its liveness probe has it killed.
+
+    def probe_risk(self, max_pause: float | None) -> Problem | None:
+        """Whether a capture's freeze could outlast that."""
+        pause = self.kind.max_pause and (max_pause or self.kind.max_pause)
+        if not (pause and self.probe_seconds and pause >= self.probe_seconds):
+            return None
+        message = (
+            f"the liveness probe of {self.name} may restart its server after {format_time(self.probe_seconds)} "
+            f"without an answer, and a capture may freeze it for {format_time(pause)}"
+        )
+        return Problem(Code.LIMIT_EXCEEDED, message, "lower --max-pause, or raise the probe's failureThreshold")
 
 
 @dataclass(frozen=True)
@@ -163,6 +185,7 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
         disk_limit=round(limit_of(server, "ephemeral-storage")) or disk_limit(spec),
         uid=pod["metadata"].get("uid"),
         restarts=_status_of(pod, found.name).get("restartCount", 0),
+        probe_seconds=probe_seconds(server),
     )
     address = Address(pod["status"].get("podIP") or name, port, kind.scheme)
     return Target(address, described, next(iter(declared), None))

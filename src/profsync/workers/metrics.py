@@ -121,9 +121,9 @@ class Dialect(ABC):
     def check(self, page: str) -> None:
         """Raise ValueError if it is another program's page."""
 
-    @abstractmethod
     def between(self, before: str, after: str, seconds: float) -> ServerMetrics:
         """What changed between two pages that were read `seconds` apart."""
+        return ServerMetrics(seconds=round(seconds, 3))
 
     @abstractmethod
     def bounds(self, measure: str) -> tuple[float, ...] | None:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 from profsync.errors import CaptureError, Code
 from profsync.workers.address import Address
 from profsync.workers.base import Command, Endpoint, Kind, Worker
+from profsync.workers.kinds.llm.note import is_left_open
+from profsync.workers.kinds.llm.sglang import Sglang
+from profsync.workers.kinds.llm.vllm import Vllm
 from profsync.workers.kinds.tensorflow import TensorFlow
 from profsync.workers.metrics import Dialect
 
-KINDS: tuple[Kind, ...] = (TensorFlow(),)  # The first is assumed where nothing tells.
+KINDS: tuple[Kind, ...] = (TensorFlow(), Vllm(), Sglang())  # The first is assumed where nothing tells.
 
 
 def connect(endpoint: Endpoint) -> Worker:
@@ -21,6 +26,17 @@ def connect(endpoint: Endpoint) -> Worker:
         f"{endpoint.name} speaks HTTP, but is not vLLM, SGLang or profsync's middleware",
         "give the server's own port, and not a proxy's; for TF Serving, give its gRPC port with no http://",
     )
+
+
+def finish_abandoned(endpoint: Endpoint) -> None:
+    """Close the window that a dead process left open on this server, if there is one. Raises CaptureError."""
+    if is_left_open(endpoint):
+        with closing(connect(endpoint)) as worker:
+            worker.finish_abandoned()
+
+
+def may_pause(address: Address) -> bool:
+    return any(kind.max_pause for kind in speaking(address))
 
 
 def speaking(address: Address) -> list[Kind]:

@@ -1,0 +1,57 @@
+"""What vLLM and SGLang have in common as kinds of server."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+
+from profsync.workers.base import Command, Endpoint, Kind, Worker
+from profsync.workers.connection import Connection
+from profsync.workers.kinds.llm.cost import BYTES_PER_EVENT, DEFAULT_MAX_PAUSE
+from profsync.workers.kinds.llm.engine import PAGE, Engine
+from profsync.workers.server import Server
+
+_FILE_BYTES_PER_EVENT = 18
+
+
+class LlmKind(Kind):
+    """Only `flags` are stored, and only with a number or no value, since any other word may be a secret."""
+
+    scheme = "http"
+    max_pause = DEFAULT_MAX_PAUSE
+    fastest_growth = 0  # A session makes a trial of its own, and fits its steps into the room.
+    flags: tuple[str, ...]
+
+    @abstractmethod
+    def recognise(self, endpoint: Endpoint, connection: Connection) -> Engine | None: ...
+
+    def connect(self, endpoint: Endpoint) -> Worker | None:
+        from profsync.workers.kinds.llm.session import LlmWorker
+
+        connection, engine = Connection(endpoint), None
+        try:
+            engine = self.recognise(endpoint, connection)
+        finally:
+            if engine is None:
+                connection.close()
+        return LlmWorker(self, engine) if engine else None
+
+    def growth(self, files: Mapping[str, Path], events: int | None) -> int:
+        events = events or sum(path.stat().st_size for path in files.values()) // _FILE_BYTES_PER_EVENT
+        return events * BYTES_PER_EVENT
+
+    def settings(self, command: Command) -> Server:
+        return Server(flags=read_flags(command, self.flags))
+
+    def page(self, command: Command, port: int) -> tuple[int, str] | None:
+        return port, PAGE
+
+
+def read_flags(command: Command, names: tuple[str, ...]) -> dict[str, str]:
+    """Both servers take a flag's words with dashes or underscores. It may stand within a shell's script."""
+    spellings = "|".join(name.replace("-", "[-_]") for name in names)
+    number = r"""[= ]+["']?(-?[0-9]{1,15}(?:\.[0-9]{1,6})?)(?![^\s"';])"""
+    found = re.findall(rf"""(?<![^\s"'])--({spellings})(?:{number}|(?=\s+-|\s*$))""", " ".join(command.words))
+    return {name.replace("_", "-"): value or "true" for name, value in found}
