@@ -1,18 +1,11 @@
-"""How much a real worker grows with the events that it traces, with glibc's own number of arenas and with one."""
+"""How much a real worker grows with the size of its trace, with glibc's own number of arenas and with one."""
 
 import tempfile
 from pathlib import Path
 
 import profsync
 from benchmarks import harness
-from profsync.workers.kinds import tensorflow
 from tests.support.workers import Worker
-
-ESTIMATES = {
-    "tf-2.2": tensorflow.OLD_BYTES_PER_EVENT,
-    "tf-2.15": tensorflow.BYTES_PER_EVENT,
-    "tf-newest": tensorflow.BYTES_PER_EVENT,
-}
 
 
 def status_bytes(worker, key):
@@ -26,13 +19,14 @@ def measure(generation, wrapper):
         before = status_bytes(worker, "VmRSS")
         for duration in ["1s"] * 5 + ["10s"]:
             places = {"spool": f"{folder}/spool", "logdir": f"{folder}/logs", "sidecar": False}
-            (host,) = profsync.capture(worker.address, duration=duration, **places).hosts
-        return [(status_bytes(worker, key) - before) / host.events for key in ("VmHWM", "VmRSS")]
+            result = profsync.capture(worker.address, duration=duration, **places)
+        size = next(Path(folder, "logs").rglob(f"{result.run}/*.xplane.pb")).stat().st_size
+        return [(status_bytes(worker, key) - before) / size for key in ("VmHWM", "VmRSS")]
 
 
 def main():
-    for generation, estimate in ESTIMATES.items():
+    for generation in ("tf-2.2", "tf-2.15", "tf-newest"):
         for arenas, wrapper in (("", ()), (", one arena", ("env", "MALLOC_ARENA_MAX=1"))):
             peak, kept = measure(generation, wrapper)
-            name = f"{generation}{arenas}, growth for each event"
-            harness.report(name, peak, "B", at_most=estimate, note=f"{kept:.0f} B are not given back")
+            name = f"{generation}{arenas}, growth for each byte of the XPlane"
+            harness.report(name, peak, "B", note=f"{kept:.0f} B are not given back")

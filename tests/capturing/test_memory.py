@@ -36,7 +36,7 @@ def guard_of(watch, room_mib, collecting_mib=None, on_core=None, earlier=None):
 )
 def test_the_window_ends_before_growth_and_collecting_pass_the_room(collecting, on_core_ms, ends):
     watch = Readings().resident(0, 1000, 0)
-    guard = guard_of(watch, 200, collecting, on_core=500)
+    guard = guard_of(watch, 224, collecting, on_core=500)  # 24 MiB are kept in reserve.
     watch.resident(0.5, 1025, on_core_ms / 2)
     assert guard.ends_by(0) == pytest.approx(ends - 0.05)
 

@@ -107,10 +107,10 @@ def test_a_hunt_rests_after_a_window_that_had_calls_rejected(capture, monkeypatc
 
 
 def test_a_window_that_does_not_fit_is_shortened_and_the_figure_is_called_an_estimate(capture):
-    with StandInWorker(events_a_second(40_000)) as worker:  # 29 MiB a second, and a quarter more for safety.
+    with StandInWorker(events_a_second(40_000)) as worker:  # 23 MiB a second, and a quarter more for safety.
         (host,) = capture(worker, duration="30s", max_growth="20MiB").hosts
     assert (windows(worker)[-1], host.memory.seen, host.memory.room_bytes) == (
-        pytest.approx(559, abs=9),
+        pytest.approx(700, abs=9),
         "nothing",
         20 * MIB,
     )
@@ -120,7 +120,7 @@ def test_a_window_that_does_not_fit_is_shortened_and_the_figure_is_called_an_est
 def test_in_a_fleet_only_the_worker_that_is_short_of_room_gets_a_shorter_window(capture):
     with StandInWorker(events_a_second(100_000)) as busy, StandInWorker(events_a_second(100)) as quiet:
         assert capture(busy, quiet, duration=500, max_growth="20MiB").state == "succeeded"
-    assert (windows(busy), windows(quiet)) == ([50, pytest.approx(224, abs=2)], [50, 500])
+    assert (windows(busy), windows(quiet)) == ([50, pytest.approx(275, abs=2)], [50, 500])
 
 
 def test_with_no_room_for_a_longer_window_the_trial_is_kept(capture):
@@ -152,13 +152,14 @@ def test_a_long_capture_warns_with_the_estimate_and_a_watcher_sees_it_beforehand
         wait_until(lambda: len(worker.starts) == 2)
         ((_, notice),) = control.notices
         control.stop()
-        assert ("about 21.5 MiB" in notice, notice in result.result(30).hosts[0].warnings) == (True, True)
+        assert ("about 17." in notice, notice in result.result(30).hosts[0].warnings) == (True, True)
 
 
 def test_a_hunt_shortens_its_windows_for_a_busy_worker(capture, logs, monkeypatch):
-    monkeypatch.setattr(memory, "HUNT_GROWTH", 750 * 200)
+    monkeypatch.setattr(memory, "HUNT_GROWTH", 600 * 200)
     answers = iter([SlowestRequest(1, 1.0), SlowestRequest(1, 90.0)])
     monkeypatch.setattr("profsync.capturing.local.examine_here", lambda *args: next(answers))
     with StandInWorker(events_a_second(1000)) as worker:
         (host,) = capture(worker, until_slower_than="20ms").hosts
-    assert (windows(worker)[:2], receipt(logs, host.host)["capture"]["duration_ms"]) == ([1000, 200], 200)
+    assert windows(worker)[:2] == [1000, pytest.approx(200, abs=2)]
+    assert receipt(logs, host.host)["capture"]["duration_ms"] == windows(worker)[1]

@@ -15,60 +15,19 @@ from profsync.workers import discovery
 from profsync.workers.address import parse_address
 from profsync.workers.server import Server
 from tests.support.folders import files, receipt
+from tests.support.pods import StandInPod
 from tests.support.processes import PROFSYNC, wait_until
 from tests.support.standins import Reply, StandInPage, StandInWorker, write_trace
 from tests.support.traces import xplane_bytes
 
-# Scripts run in the tests' own shell, and a port is its own forward. A case in `before` comes first.
-KUBECTL = """#!/bin/sh
-for last; do :; done
-case $1 in port-forward) echo "$1 $last";; *) echo "$1";; esac >>"$0.calls"
-case "$*" in
-  {before}
-  "get pod/serving-0 "*) cat "$0.json";;
-  get*) echo 'Error from server (NotFound): it was not found' >&2; exit 1;;
-  exec*--stdin*) exit 1;;
-  exec*) shift 4; exec "$@";;
-  port-forward*) echo "Forwarding from 127.0.0.1:${{last#*:}} -> ${{last#*:}}"; exec sleep 100;;
-esac
-"""
-# What the server's real command line says, in the place of /proc.
-LOOKS = r"""*lacks*) {first}; printf '/proc/7/status Name: server\n/proc/7/cmdline --port={port}\n'
-  printf 'folder ext4 {free} 1 0 %s\nend .\n' "$last";;"""
 KILLED = {"name": "serving", "restartCount": 1, "lastState": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
-
-
-class Pod:
-    def __init__(self, folder, worker):
-        self.worker, self.disk, self.kubectl = worker, folder / "disk", folder / "bin/kubectl"
-        self.options = {"logdir": folder / "logs", "spool": folder / "spool", "worker_spool": str(self.disk)}
-        self.free = 2**40
-        self.disk.mkdir()
-        self.kubectl.parent.mkdir()
-
-    def capture(self, pod="serving-0", *, port=None, first=":", before="", **options):
-        self.write_kubectl(pod, port, first, before)
-        return profsync.capture(pod=pod, **({"duration": 50} | self.options | options))
-
-    def write_kubectl(self, pod="serving-0", port=None, first=":", before=""):
-        """`port` is the one in the spec, and `first` runs before the look into the container."""
-        server = {"name": "serving", "args": [f"--port={port or self.worker.port}", "--rest_api_port=1"]}
-        spec = {"kind": "Pod", "metadata": {"name": pod}, "spec": {"containers": [server]}}
-        self.kubectl.with_suffix(".json").write_text(json.dumps(spec | {"status": {"phase": "Running"}}))
-        self.kubectl.write_text(
-            KUBECTL.format(before=before + LOOKS.format(first=first, free=self.free, port=self.worker.port))
-        )
-        self.kubectl.chmod(0o755)
-
-    def calls(self):
-        return sorted(self.kubectl.with_suffix(".calls").read_text().splitlines())
 
 
 @pytest.fixture
 def pod(tmp_path, monkeypatch):
     """One whose server writes its trace to disk."""
     with StandInWorker(lambda request, context: write_trace(request, xplane_bytes(9)) or Reply()) as worker:
-        pod, others = Pod(tmp_path, worker), set(psutil.Process().children())
+        pod, others = StandInPod(tmp_path, worker), set(psutil.Process().children())
         monkeypatch.setenv("PATH", f"{pod.kubectl.parent}{os.pathsep}{os.environ['PATH']}")
         yield pod
         assert (set(psutil.Process().children()) - others, files(pod.disk)) == (set(), [])

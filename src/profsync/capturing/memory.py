@@ -27,6 +27,7 @@ _COLLECTING_PER_RECORDING = 5  # For a server of many small ops, which is the wo
 _LONGEST_TRIAL = 0.5
 _SLOPE_SECONDS = 0.25  # Over less, one allocation would pass for a trend.
 _STOP_SECONDS = 0.05  # From deciding to stop until the server has.
+_RESERVE = 24 * MIB  # For what collecting takes however few the events, and for one late allocation.
 _IDLE_MS = 50.0  # On a core, in a second.
 
 
@@ -155,7 +156,7 @@ class MemoryGuard:
             collecting = self._memory_pace(self.pace) * self._busier(self.pace, begins)
         else:
             collecting = _COLLECTING_PER_RECORDING * max(level - points[0][1], 0) / max(at - begins, _SLOPE_SECONDS)
-        left = self._left() - collecting * (at - begins)
+        left = self._left() - collecting * (at - begins) - min(_RESERVE, self.room.size / 5)
         return at + left / max(rising + collecting, 1) - _STOP_SECONDS
 
     def begin_window(self) -> None:

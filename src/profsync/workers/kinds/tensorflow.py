@@ -93,10 +93,10 @@ _FLAGS = (
 _BATCHING = ("max_batch_size", "batch_timeout_micros", "num_batch_threads", "max_enqueued_batches")
 _FILES_THAT_OVERRIDE = ("platform_config_file", "tensorflow_session_config_file")  # Stored without their paths.
 
-# The memory that collecting takes. 2.2 and 2.3 also convert the trace. docs/contribute/performance.md has the figures.
-BYTES_PER_EVENT = 750
-OLD_BYTES_PER_EVENT = 1500
-_FILE_BYTES_PER_EVENT = {".xplane.pb": 25, ".trace.json.gz": 13}  # For a trace whose events were not counted.
+# The memory that collecting takes follows the size of the trace. docs/contribute/performance.md has the figures.
+_MEMORY_PER_FILE_BYTE = {".xplane.pb": 20, ".trace.json.gz": 40}
+_MEMORY_PER_EVENT = 1000  # The most. It bounds the estimate for a short trace, which is mostly names.
+_CONVERTING = 3  # 2.2 and 2.3 also convert the trace, and so take this many times as much.
 
 
 class TensorFlow(Kind):
@@ -112,10 +112,12 @@ class TensorFlow(Kind):
         return GrpcWorker(self, endpoint)
 
     def growth(self, files: Mapping[str, Path], events: int | None) -> int:
-        suffix = next(suffix for suffix in _FILE_BYTES_PER_EVENT if suffix in files)
-        events = events or files[suffix].stat().st_size // _FILE_BYTES_PER_EVENT[suffix]
+        suffix = next(suffix for suffix in _MEMORY_PER_FILE_BYTE if suffix in files)
+        memory = files[suffix].stat().st_size * _MEMORY_PER_FILE_BYTE[suffix]
+        if events:
+            memory = min(memory, events * _MEMORY_PER_EVENT)
         is_old = suffix != ".xplane.pb" or ".overview_page.pb" in files
-        return events * (OLD_BYTES_PER_EVENT if is_old else BYTES_PER_EVENT)
+        return memory * _CONVERTING if is_old else memory
 
     def settings(self, command: Command) -> Server:
         line = " ".join(command.words)
