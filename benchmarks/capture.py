@@ -37,7 +37,7 @@ def main():
                 [python, "-c", CLIENT.format(worker.address, f"{folder}/client")],
                 repeats=7,
             )
-    harness.report_ratio("capture, time against XProf's binding", ours.wall_s, binding.wall_s, at_most=1.35)
+    harness.report_ratio("capture, time against XProf's binding", ours.wall_s, binding.wall_s, at_most=1.25)
     harness.report_ratio("capture, time against TensorFlow's client", ours.wall_s, client.wall_s)
     harness.report("capture, peak memory", ours.peak_mib, "MiB", at_most=70)
     harness.report_ratio("capture, memory against TensorFlow's client", ours.peak_mib, client.peak_mib, unit="MiB")

@@ -1,16 +1,20 @@
-"""What the commands that run until stopped share: their log, and the signals that end them."""
+"""What the commands that run until stopped share: their log, their heap, and the signals that end them."""
 
 from __future__ import annotations
 
+import ctypes
 import json
 import logging
 import os
 import signal
 import threading
+from contextlib import suppress
 
 from profsync.errors import UsageError
 from profsync.logdir.receipts import timestamp
 from profsync.names import printable
+
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 class _OneLine(logging.Formatter):
@@ -45,6 +49,12 @@ def start_logging(log_format: str) -> None:
         logging.getLogger("profsync").error("a thread has ended", exc_info=failure.exc_value)
 
     threading.excepthook = on_thread_error
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap of its own, and each keeps what it once held: 13 MiB in an idle sidecar."""
+    with suppress(AttributeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def until_signalled() -> threading.Event:

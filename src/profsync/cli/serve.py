@@ -99,6 +99,7 @@ def command(
         lifetime.check_log_format(log_format)
     else:
         ending = lifetime.until_signalled()
+        lifetime.share_one_heap()
         lifetime.start_logging(log_format)
     if bool(tls_cert) != bool(tls_key):
         raise UsageError("HTTPS needs both a certificate and its key", "give --tls-cert and --tls-key")
