@@ -2,18 +2,21 @@
 
 import json
 import os
+import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
+from profsync.vitals import SUFFIX, Vital, read_vitals
 from profsync.workers.metrics import stored_metrics
 from profsync.workers.server import stored_server
 from tests.support import images
-from tests.support.cluster import MANIFESTS, PATCH, server_deployment
+from tests.support.cluster import MANIFESTS, PATCH, documented, server_deployment
 from tests.support.environments import program
-from tests.support.folders import receipt
-from tests.support.processes import PROFSYNC, answers, run_profsync, wait_until
+from tests.support.folders import put, receipt
+from tests.support.processes import PROFSYNC, answers, run, run_profsync, wait_until
 from tests.support.workers import SLOW_OP
 
 pytestmark = pytest.mark.usefixtures("cluster_images")
@@ -99,6 +102,12 @@ def litter(pod):
     return pod.exec(*find, container="serving").stdout.split()
 
 
+def watchers():
+    """The node's processes can be seen from here, and no other test runs that script under this name."""
+    lines = [process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])]
+    return [line for line in lines if line[:2] == ["sh", "-c"] and "lifeline" in line[2]]
+
+
 def serve(pod, **settings):
     with pod.http(8501) as server:
         server.post("/settings", json=settings).raise_for_status()
@@ -145,7 +154,8 @@ def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
     me.wrap_kubectl(CUTTING)
     result = me.capture(pod.name, "--duration", "2s", "--max-growth", "1GiB")
     offsets = [int(line.split()[-2]) for line in me.kubectl.with_suffix(".pieces").read_text().splitlines()]
-    assert offsets[:8] == [0, 0, 0, 0, 0, 32768, 65536, 65536]
+    assert offsets[:6] == [0, 0, 0, 0, 0, 32768]
+    assert any("interrupted" in warning for warning in result["hosts"][0]["warnings"])
     report = me.run("report", me.logs / "plugins/profile" / result["run"])
     assert (report["hosts"][0]["requests"]["count"] > 20, litter(pod)) == (True, [])
 
@@ -165,6 +175,7 @@ def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
         return process
 
     stopped = begin("uptime", "--duration", "60s", "--name", "stopped")
+    stopped.wait_until(pod.is_recording)
     pod.wait_for_requests(30)
     os.killpg(stopped.pid, signal.SIGINT)  # As a terminal does, to kubectl too.
     assert (stopped.wait(30), "ended early" in stopped.log, litter(pod)) == (0, True, [])
@@ -178,10 +189,11 @@ def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
 
     killed = begin("uptime", "--duration", "60s")
     killed.wait_until(pod.is_recording)
-    assert me.forwards()
+    assert me.forwards() and watchers()
     killed.send(signal.SIGKILL)
     # The runtime keeps the connection for up to a second after kubectl has gone. The timeout is well inside the window.
     wait_until(lambda: not me.forwards() and not pod.is_recording(), "the end of its forwards and its call", timeout=20)
+    wait_until(lambda: not watchers(), "the end of the script that watched", timeout=20)
     me.wrap_kubectl('exec {kubectl} "$@"')
     assert (me.capture(pod.name, "--duration", "300ms")["state"], litter(pod)) == ("succeeded", [])
 
@@ -204,10 +216,6 @@ def test_several_pods_the_doctor_and_each_thing_that_can_be_missing(deploy):
     examined = me.run("doctor", "--pod", pod.name)
     assert f"a test capture of {pod.name} arrived through kubectl" in examined["passed"]
     assert "sidecar_unreachable" in [finding["code"] for finding in examined["findings"]]
-
-    serve(pod, layers=100, rate=200, rows=1)
-    code, said = failure("--duration", "9m", "--max-duration", "1h")
-    assert (code, "left under its limit of 1 GiB" in said, "use --duration" in said) == ("limit_exceeded", True, True)
 
     for flags, status, name, code, words in [
         ((), 3, "serving-gone", "unreachable", '"serving-gone" not found'),
@@ -250,3 +258,60 @@ def test_a_pod_with_a_sidecar_is_captured_through_it_and_the_run_comes_here(depl
         f"{pod.name} has a sidecar, which answers"
         in me.run("doctor", "--pod", pod.name, PROFSYNC_TOKEN="sesame")["passed"]
     )
+
+
+def server_process(pod):
+    """As this machine sees it."""
+    for process in psutil.process_iter(["cmdline"]):
+        if (
+            "/models/examples/worker.py" in (process.info["cmdline"] or [])
+            and process.environ()["HOSTNAME"] == pod.name
+        ):
+            return process
+    raise AssertionError(f"{pod.name} runs no server")
+
+
+@pytest.mark.parametrize("way", ["kubectl", "sidecar"])
+def test_a_server_that_tracing_grows_fast_is_kept_under_its_limit(deploy, start_viewer, way):
+    """The node enforces no limits, so the kernel's own count of the peak tells."""
+    me, pod = deploy("tf-newest", patch=PATCH if way == "sidecar" else None)
+    if way == "sidecar":
+        me.namespace.kubectl("create", "secret", "generic", "profsync-token", "--from-literal=token=sesame")
+        me.namespace.kubectl("create", "configmap", "profsync", "--from-literal=PROFSYNC_LOGDIR=/scratch/logs")
+        me.namespace.shell(documented("share-processes/patch.yaml"))
+        (pod,) = me.namespace.rolled_out()
+    serve(pod, model="retrieval", clients=3, rate=0)
+    pod.wait_for_requests(30)
+
+    if way == "kubectl":
+        result = me.capture(pod.name, "--duration", "60s")
+    else:
+        with pod.http(8510, headers={"Authorization": "Bearer sesame"}) as client:
+            wait_until(lambda: answers(client, "/v1/status"), "the token")
+            result = client.post("/v1/captures?wait=true", json={"duration_ms": 60_000}, timeout=120).json()
+            for name in result["hosts"][0]["files"]:
+                data = client.get(f"/v1/runs/{result['run']}/files/{name}").content
+                put(me.logs, f"plugins/profile/{result['run']}/{name}", data)
+
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server_process(pod).pid}/status").read_text())[1]) * 1024
+    (host,) = result["hosts"]
+    assert ("under its limit of 1 GiB" in host["warnings"][0], host["memory"]["seen"]) == (True, "process"), host
+    assert 0.75 * 2**30 < peak < 2**30
+    vitals = read_vitals(me.logs / "plugins/profile" / result["run"] / f"{pod.name}{SUFFIX}")
+    assert (vitals.on_server_clock, vitals.get(Vital.ON_CORE).rise > 0) == (True, True)
+    assert vitals.get(Vital.RESIDENT).rise > 100 * 2**20
+    assert start_viewer(me.logs).requests(result["run"])
+
+
+def test_a_full_tmp_is_passed_over_and_a_deleted_pod_is_called_deleted(deploy, start_process):
+    me, pod = deploy("tf-2.15")
+    cover = ["nsenter", "--mount", "--target", server_process(pod).pid, "mount", "-t", "tmpfs", "-o", "size=4k", "full"]
+    for folder in ("/tmp", "/var/tmp"):
+        run([*cover, folder])
+    assert me.capture(pod.name, "--duration", "500ms")["state"] == "succeeded"
+
+    command = [*PROFSYNC, "capture", "--pod", pod.name, "--duration", "60s"]
+    capturing = start_process(command, env=me.env, cwd=me.cwd)
+    capturing.wait_until(pod.is_recording)
+    me.namespace.kubectl("delete", "pod", pod.name, "--grace-period=1", "--wait=false")
+    assert (capturing.wait(), f"{pod.name} was deleted" in capturing.log) == (3, True), capturing.log

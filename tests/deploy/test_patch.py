@@ -95,6 +95,7 @@ def test_a_pod_that_is_deleted_during_a_capture_loses_none_of_it(
     capturing = start_process(command, env=token_variable(pod))
     with pod.http(8501) as server:
         wait_until(pod.is_recording, "the worker's tracer", interval=0.3)
+        pod.wait_for_requests(100)  # Past the trial window.
         served = pod.wait_for_requests(100)
         # No new pod, so that the trace can only be this one's work.
         namespace.kubectl("scale", "deployment/serving", "--replicas=0")
