@@ -98,7 +98,7 @@ def test_a_run_stored_with_receipt_version_1_opens_whole_and_is_not_rewritten(lo
         ("profsync", "grpc numpy typer msgspec google httpx"),
         ("profsync.cli.sync", "grpc numpy fastapi httpx watchdog obstore rich"),
         ("profsync.cli.capture", "numpy fastapi httpx watchdog obstore lightkube rich"),
-        ("profsync.sidecar.service", "numpy jinja2 obstore lightkube httpx"),
+        ("profsync.sidecar.process", "numpy jinja2 obstore lightkube httpx"),
     ],
 )
 def test_a_part_imports_only_what_it_uses(module, unwanted):

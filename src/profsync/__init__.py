@@ -7,8 +7,6 @@ imported at its first use.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
-
 _HOMES = {
     "capturing.fleet": ("capture",),
     "shipping.sync": ("sync",),
@@ -25,6 +23,7 @@ _HOMES = {
         "SyncResult",
     ),
     "errors": ("CaptureError", "Code", "LogdirError", "Problem", "ProfsyncError", "TraceError", "UsageError"),
+    "version": ("__version__",),
 }
 
 __all__ = [
@@ -65,6 +64,7 @@ if TYPE_CHECKING:
     )
     from profsync.shipping.sync import sync
     from profsync.trace.convert import convert
+    from profsync.version import __version__ as __version__
 else:
 
     def __getattr__(name):
@@ -72,7 +72,7 @@ else:
             return importlib.import_module(f"profsync.{name}")
         for home, names in _HOMES.items():
             if name in names:
-                if home not in ("errors", "results"):
+                if home not in ("errors", "results", "version"):
                     importlib.import_module("profsync.errors").require_supported_platform()
                 return getattr(importlib.import_module(f"profsync.{home}"), name)
         raise AttributeError(f"module 'profsync' has no attribute {name!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from profsync.errors import Problem
+from profsync.problems import Problem
 
 State = Literal["running", "spooled", "succeeded", "partial", "failed", "cancelled"]
 Seen = Literal["process", "node", "nothing"]

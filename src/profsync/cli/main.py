@@ -15,10 +15,10 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from profsync import __version__
 from profsync.cli import output
 from profsync.cli.help import GroupedHelp
 from profsync.errors import Code, Problem, problem_of, require_supported_platform
+from profsync.version import __version__
 
 # Each is a module of this package with a function named `command`.
 COMMANDS = {

@@ -152,7 +152,8 @@ def command(
         trigger=trigger_settings,
         notify_url=notify_url,
     )
-    from profsync.sidecar.service import Sidecar, serve
+    from profsync.sidecar.process import serve
+    from profsync.sidecar.service import Sidecar
 
     if check:
         Sidecar(config)  # It refuses what is left to refuse, and starts nothing.

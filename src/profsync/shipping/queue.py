@@ -9,19 +9,18 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from profsync.errors import Code, Problem
 from profsync.limits import MIB
+from profsync.logdir.hostfiles import HostFiles
 from profsync.logdir.layout import XPLANE, Run
+from profsync.shipping.deliver import Delivery
 from profsync.spool.scan import FoundHost
 from profsync.store.base import Activity, Entry, changed_while_read
-
-if TYPE_CHECKING:
-    from profsync.shipping.deliver import Delivery
-    from profsync.shipping.steps import Handover
 
 # `compare` spares files that the logdir already has the wait for stillness. `report` names the bad files.
 Step = Literal["compare", "ship", "derive", "remove", "report"]
@@ -36,6 +35,23 @@ QUIET_IF_OPEN = 10.0  # A writer that has only paused would lose what it writes 
 LONGEST_GROWTH = 60.0  # A closed queue gives up on a file that keeps changing for this long.
 _LONGEST_BACKOFF = 15.0
 _BATCH_BYTES = 16 * MIB
+
+
+class Handover:
+    """A capture's files in the loop's hands. A failing logdir is tried for ever, and `obstacle` is its last failure."""
+
+    def __init__(self, files: HostFiles, recall: Callable[[Handover], None]) -> None:
+        self.files = files
+        self.outcome: Future[Delivery] = Future()
+        self.obstacle: Problem | None = None
+        self.converting = False
+        self.cancelled = False
+        self._recall = recall
+
+    def cancel(self) -> None:
+        """The outcome is then CANCELLED, once the logdir has nothing of the capture; or a Delivery, if too late."""
+        self.cancelled = True
+        self._recall(self)
 
 
 @dataclass(eq=False, slots=True)

@@ -15,8 +15,8 @@ from profsync.logdir.publish import Writing, write_together
 from profsync.shipping.deliver import Delivery
 from profsync.shipping.derive import Formats, was_cancelled
 from profsync.shipping.journal import Journal
-from profsync.shipping.queue import Queue, Step, Task
-from profsync.shipping.steps import Handover, Steps
+from profsync.shipping.queue import Handover, Queue, Step, Task
+from profsync.shipping.steps import Steps
 from profsync.spool.cap import SpoolCap
 from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Entry, Store

@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from profsync.errors import Code, LogdirError, Problem, ProfsyncError, problem_of
 from profsync.logdir import receipts
-from profsync.logdir.hostfiles import HostFiles
 from profsync.logdir.layout import XPLANE, join
 from profsync.logdir.publish import Writing
 from profsync.shipping.deliver import CONTENT_CODES, Delivery
 from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
-from profsync.shipping.queue import Shipment, Step, Task
+from profsync.shipping.queue import Handover, Shipment, Step, Task
 from profsync.spool.ranks import Gatherer
 from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Store
 
 _PASSING_CODES = (Code.TRUNCATED, Code.DRAINING, Code.BUSY)  # Nothing is wrong: it is only too early.
 _TRIES_IF_PASSING = 5  # In a run that must end.
-
-
-class Handover:
-    """A capture's files in the loop's hands. A failing logdir is tried for ever, and `obstacle` is its last failure."""
-
-    def __init__(self, files: HostFiles, recall: Callable[[Handover], None]) -> None:
-        self.files = files
-        self.outcome: Future[Delivery] = Future()
-        self.obstacle: Problem | None = None
-        self.converting = False
-        self.cancelled = False
-        self._recall = recall
-
-    def cancel(self) -> None:
-        """The outcome is then CANCELLED, once the logdir has nothing of the capture; or a Delivery, if too late."""
-        self.cancelled = True
-        self._recall(self)
 
 
 class Steps:

@@ -19,8 +19,8 @@ from profsync.limits import KIB, MIB
 from profsync.logdir.layout import Run, trace_link
 from profsync.results import CaptureResult, HostResult
 from profsync.shipping.journal import Journal
+from profsync.shipping.queue import Handover
 from profsync.shipping.shipper import Shipper
-from profsync.shipping.steps import Handover
 
 # The time that a logdir has before the capture is called `spooled`.
 _PATIENCE = 5.0

@@ -1,28 +1,24 @@
-"""The sidecar's process: its parts put together, started, drained and stopped."""
+"""The sidecar's parts, put together, started, drained and stopped."""
 
 from __future__ import annotations
 
 import json
 import logging
-import tempfile
 import threading
 import time
 from typing import TYPE_CHECKING
 
-from profsync import __version__
 from profsync.child import ChildRunner
-from profsync.errors import ProfsyncError, UsageError, problem_of
+from profsync.errors import UsageError, problem_of
 from profsync.logdir.layout import Run
 from profsync.logdir.location import is_url, open_logdir
 from profsync.shipping.derive import Formats
 from profsync.shipping.journal import Journal
 from profsync.shipping.shipper import Shipper
 from profsync.sidecar.captured import OwnCaptures
+from profsync.sidecar.checks import logdir_check, worker_check
 from profsync.sidecar.config import Config
-from profsync.sidecar.drain import Home
-from profsync.sidecar.http.server import Api
 from profsync.sidecar.jobs import Jobs
-from profsync.sidecar.status import logdir_check, worker_check
 from profsync.sidecar.trigger import Trigger
 from profsync.store.folder import FolderStore
 from profsync.threads import in_background
@@ -34,8 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HOUSEKEEPING_SECONDS = 3.0
-_RELISTEN_SECONDS = 2.0
-_LAST_POLL_SECONDS = 1.5
 
 
 class Sidecar:
@@ -115,45 +109,3 @@ class Sidecar:
             except Exception as error:
                 self.journal.error(problem_of(error), topic="housekeeping")
             self._stopping.wait(_HOUSEKEEPING_SECONDS)
-
-
-def serve(config: Config, ending: threading.Event) -> None:
-    """Serve until `ending` is set, then drain. The API stays up while it drains."""
-    if config.worker_tls and not config.in_kubernetes:
-        config.worker_tls.read()  # In a pod, the Secret may come later.
-    sidecar = Sidecar(config)
-    api = Api(sidecar)
-    # In a pod, an exit would unready the server beside it, so there the API is retried while shipping goes on.
-    if not config.in_kubernetes:
-        api.keep_listening()
-    home = _move_in(sidecar)
-    logdir = sidecar.logdir.location
-    log.info("profsync %s ships %s to %s, for the worker %s", __version__, config.spool, logdir, config.worker)
-    sidecar.start()
-    while not ending.is_set():
-        try:
-            api.keep_listening()
-        except ProfsyncError as error:
-            sidecar.journal.error(error.problem, topic="listen")
-        ending.wait(_RELISTEN_SECONDS)
-
-    was_capturing = sidecar.jobs.running()
-    sidecar.drain(config.grace)
-    if was_capturing:
-        time.sleep(_LAST_POLL_SECONDS)  # For its caller to learn the result.
-    sidecar.stop()
-    api.stop()
-    if home:
-        home.remove()
-    log.info("stopped")
-
-
-def _move_in(sidecar: Sidecar) -> Home | None:
-    try:
-        home = Home(sidecar.config.listen)
-    except OSError as error:
-        log.warning("no scratch folder of its own, so `profsync drain` will not work (%s); set TMPDIR", error)
-        return None
-    tempfile.tempdir = str(home.scratch)
-    in_background("drain", lambda: home.answer_drains(sidecar.drain))
-    return home

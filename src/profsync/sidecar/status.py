@@ -4,34 +4,25 @@ from __future__ import annotations
 
 import time
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from profsync import __version__
-from profsync.errors import Code, Problem, problem_of
-from profsync.logdir.location import check_writable
+from profsync.errors import Problem
 from profsync.logdir.receipts import timestamp
-from profsync.shipping.journal import Journal, RecentError
+from profsync.shipping.journal import RecentError
 from profsync.shipping.shipper import BacklogStatus
-from profsync.sidecar.config import Config
+from profsync.sidecar.checks import WORKER_SECONDS
 from profsync.sidecar.job import Job
+from profsync.sidecar.service import Sidecar
 from profsync.sidecar.trigger import TriggerState, TriggerStatus
-from profsync.store.base import Store
-from profsync.threads import OneAtATime
-from profsync.workers import kinds
-
-if typing.TYPE_CHECKING:
-    from profsync.sidecar.service import Sidecar
+from profsync.version import __version__
 
 API_VERSION = 1
 
 ProgressState = typing.Literal["running", "stopping", "cancelling"]
-
-_LOGDIR_SECONDS = 5.0
-_WORKER_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -100,49 +91,6 @@ class Status:
     max_duration_seconds: float
 
 
-class Check:
-    """Tries something only when asked, so that an idle sidecar sends nothing, and in at most one thread.
-
-    `seconds` is how old a try may be, and how long one may take before the answer is `silence`.
-    """
-
-    def __init__(self, attempt: Callable[[], None], seconds: float, silence: Problem, journal: Journal | None) -> None:
-        self._attempt = attempt
-        self._seconds = seconds
-        self._silence = silence
-        self._journal = journal
-        self._tries = OneAtATime[None]("check")
-
-    def problem(self, wait: float = 0.0) -> Problem | None:
-        """If a new try takes longer than `wait`, this is what the one before found."""
-        if self._tries.is_running() or self._tries.age() > self._seconds:
-            self._tries.run(self._run, wait)
-        if error := self._tries.error():
-            return problem_of(error)
-        return self._silence if self._tries.has_hung(self._seconds) else None
-
-    def _run(self) -> None:
-        try:
-            self._attempt()
-        except Exception as error:
-            if self._journal and not self._tries.error():
-                self._journal.error(problem_of(error))
-            raise
-
-
-def logdir_check(logdir: Store, journal: Journal) -> Check:
-    silence = Problem(Code.LOGDIR_UNAVAILABLE, f"{logdir.location} does not answer", "check its mount, or the network")
-    return Check(lambda: check_writable(logdir), _LOGDIR_SECONDS, silence, journal)
-
-
-def worker_check(config: Config) -> Check:
-    def ping() -> None:
-        kinds.connect(config.endpoint()).close()
-
-    fix = "see whether the worker is frozen, paused or starved of CPU"
-    return Check(ping, _WORKER_SECONDS, Problem(Code.UNREACHABLE, f"{config.worker} does not answer", fix), None)
-
-
 def health(sidecar: Sidecar) -> Health:
     config = sidecar.config
     return Health("profsync", __version__, API_VERSION, config.worker.port, config.pod, sidecar.shipper.is_scanning())
@@ -150,7 +98,7 @@ def health(sidecar: Sidecar) -> Health:
 
 def status(sidecar: Sidecar) -> Status:
     config, shipper, running = sidecar.config, sidecar.shipper, sidecar.jobs.running()
-    worker_error = sidecar.worker_check.problem(wait=0 if running else _WORKER_SECONDS)  # Progress must not lag.
+    worker_error = sidecar.worker_check.problem(wait=0 if running else WORKER_SECONDS)  # Progress must not lag.
     return Status(
         pod=sidecar.jobs.pod,
         version=__version__,

@@ -8,12 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 from profsync.errors import Code, LogdirError, TraceError
-
-if TYPE_CHECKING:
-    from profsync.store.changes import Listener
 
 STAGED = re.compile(r"\..*\.profsync-[0-9a-z]{8}\.partial", re.DOTALL)
 
@@ -67,6 +64,25 @@ class Write:
 
 
 Answers = list[bool | Exception]
+
+
+@dataclass
+class Changes:
+    """What has happened since the last look, by key. `overflowed` asks for a full scan."""
+
+    files: dict[str, Activity | None] = field(default_factory=dict)
+    trees: set[str] = field(default_factory=set)
+    overflowed: bool = False
+
+
+class Listener(Protocol):
+    """Collects a store's file events."""
+
+    def keep_listening(self) -> None: ...
+
+    def take(self) -> Changes: ...
+
+    def close(self) -> None: ...
 
 
 class Store(Protocol):

@@ -6,13 +6,12 @@ import logging
 import os
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 
 from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
-from profsync.store.base import Activity, Store
+from profsync.store.base import Activity, Changes, Store
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +26,7 @@ _ACTIVITY: dict[type[events.FileSystemEvent], Activity | None] = {
 }
 
 
-@dataclass
-class Changes:
-    """What has happened since the last look, by key. `overflowed` asks for a full scan."""
-
-    files: dict[str, Activity | None] = field(default_factory=dict)
-    trees: set[str] = field(default_factory=set)
-    overflowed: bool = False
-
-
-class Listener(events.FileSystemEventHandler):
+class FolderListener(events.FileSystemEventHandler):
     def __init__(self, store: Store, wake: threading.Event) -> None:
         self._store = store
         self._wake = wake

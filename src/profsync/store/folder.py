@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from profsync.errors import Code, LogdirError, ProfsyncError, UsageError
 from profsync.limits import MIB
@@ -19,6 +18,7 @@ from profsync.store.base import (
     STAGED,
     Answers,
     Entry,
+    Listener,
     Listing,
     NoSpace,
     OutOfReach,
@@ -28,9 +28,6 @@ from profsync.store.base import (
     put_each,
 )
 from profsync.writeback import with_writeback
-
-if TYPE_CHECKING:
-    from profsync.store.changes import Listener
 
 _CHUNK = 2 * MIB
 _WORTH_A_FULL_SYNC = 8  # Writes.
@@ -128,9 +125,9 @@ class FolderStore:
             waiting.extend(key for key in below if not skip(key))
 
     def watch(self, wake: threading.Event) -> Listener:
-        from profsync.store.changes import Listener  # Only a watcher pays for importing watchdog.
+        from profsync.store.changes import FolderListener  # Only a watcher pays for importing watchdog.
 
-        return Listener(self, wake)
+        return FolderListener(self, wake)
 
     def read(self, key: str) -> bytes | None:
         with (

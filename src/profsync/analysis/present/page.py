@@ -10,12 +10,12 @@ import jinja2
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from profsync import __version__
 from profsync.analysis.host import Host
 from profsync.analysis.present import captions, manual, tables, wording
 from profsync.analysis.results import Report
 from profsync.logdir.layout import zoom_to
 from profsync.names import printable
+from profsync.version import __version__
 
 _LONG_WORD = re.compile(r"(\S{24,})")
 _JOINT = re.compile(r"(?<=[/_<,])|(?<=::)|(?<=\.)(?=[A-Za-z])")

@@ -6,7 +6,7 @@ import socket
 from asyncio import sslproto
 from concurrent import futures
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import h11
 import uvicorn
@@ -17,7 +17,6 @@ from pydantic import TypeAdapter
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from profsync import __version__
 from profsync.errors import Code, ProfsyncError
 from profsync.limits import KIB
 from profsync.sidecar import status
@@ -25,13 +24,12 @@ from profsync.sidecar.http.captures import capture_routes
 from profsync.sidecar.http.guard import Guard, Token
 from profsync.sidecar.http.problems import AsciiJson, documented, handle_errors
 from profsync.sidecar.http.runs import run_routes
+from profsync.sidecar.service import Sidecar
 from profsync.threads import in_background
+from profsync.version import __version__
 from profsync.web.answers import ProblemDetails
 from profsync.web.page import page_file, page_policy
 from profsync.web.runs import not_found
-
-if TYPE_CHECKING:
-    from profsync.sidecar.service import Sidecar
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ _STALL_SECONDS = 30.0
 class Api:
     """Owns the `api` thread, on whose event loop every connection lives."""
 
-    def __init__(self, sidecar: "Sidecar") -> None:
+    def __init__(self, sidecar: Sidecar) -> None:
         self._config = sidecar.config
         self._app = _build_app(sidecar)
         self._running: tuple[uvicorn.Server, futures.Future[None]] | None = None
@@ -140,7 +138,7 @@ class _Connection(H11Protocol):
             self.transport.abort()
 
 
-def _build_app(sidecar: "Sidecar") -> ASGIApp:
+def _build_app(sidecar: Sidecar) -> ASGIApp:
     config = sidecar.config
     app = FastAPI(
         title="profsync",
