@@ -6,11 +6,12 @@ from tests.support import environments
 
 FOLDER = environments.ROOT / "build" / "accuracy"
 _ADVISED = ("batch_wait", "padding")  # The causes whose settings the worker can change.
+_ATTEMPTS = 3
 _OFF_SIZE = 0.07  # How far a slower model may be from the size that its case names.
 
 
 def record(folder, chosen):
-    with recording.Recorder(folder) as recorder:
+    with recording.Recorder(folder, _ATTEMPTS) as recorder:
         for case in chosen:
             if not recording.is_recorded(folder / case.name / "capture"):
                 recorder.record(case)
@@ -18,7 +19,7 @@ def record(folder, chosen):
 
 
 def follow_advice(folder, chosen):
-    with recording.Recorder(folder) as recorder:
+    with recording.Recorder(folder, _ATTEMPTS) as recorder:
         for case in chosen:
             if case.incident in _ADVISED and (proposed := scoring.experiment(folder / case.name / "capture")):
                 try:
@@ -45,6 +46,8 @@ def score(folder, chosen):
             _score_catches(name, slower)
     if advised := recorded(*_ADVISED).values():
         _score_advice(advised)
+    disturbed = [path for case in chosen for path in folder.glob(f"{case.name}/*/disturbed")]
+    harness.report("captures that other work disturbed, and that are scored", len(disturbed), "")
 
 
 def _report_share(name, flags, **target):

@@ -1,7 +1,8 @@
-"""Record cases on real workers, into a folder that keeps them. Each is recorded once, whatever comes of it.
+"""Record cases on real workers, into a folder that keeps them. No report is run meanwhile.
 
 INCIDENT-SEED/capture/trace/       the run that the report reads. A pair also has base/
 INCIDENT-SEED/capture/client.json  what was planted, and every call as its client saw it. It is written last
+INCIDENT-SEED/capture/disturbed    there if other work on the machine disturbed every attempt
 INCIDENT-SEED/SETTING=VALUE/       the same arrivals again, with a report's advice followed
 """
 
@@ -12,7 +13,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import psutil
 
 from benchmarks.accuracy import cases
 from profsync import capture
@@ -20,6 +24,7 @@ from tests.support import environments
 
 _FRAMEWORKS = {"jax": ("jax", "on_jax"), "training": ("torch", "on_torch"), "fastapi": ("torch", "on_fastapi")}
 _TENSORFLOW = ("tf-newest", "on_tensorflow")
+_DISTURBED = 0.15  # Cores, used by processes that are no part of the case.
 _NO_TRIAL = "100GiB"  # Near a limit, a capture would first try a short window.
 _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -36,10 +41,15 @@ class WorkerFailed(Exception):
 
 
 class Recorder(contextlib.ExitStack):
-    """Keeps one process for each framework until the `with` ends, since importing takes longer than recording."""
+    """Keeps one process for each framework until the `with` ends, since importing takes longer than recording.
 
-    def __init__(self, folder):
+    Other work on the machine is a cause that nobody planted. So a capture that it disturbed is made again, up to
+    `attempts` times, and the last is kept.
+    """
+
+    def __init__(self, folder, attempts=1):
         super().__init__()
+        self.attempts = attempts
         self.folder = Path(folder).resolve()
         self._workers = {}
 
@@ -59,17 +69,15 @@ class Recorder(contextlib.ExitStack):
 
     def _record(self, case, name, **settings):
         folder = self.folder / case.name / name
-        if not is_recorded(folder):
-            shutil.rmtree(folder, ignore_errors=True)
+        order = {"incident": case.incident, "seed": case.seed, "runtime": case.runtime, "size": case.size}
+        for _ in range(0 if is_recorded(folder) else self.attempts):
             worker = self._worker(case.runtime)
-            order = {"incident": case.incident, "seed": case.seed, "runtime": case.runtime, "size": case.size}
-            answer = _ask(worker, json.dumps({**order, "settings": settings, "folder": str(folder)}))
-            if "capture" in answer:
-                _capture(answer["capture"], folder / "trace")
-                answer = _ask(worker, "")
-            if answer["status"]:
-                log = (folder / "worker.log").read_text()[-3000:]
-                raise WorkerFailed(f"the worker of {folder} exited with {answer['status']}\n{log}")
+            started, before = time.monotonic(), _others_cpu_s(worker)
+            _attempt(worker, {**order, "settings": settings}, folder)
+            cores = (_others_cpu_s(worker) - before) / (time.monotonic() - started)
+            if cores < _DISTURBED or "neighbours" in read_client(folder):
+                break
+            (folder / "disturbed").write_text(f"other processes used {cores:.2f} cores\n")
         return read_client(folder)
 
     def _worker(self, runtime):
@@ -79,6 +87,24 @@ class Recorder(contextlib.ExitStack):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             self._workers[module] = self.enter_context(subprocess.Popen(command, env=os.environ | _SETTINGS, **pipes))
         return self._workers[module]
+
+
+def _attempt(worker, order, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    answer = _ask(worker, json.dumps({**order, "folder": str(folder)}))
+    if "capture" in answer:
+        _capture(answer["capture"], folder / "trace")
+        answer = _ask(worker, "")
+    if answer["status"]:
+        log = (folder / "worker.log").read_text()[-3000:]
+        raise WorkerFailed(f"the worker of {folder} exited with {answer['status']}\n{log}")
+
+
+def _others_cpu_s(worker):
+    """The machine's CPU time so far, less that of this process, the worker, and their children that have ended."""
+    machine = psutil.cpu_times()
+    ours = sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid in (os.getpid(), worker.pid))
+    return machine.user + machine.nice + machine.system - ours
 
 
 def _ask(worker, line):

@@ -27,7 +27,7 @@ def answer(**fields):
 
 
 def record(framework, incident, seed, runtime, size, settings, folder):
-    draw, load = random.Random(f"{incident} {seed}"), os.getloadavg()[0]
+    draw = random.Random(f"{incident} {seed}")
     if runtime == "training":
         seen = framework.record(draw, incident, size, folder / "trace")
     else:
@@ -41,7 +41,7 @@ def record(framework, incident, seed, runtime, size, settings, folder):
             sys.stdin.readline()
 
         seen = traffic.serve(plan, be_captured)
-    (folder / "client.json").write_text(json.dumps(seen | {"load_average": round(load, 1)}))
+    (folder / "client.json").write_text(json.dumps(seen))
 
 
 def fork(framework, order):

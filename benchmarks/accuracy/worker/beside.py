@@ -1,4 +1,4 @@
-"""What another process does to the worker that started it, for so many seconds at each of some moments.
+"""What other processes do to the worker that started this, for so many seconds at each of some moments.
 
 Moments are on the machine's monotonic clock.
 """
@@ -10,32 +10,41 @@ import sys
 import time
 
 
-def start(action, seconds, moments):
-    numbers = map(str, (os.getpid(), seconds, *moments))
-    return subprocess.Popen([sys.executable, "-I", "-S", __file__, action, *numbers])
+def run(action, processes, seconds, moments):
+    numbers = map(str, (processes, seconds, *moments))
+    subprocess.run([sys.executable, "-I", "-S", __file__, action, *numbers], check=True)
 
 
-def pause(worker, seconds):
-    """Stop it, as a CPU quota or a frozen container does."""
-    try:
-        os.kill(worker, signal.SIGSTOP)
-        time.sleep(seconds)
-    finally:
-        os.kill(worker, signal.SIGCONT)
+def _sleep_until(moment):
+    time.sleep(max(0, moment - time.monotonic()))
 
 
-def spin(worker, seconds):
-    """Keep a core busy."""
-    block, until = bytearray(2**18), time.monotonic() + seconds
-    while time.monotonic() < until:
-        block.reverse()
+def pause(processes, seconds, moments):
+    """Stop the worker, as a CPU quota or a frozen container does."""
+    worker = os.getppid()
+    for moment in moments:
+        _sleep_until(moment)
+        if os.getppid() != worker:  # It has ended, and its id may be another's by now.
+            return
+        try:
+            os.kill(worker, signal.SIGSTOP)
+            time.sleep(seconds)
+        finally:
+            os.kill(worker, signal.SIGCONT)
+
+
+def spin(processes, seconds, moments):
+    """Keep cores busy from orphans, since a capture counts the worker's descendants as part of it."""
+    for _ in range(processes):
+        if not os.fork():
+            block = bytearray(2**18)
+            for moment in moments:
+                _sleep_until(moment)
+                while time.monotonic() < moment + seconds:
+                    block.reverse()
+            return
 
 
 if __name__ == "__main__":
-    action, worker = {"pause": pause, "spin": spin}[sys.argv[1]], int(sys.argv[2])
-    seconds, *moments = map(float, sys.argv[3:])
-    for moment in moments:
-        time.sleep(max(0, moment - time.monotonic()))
-        if os.getppid() != worker:  # It has ended, and its id may be another's by now.
-            break
-        action(worker, seconds)
+    action, processes, seconds, *moments = sys.argv[1:]
+    {"pause": pause, "spin": spin}[action](int(processes), float(seconds), list(map(float, moments)))

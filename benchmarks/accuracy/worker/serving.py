@@ -122,13 +122,10 @@ class Scene:
         count = max(3, min(room, self.random.randint(3, 10)))
         self.planted += [Arrival(at, cause, send) for at in self.moments(count)]
 
-    def from_beside(self, cause, action, seconds, moments, processes=1):
-        def act(origin):
-            for process in [beside.start(action, seconds, [origin + at for at in moments]) for _ in range(processes)]:
-                process.wait()
-
-        self.meanwhile.append(act)
-        self.facts["troubles"][cause] = [[at, at + seconds] for at in moments]
+    def from_beside(self, action, seconds, moments, processes=1):
+        """Returns the periods in which it acts."""
+        self.meanwhile.append(lambda origin: beside.run(action, processes, seconds, [origin + at for at in moments]))
+        return [[at, at + seconds] for at in moments]
 
     # Causes that a few requests carry.
 
@@ -203,12 +200,12 @@ class Scene:
     def paused(self):
         seconds = 1.7 * self.extra_s  # A request that arrives meanwhile waits for half of it.
         count = max(3, min(20, round(0.12 * SECONDS / seconds)))
-        self.from_beside("paused", "pause", min(seconds, 0.25), self.moments(count))
+        self.facts["troubles"]["paused"] = self.from_beside("pause", min(seconds, 0.25), self.moments(count))
 
     def neighbour_bursts(self):
         """Other processes want every core now and then."""
         self.slowdown = 1.3
-        self.from_beside("neighbour_bursts", "spin", 0.25, self.moments(3), self._neighbours())
+        self.facts["troubles"]["neighbour_bursts"] = self._neighbours(0.25, self.moments(3))
 
     def interference(self):
         """A bigger model shares the one thread that runs ops."""
@@ -247,11 +244,11 @@ class Scene:
     def neighbours(self):
         """Other processes want every core all the time."""
         self.slowdown = self.size / 2
-        self.from_beside("neighbours", "spin", SECONDS + 0.3, [-0.1], self._neighbours())
-        del self.facts["troubles"]["neighbours"]
+        self._neighbours(SECONDS + 0.3, [-0.1])
 
-    def _neighbours(self):
-        return round(os.cpu_count() * (self.size - 0.7))
+    def _neighbours(self, seconds, moments):
+        self.facts["neighbours"] = round(os.cpu_count() * (self.size - 0.7))
+        return self.from_beside("spin", seconds, moments, self.facts["neighbours"])
 
     def saturated(self):
         """More traffic than there are request threads for, or than the one thread that runs ops gets through."""
