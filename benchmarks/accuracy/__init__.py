@@ -5,49 +5,69 @@ from benchmarks.accuracy import cases, recording, scoring
 from tests.support import environments
 
 FOLDER = environments.ROOT / "build" / "accuracy"
-_ADVISED = ("batch_wait", "padding")  # The causes whose settings the worker can change.
-_ATTEMPTS = 3
+_ADVISED = ("batch_wait", "padding", "gc", "cold_start", "input_pipeline", "saturated")  # The worker can act on these.
+_ADVISED_SEEDS = 3  # Of each.
 _OFF_SIZE = 0.07  # How far a slower model may be from the size that its case names.
 
 
+def _recorder(folder):
+    return recording.Recorder(folder, patience_s=60, attempts=2)
+
+
 def record(folder, chosen):
-    with recording.Recorder(folder, _ATTEMPTS) as recorder:
+    with _recorder(folder) as recorder:
         for case in chosen:
-            if not recording.is_recorded(folder / case.name / "capture"):
-                recorder.record(case)
-                print(f"recorded {case.name} in {case.runtime}")
+            print(f"recording {case.name} in {case.runtime}")
+            recorder.record(case)
 
 
 def follow_advice(folder, chosen):
-    with recording.Recorder(folder, _ATTEMPTS) as recorder:
-        for case in chosen:
-            if case.incident in _ADVISED and (proposed := scoring.experiment(folder / case.name / "capture")):
-                try:
-                    recorder.follow(case, proposed)
-                except recording.WorkerFailed as failure:  # It is scored as advice that did not help.
-                    print(failure)
+    with _recorder(folder) as recorder:
+        for case, advice in _advised(folder, chosen):
+            try:
+                recorder.follow(case, advice)
+            except recording.WorkerFailed as failure:  # It is scored as advice that did not help.
+                print(failure)
+
+
+def _advised(folder, chosen):
+    for incident in _ADVISED:
+        for case in [case for case in chosen if case.incident == incident][:_ADVISED_SEEDS]:
+            capture = folder / case.name / "capture"
+            if _is_valid(capture) and (advice := scoring.advice(capture)):
+                yield case, advice
+
+
+def _is_valid(*captures):
+    return all(recording.is_recorded(capture) and not recording.is_void(capture) for capture in captures)
 
 
 def score(folder, chosen):
     """Print each miss, and the figures, for those of the cases that have been recorded."""
 
-    def recorded(*incidents):
-        paths = {case: folder / case.name for case in chosen if case.incident in incidents}
-        return {case: path for case, path in paths.items() if recording.is_recorded(path / "capture")}
+    def paths(incidents, *sides):
+        found = {case: folder / case.name for case in chosen if case.incident in incidents}
+        return {case: path for case, path in found.items() if _is_valid(*(path / side for side in sides))}
 
-    if planted := recorded(*cases.CAUSES, *cases.TWO_CAUSES):
-        _score_causes([scoring.answer(path / "capture", case.incident.split("+")) for case, path in planted.items()])
-    if healthy := recorded("healthy").values():
-        _score_health(healthy)
-    if busier := recorded("busier_machine").values():
-        _score_passes("the same model beside neighbours", [(path / "capture", path / "base") for path in busier])
-    for incident, name in (("slower_all_over", "50% slower all over"), ("slower_layer", "25% slower in one layer")):
-        if slower := recorded(incident):
-            _score_catches(name, slower)
-    if advised := recorded(*_ADVISED).values():
-        _score_advice(advised)
-    disturbed = [path for case in chosen for path in folder.glob(f"{case.name}/*/disturbed")]
-    harness.report("captures that other work disturbed, and that are scored", len(disturbed), "")
+    def pairs(incident):
+        return paths([incident], "base", "capture")
+
+    planted = paths(cases.CAUSES | cases.TWO_CAUSES, "capture")
+    _score_causes([scoring.answer(path / "capture", case.incident.split("+")) for case, path in planted.items()])
+
+    bases = [path / "base" for path in paths(cases.COMPARISONS, "base").values()]
+    _score_health([*bases, *(path / "capture" for path in paths(["healthy"], "capture").values())])
+
+    healthy = [(path / "capture", path / "base") for path in pairs("healthy").values()]
+    _score_passes("healthy pairs, each both ways", healthy + [pair[::-1] for pair in healthy], at_most=2.5)
+    busier = [(path / "capture", path / "base") for path in pairs("busier_machine").values()]
+    _score_passes("the same model beside neighbours", busier)
+    _score_catches("50% slower all over", pairs("slower_all_over"))
+    _score_catches("25% slower in one layer", pairs("slower_layer"))
+
+    _score_advice(folder, chosen)
+    captures = [path for case in chosen for path in folder.glob(f"{case.name}/*") if recording.is_recorded(path)]
+    _report_share("captures that are void, since other work disturbed them", list(map(recording.is_void, captures)))
 
 
 def _report_share(name, flags, **target):
@@ -80,15 +100,13 @@ def _report_named(name, answers, target):
     _report_share("  named, firmly or as unsure", [answer.named for answer in answers])
 
 
-def _score_health(paths):
-    answers = [scoring.answer(path / side, []) for path in paths for side in ("base", "capture")]
+def _score_health(captures):
+    answers = [scoring.answer(capture, []) for capture in captures]
     for answer in answers:
         if answer.wrong:
             _print_miss(answer)
     _report_share("healthy captures with a firm diagnosis", [answer.firmly_wrong for answer in answers], at_most=2.5)
     _report_share("  with any, firm or unsure", [bool(answer.wrong) for answer in answers])
-    ways = (("capture", "base"), ("base", "capture"))
-    _score_passes("healthy pairs", [(path / new, path / base) for path in paths for new, base in ways], at_most=2.5)
 
 
 def _score_passes(name, pairs, **target):
@@ -113,21 +131,19 @@ def _score_catches(name, paths):
     _report_share(f"models {name}: caught by the gate", caught, at_least=90)
 
 
-def _score_advice(paths):
+def _score_advice(folder, chosen):
     helped, errors = [], []
-    for path in paths:
-        if not (proposed := scoring.experiment(path / "capture")):
-            continue
-        followed = path / recording.experiment_name(proposed)
-        if recording.is_recorded(followed):
-            trial = scoring.trial(path / "capture", followed, proposed)
+    for case, advice in _advised(folder, chosen):
+        followed = folder / case.name / advice.name
+        if _is_valid(followed):
+            trial = scoring.trial(case.incident, folder / case.name / "capture", advice)
             helped.append(trial.helped)
-            errors.append(100 * trial.error)
-            figures = (
-                f"from {trial.before_ms:.1f} to {trial.after_ms:.1f} ms, and {trial.predicted_ms:.1f} was predicted"
-            )
-            print(f"tried {followed}: the median went {figures}")
-        elif followed.exists():
+            predicted = ""
+            if trial.predicted_ms:
+                errors.append(100 * trial.error)
+                predicted = f", and {trial.predicted_ms:.1f} was predicted"
+            print(f"tried {followed}: the median went from {trial.before_ms:.1f} to {trial.after_ms:.1f} ms{predicted}")
+        elif (followed / "failed").exists():
             helped.append(False)
             print(f"WRONG {followed}: the worker did not start")
     _report_share("advice that cut the median by a tenth when followed", helped, at_least=100)

@@ -85,8 +85,9 @@ class Case:
 
 
 def select(incidents, first, count=None):
-    return [
-        Case(incident, seed)
-        for incident in incidents
-        for seed in range(first, first + (count or INCIDENTS[incident].count))
-    ]
+    """The incidents take turns, each at its own pace, so that a recording that is cut short has some of all."""
+    turns = []
+    for incident in incidents:
+        seeds = count or INCIDENTS[incident].count
+        turns += [(number / seeds, Case(incident, first + number)) for number in range(seeds)]
+    return [case for _, case in sorted(turns, key=lambda turn: turn[0])]

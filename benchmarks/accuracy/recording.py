@@ -1,8 +1,8 @@
 """Record cases on real workers, into a folder that keeps them. No report is run meanwhile.
 
 INCIDENT-SEED/capture/trace/       the run that the report reads. A pair also has base/
-INCIDENT-SEED/capture/client.json  what was planted, and every call as its client saw it. It is written last
-INCIDENT-SEED/capture/disturbed    there if other work on the machine disturbed every attempt
+INCIDENT-SEED/capture/client.json  what was planted, and every call as its client saw it
+INCIDENT-SEED/capture/others       the cores that other work on the machine used meanwhile. It is written last
 INCIDENT-SEED/SETTING=VALUE/       the same arrivals again, with a report's advice followed
 """
 
@@ -14,17 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.accuracy import cases
 from profsync import capture
+from profsync.vitals import SUFFIX, Vital, read_vitals
 from tests.support import environments
 
 _FRAMEWORKS = {"jax": ("jax", "on_jax"), "training": ("torch", "on_torch"), "fastapi": ("torch", "on_fastapi")}
 _TENSORFLOW = ("tf-newest", "on_tensorflow")
-_DISTURBED = 0.15  # Cores, used by processes that are no part of the case.
+QUIET = 0.25  # Cores, used by processes that are no part of the case.
+_LITTLE_WAITING = 0.6  # For a core, as a share of the time on one. On two quiet cores its own threads cause that much.
 _NO_TRIAL = "100GiB"  # Near a limit, a capture would first try a short window.
 _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -43,13 +46,13 @@ class WorkerFailed(Exception):
 class Recorder(contextlib.ExitStack):
     """Keeps one process for each framework until the `with` ends, since importing takes longer than recording.
 
-    Other work on the machine is a cause that nobody planted. So a capture that it disturbed is made again, up to
-    `attempts` times, and the last is kept.
+    Other work on the machine is a cause that nobody planted, so each capture waits up to `patience_s` for quiet. One
+    that comes out void is made again, up to `attempts` times.
     """
 
-    def __init__(self, folder, attempts=1):
+    def __init__(self, folder, *, patience_s=0, attempts=1):
         super().__init__()
-        self.attempts = attempts
+        self.patience_s, self.attempts = patience_s, attempts
         self.folder = Path(folder).resolve()
         self._workers = {}
 
@@ -62,23 +65,29 @@ class Recorder(contextlib.ExitStack):
         self._record(case, "capture", **settings)
         return self.folder / case.name
 
-    def follow(self, case, experiment):
+    def follow(self, case, advice):
         """Start the case's worker again, with one setting changed and the same arrivals."""
-        rate = read_client(self.folder / case.name / "capture")["rate"]
-        self._record(case, experiment_name(experiment), rate=rate, experiment=experiment)
+        rate = read_client(self.folder / case.name / "capture").get("rate")
+        self._record(case, advice.name, rate=rate, **{advice.setting: advice.value})
 
     def _record(self, case, name, **settings):
         folder = self.folder / case.name / name
         order = {"incident": case.incident, "seed": case.seed, "runtime": case.runtime, "size": case.size}
-        for _ in range(0 if is_recorded(folder) else self.attempts):
-            worker = self._worker(case.runtime)
-            started, before = time.monotonic(), _others_cpu_s(worker)
-            _attempt(worker, {**order, "settings": settings}, folder)
-            cores = (_others_cpu_s(worker) - before) / (time.monotonic() - started)
-            if cores < _DISTURBED or "neighbours" in read_client(folder):
+        for _ in range(self.attempts):
+            if is_recorded(folder) and not is_void(folder):
                 break
-            (folder / "disturbed").write_text(f"other processes used {cores:.2f} cores\n")
+            worker = self._worker(case.runtime)
+            busy_before = self._wait_for_quiet(worker)
+            busy = _others_cores(worker, partial(_attempt, worker, {**order, "settings": settings}, folder))
+            planted = "neighbours" in read_client(folder)  # They cannot be told from other work.
+            (folder / "others").write_text(f"{busy_before if planted else busy:.2f}\n")
         return read_client(folder)
+
+    def _wait_for_quiet(self, worker):
+        deadline = time.monotonic() + self.patience_s
+        while (cores := _others_cores(worker, partial(time.sleep, 0.15))) > QUIET and time.monotonic() < deadline:
+            pass
+        return cores
 
     def _worker(self, runtime):
         environment, module = _FRAMEWORKS.get(runtime, _TENSORFLOW)
@@ -93,11 +102,20 @@ def _attempt(worker, order, folder):
     shutil.rmtree(folder, ignore_errors=True)
     answer = _ask(worker, json.dumps({**order, "folder": str(folder)}))
     if "capture" in answer:
-        _capture(answer["capture"], folder / "trace")
-        answer = _ask(worker, "")
+        try:
+            _capture(answer["capture"], folder / "trace")
+        finally:
+            answer = _ask(worker, "")
     if answer["status"]:
+        (folder / "failed").touch()
         log = (folder / "worker.log").read_text()[-3000:]
         raise WorkerFailed(f"the worker of {folder} exited with {answer['status']}\n{log}")
+
+
+def _others_cores(worker, action):
+    started, before = time.monotonic(), _others_cpu_s(worker)
+    action()
+    return (_others_cpu_s(worker) - before) / (time.monotonic() - started)
 
 
 def _others_cpu_s(worker):
@@ -121,12 +139,18 @@ def _capture(options, folder):
         shutil.move(Path(logdir, "plugins", "profile", result.run), folder)
 
 
-def experiment_name(experiment):
-    return f"{experiment['setting']}={experiment['value']}"
-
-
 def is_recorded(folder):
-    return (folder / "client.json").exists() and (folder / "trace").exists()
+    return (folder / "others").exists()
+
+
+def is_void(folder):
+    """Whether other work kept the worker from its cores, so that what was planted is not the whole truth."""
+    if float((folder / "others").read_text()) <= QUIET:
+        return False
+    vitals = next(map(read_vitals, folder.glob(f"trace/*{SUFFIX}")), None)
+    if not vitals or "neighbours" in read_client(folder):
+        return True
+    return vitals.get(Vital.WAITING_FOR_CORE).rise > _LITTLE_WAITING * vitals.get(Vital.ON_CORE).rise
 
 
 def read_client(folder):

@@ -59,13 +59,34 @@ class Gated:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """A change to the worker, and the median that the report predicts for it."""
+
+    setting: str
+    value: object
+    predicted_ms: float | None = None
+
+    @property
+    def name(self):
+        return f"{self.setting}={self.value}"
+
+
+# What the worker does about advice that has these words.
+_CHANGES = {
+    "gc.freeze()": Advice("gc_freeze", True),
+    "run each model once": Advice("warm_up", True),
+    "num_workers": Advice("more_loader_workers", 2),
+    "more inter-op threads": Advice("times_the_op_threads", 2),
+}
+
+
+@dataclass(frozen=True)
 class Trial:
     """The clients' median before and after a report's advice was followed, and what the report predicted."""
 
-    path: Path
     before_ms: float
     after_ms: float
-    predicted_ms: float
+    predicted_ms: float | None
 
     @property
     def helped(self):
@@ -127,13 +148,27 @@ def gate(folder, base):
     return Gated(folder / "trace", result["error"] and result["error"]["code"], result["verdict"])
 
 
-def experiment(folder):
-    """The first change of a setting that the report proposes, if any."""
-    return next((each["experiment"] for each in diagnoses(report(folder / "trace")) if each["experiment"]), None)
+def advice(folder):
+    """The first advice in the report that the worker can follow, if any."""
+    for diagnosis in diagnoses(report(folder / "trace")):
+        if experiment := diagnosis["experiment"]:
+            return Advice(experiment["setting"], experiment["value"], experiment["p50_ms"])
+        for words, change in _CHANGES.items():
+            if words in diagnosis["advice"]:
+                return change
+    return None
 
 
-def trial(folder, followed, proposed):
-    before, after = (1000 * effects.latency_s(recording.read_client(each)["calls"]) for each in (folder, followed))
+def trial(cause, folder, followed):
+    """Timed on the requests that carry the cause, or on all if none does."""
+
+    def median_ms(recorded):
+        calls = recording.read_client(recorded)["calls"]
+        return 1000 * effects.latency_s([call for call in calls if call["kind"] == cause] or calls)
+
+    before, after = median_ms(folder), median_ms(folder.with_name(followed.name))
+    if followed.predicted_ms is None:
+        return Trial(before, after, None)
     # A trace leaves out Python's part of a call. Users know it as their clients' median less the report's.
     untraced = before - report(folder / "trace")["hosts"][0]["requests"]["p50_ms"]
-    return Trial(followed, before, after, proposed["p50_ms"] + untraced)
+    return Trial(before, after, followed.predicted_ms + untraced)

@@ -29,7 +29,7 @@ def answer(**fields):
 def record(framework, incident, seed, runtime, size, settings, folder):
     draw = random.Random(f"{incident} {seed}")
     if runtime == "training":
-        seen = framework.record(draw, incident, size, folder / "trace")
+        seen = framework.record(draw, incident, size, settings, folder / "trace")
     else:
         scene = serving.Scene(framework, draw, runtime, size, settings)
         for cause in incident.split("+"):

@@ -159,9 +159,10 @@ def plant(random, cause, size):
     return dataclasses.replace(job, straggler_times_the_rows=2 * size)
 
 
-def record(random, cause, size, folder):
+def record(random, cause, size, settings, folder):
     torch.set_num_threads(1)
     job, meeting = plant(random, cause, size), Path(tempfile.mkdtemp()) / "meeting"
+    job = dataclasses.replace(job, loader_workers=job.loader_workers + settings.get("more_loader_workers", 0))
     with ProcessPoolExecutor(max(1, job.ranks - 1), multiprocessing.get_context("fork")) as pool:
         others = [pool.submit(train, job, rank, meeting, folder) for rank in range(1, job.ranks)]
         ranks = [train(job, 0, meeting, folder), *(other.result() for other in others)]

@@ -179,6 +179,8 @@ class Scene:
         """A model that was loaded with no warm-up gets its first traffic, beside one that is warm."""
         self.second_model = False
         cold, first = self.other_model(cost=1), self.random.uniform(0.5, 1.2)
+        if self.settings.get("warm_up"):
+            cold()
         later = [due for due in traffic.poisson(self.random, 10) if due > first + 0.5]
         self.planted += [Arrival(first, "cold_start", cold), *(Arrival(due, "other", cold) for due in later)]
 
@@ -189,6 +191,8 @@ class Scene:
         self.cache = [[number] for number in range(200_000)]
         objects = round(len(self.cache) * extra_s / traffic.alone_s(gc.collect, 3, 1))
         self.cache = [[number] for number in range(objects)]
+        if self.settings.get("gc_freeze"):
+            gc.freeze()
         self.now_and_then("gc", partial(self.predict, *self.model.inputs(), collect=True))
 
     def loop_blocked(self):
@@ -257,6 +261,7 @@ class Scene:
             self.pools = {"inter_op": 1, "intra_op": 1}
         else:
             self.request_threads = self.random.randint(2, 3)
+        self.pools["inter_op"] *= self.settings.get("times_the_op_threads", 1)
         self.facts["alone_s"] = self.usual_s
         self.rate = traffic.capacity(self.usual, self.request_threads) * self.random.uniform(1.3, 1.8)
 
@@ -288,12 +293,10 @@ class Scene:
             "batch_timeout_micros": timeout_us,
             "allowed_batch_sizes": sizes,
         }
-        if "experiment" in self.settings:
-            setting, value = self.settings["experiment"]["setting"], self.settings["experiment"]["value"]
-            numbers = [int(number) for number in value.split(",")]
-            if setting == "add_to_allowed_batch_sizes":
-                setting, numbers = "allowed_batch_sizes", sorted({*sizes, *numbers})
-            self.batching[setting] = numbers if setting == "allowed_batch_sizes" else numbers[0]
+        if "batch_timeout_micros" in self.settings:
+            self.batching["batch_timeout_micros"] = int(self.settings["batch_timeout_micros"])
+        if added := self.settings.get("add_to_allowed_batch_sizes"):
+            self.batching["allowed_batch_sizes"] = sorted({*sizes, *map(int, added.split(","))})
         for rows in self.batching["allowed_batch_sizes"][:5]:  # Kernels are set up for each shape at its first use.
             self.predict(*self.model.inputs(rows))
 

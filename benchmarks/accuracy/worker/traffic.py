@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-SECONDS = 3  # A capture's default.
-LEAD_S = 0.3  # Traffic flows before the window opens and after it closes, as it does in a real capture.
+SECONDS = 2.5
+LEAD_S = 0.2  # Traffic flows before the window opens and after it closes, as it does in a real capture.
 
 
 class Arrival(NamedTuple):
