@@ -13,7 +13,7 @@ from tests.support.folders import put, put_run
 from tests.support.processes import run_profsync
 from tests.support.traces import Span, spans_in_xplane, xplane_bytes, xspace_of
 
-SMALL_SCREEN, WIDE_SCREEN = {"COLUMNS": "80", "LINES": "30"}, {"COLUMNS": "120", "LINES": "100"}
+SMALL_SCREEN, WIDE_SCREEN = {"COLUMNS": "80", "LINES": "24"}, {"COLUMNS": "120", "LINES": "100"}
 
 
 @pytest.fixture
@@ -67,14 +67,15 @@ def test_a_diagnosis_names_the_command_that_prints_its_entry_in_the_manual(run):
     assert "slow_op" in run_profsync("explain", "slow", status=2).stderr
 
 
-def test_trace_with_everything_in_it_fits_a_small_screen(tmp_path):
+def test_a_small_screen_gets_narrower_lines_and_fewer_rows(tmp_path):
     ops, spans = {f"{'scope/' * 30}dense_{index}": 1 for index in range(9)}, []
     for index in range(9):
         spans += [*batched_request(index + 1, index * 20, 11, 0), span(f"mine {index}", index, 1, "job")]
         spans += batch(index + 1, index * 20 + 1, ops, rows=1, padded=8)
         spans.append(span(f"kernel_{index}", index, 1, "Stream #1", "/device:GPU:0"))
     lines = run_profsync("report", write(tmp_path, spans), env=SMALL_SCREEN).stdout.splitlines()
-    assert len(lines) < 30
+    rows = [line for line in lines if "kernel_" in line]
+    assert len(rows) == 2
     assert max(map(len, lines[1:])) <= 80
     assert all(word in "\n".join(lines) for word in ("batching", "GPU:0 busy", "allowed_batch_sizes", "padding"))
 

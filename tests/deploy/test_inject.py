@@ -1,11 +1,13 @@
 """`profsync inject` on running workloads and under Helm, by the commands in docs/kubernetes/install.md."""
 
+import html
 import json
 import os
 
 import pytest
 import yaml
 
+from profsync.logdir.layout import trace_link
 from tests.support import images, node
 from tests.support.cluster import PATCH, documented, server_deployment
 from tests.support.environments import ROOT, program
@@ -91,9 +93,9 @@ def test_a_planted_slowdown_ends_in_one_message_that_names_it(namespace, open_fo
     assert (diagnosis["code"], "feature_lookup" in report["verdict"]) == ("slow_op", True)
     for words in (f"{pod.name}: ", report["verdict"], diagnosis["advice"], f"/logs/plugins/profile/{run_name}"):
         assert words in message["text"]
-    links = message["blocks"][-1]["text"]["text"]
+    links = html.unescape(next(block["text"]["text"] for block in message["blocks"] if "verbatim" in block["text"]))
     assert links.startswith(f"<http://tensorboard.invalid/data/plugin/profsync/index.html#report={run_name}|")
-    assert f"host={pod.name}" in links
+    assert trace_link("http://tensorboard.invalid", run_name, pod.name) in links
     assert SECRET not in pod.log() + json.dumps(injected)
     assert pod.is_ready_and_never_restarted()
 

@@ -7,6 +7,7 @@ import types
 import pytest
 
 from profsync.errors import Code, Problem
+from profsync.logdir.layout import trace_link, zoom_to
 from profsync.results import CaptureResult, HostResult, HuntResult
 from profsync.shipping.journal import Journal
 from profsync.sidecar import notify
@@ -23,7 +24,10 @@ TRIGGER = ["--trigger", "p95>200ms", "--trigger-window", "3s", "--trigger-min-re
 
 def report_about(op):
     diagnosis = {"summary": f"{op} was slow.", "evidence": f"{op} took 1 s", "advice": f"look at {op}"}
-    return {"verdict": diagnosis["summary"], "hosts": [{"diagnoses": [diagnosis] * 9}]}
+    diagnosis |= {"code": "slow_op", "offsets_ms": [100], "extra_ms": 36}
+    slowest = [{"latency_ms": 40 + number, "offset_ms": 100 * number} for number in (3, 2, 1, 0)]
+    host = {"host": "pod-a", "unit": "request", "requests": {"p50_ms": 4}, "slowest": slowest}
+    return {"verdict": diagnosis["summary"], "hosts": [host | {"diagnoses": [diagnosis] * 9}]}
 
 
 @pytest.fixture
@@ -76,6 +80,16 @@ def test_other_services_get_what_they_take_with_no_escapes_of_slacks(service, fo
     else:
         shown = [block["inlines"][0]["text"] for block in message["attachments"][0]["content"]["body"]]
         assert shown[1].startswith(op[:300])
+
+
+def test_each_diagnosis_and_the_slowest_requests_link_to_their_own_stretch_of_the_trace():
+    trace = trace_link("http://viewer.invalid", "r" * 128, "h" * 128)
+    linked = dataclasses.replace(DONE, hosts=(dataclasses.replace(HOST, trace_url=trace),))
+    text = html.unescape(for_slack(compose("slow", linked, report_about("op"), "http://viewer.invalid"))["text"])
+
+    for offset, length in ((100, 40), (300, 43), (200, 42), (100, 41)):
+        assert f"<{trace}{zoom_to(offset, length)}|" in text
+    assert "profsync explain slow_op" in text
 
 
 def test_with_no_report_the_message_has_the_hunts_verdict_and_says_why():

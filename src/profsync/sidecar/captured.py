@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from profsync.capturing.recording import Recording
+from collections.abc import Mapping
+from pathlib import Path
+
 from profsync.logdir import receipts
 from profsync.logdir.catalog import FileInfo, HostInfo, RunInfo
 from profsync.logdir.layout import RECEIPT, Run, host_names
 from profsync.sidecar.jobs import Jobs
+from profsync.spool.captures import CaptureFolder
 from profsync.store.base import Entry
 from profsync.store.folder import FolderStore, entry_of
 from profsync.web.reports import OpenRun
@@ -25,24 +28,22 @@ class OwnCaptures(Captures):
     def published(self) -> list[Run]:
         return [Run("", job.run) for job in self._jobs.recent()[:_LATEST] if job.result().state == "succeeded"]
 
-    def spooled(self) -> dict[Run, dict[str, Recording]]:
-        """Each run's recordings, by host. A second one in a run is named as the logdir will name it."""
-        runs: dict[Run, dict[str, Recording]] = {}
+    def spooled(self) -> dict[Run, list[CaptureFolder]]:
+        runs: dict[Run, list[CaptureFolder]] = {}
         for job in reversed(self._jobs.recent()):
             if job.result().state == "spooled" and (recording := job.recording):
-                hosts = runs.setdefault(Run("", job.run), {})
-                hosts[next(name for name in host_names(recording.folder.intent.host) if name not in hosts)] = recording
+                runs.setdefault(Run("", job.run), []).append(recording.folder)
         return runs
 
     def open(self, run: Run) -> OpenRun | None:
-        if not (recordings := self.spooled().get(run)):
+        if not (waiting := self._hosts_of(run)):
             return None
-        files = {host: _files_of(recording, host) for host, recording in recordings.items()}
+        files = {name: _entries(name, folder.files(host)) for name, (folder, host) in waiting.items()}
         hosts = tuple(
             HostInfo(host, None, tuple(FileInfo(name, entry.size, None, False) for name, entry in own.items()))
             for host, own in files.items()
         )
-        abouts = [recording.folder.intent.about for recording in recordings.values()]
+        abouts = [folder.intent.about for folder, _ in waiting.values()]
         info = RunInfo(
             run=run.label,
             prefix="",
@@ -57,13 +58,20 @@ class OwnCaptures(Captures):
         return OpenRun(info, FolderStore("/"), {name: entry for own in files.values() for name, entry in own.items()})
 
     def receipt(self, run: Run, name: str) -> bytes | None:
-        for host, recording in self.spooled().get(run, {}).items():
-            if name == host + RECEIPT:
-                return receipts.encode(recording.folder.intent.about)
+        for listed, (folder, host) in self._hosts_of(run).items():
+            if name == listed + RECEIPT:
+                return receipts.encode(folder.about(host))
         return None
 
+    def _hosts_of(self, run: Run) -> dict[str, tuple[CaptureFolder, str]]:
+        """Each waiting host's folder and its name there, by the name that the logdir will give it: a second is `__2`."""
+        waiting: dict[str, tuple[CaptureFolder, str]] = {}
+        for folder in self.spooled().get(run, ()):
+            for host in folder.hosts():
+                waiting[next(name for name in host_names(host) if name not in waiting)] = folder, host
+        return waiting
 
-def _files_of(recording: Recording, host: str) -> dict[str, Entry]:
+
+def _entries(host: str, files: Mapping[str, Path]) -> dict[str, Entry]:
     """They may lie outside the spool, so their keys start from the root."""
-    files = recording.folder.files()
     return {host + suffix: entry_of(str(path.absolute())[1:], path.stat()) for suffix, path in files.items()}

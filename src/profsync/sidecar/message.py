@@ -12,14 +12,16 @@ from typing import Any
 from urllib.parse import urlencode
 
 from profsync.errors import Problem
-from profsync.logdir.layout import PROFILE, join
+from profsync.logdir.layout import PROFILE, join, zoom_to
 from profsync.names import command_line, printable
 from profsync.results import CaptureResult
+from profsync.units import format_time
 
 Report = Mapping[str, Any]  # A report's JSON.
 
-_DIAGNOSES = 3
+_DIAGNOSES = _SLOW_REQUESTS = 3
 _SLACK_BLOCK = 3000  # Characters. Slack refuses a message that has a longer block.
+_LINKS_A_LINE = 2
 _PARAGRAPH_BYTES = 1400  # Teams takes 28 KB in all, and Google Chat 32.
 _TEAMS_HOSTS = (".powerplatform.com", ".logic.azure.com", ".webhook.office.com")
 
@@ -47,7 +49,8 @@ def compose(
         diagnoses = [diagnosis for host in report["hosts"] for diagnosis in host["diagnoses"]]
         for diagnosis in diagnoses[:_DIAGNOSES]:
             summary = [] if diagnosis["summary"] in report["verdict"] else [diagnosis["summary"]]
-            paragraphs.append([*summary, f"Seen: {diagnosis['evidence']}", f"Try: {diagnosis['advice']}"])
+            manual = f"Read: {command_line('explain', diagnosis['code'])}"
+            paragraphs.append([*summary, f"Seen: {diagnosis['evidence']}", f"Try: {diagnosis['advice']}", manual])
     if result.error:
         what = "The capture failed" if result.state == "failed" else "Note"
         paragraphs.append([f"{what}: {result.error.message}", f"Fix: {result.error.fix}"])
@@ -57,7 +60,25 @@ def compose(
     if viewer and (trace := next((host.trace_url for host in result.hosts if host.trace_url), None)):
         page = f"{viewer}/data/plugin/profsync/index.html#{urlencode({'report': result.run})}"
         links = {"Open the report": page, "Open the trace": trace}
+        if report and not isinstance(report, Problem):
+            links |= _stretch_links(report["hosts"][0], result)
     return Message([list(map(printable, lines)) for lines in paragraphs], links)
+
+
+def _stretch_links(host: Mapping[str, Any], result: CaptureResult) -> dict[str, str]:
+    """To where each diagnosis and the slowest requests lie in the trace. Their words hold no name from it."""
+    trace = next((each.trace_url for each in result.hosts if each.host == host["host"]), None)
+    if not trace:
+        return {}
+    median = host["steps" if host["unit"] == "step" else "requests"]["p50_ms"] or 0
+    links = {}
+    for diagnosis in host["diagnoses"][:_DIAGNOSES]:
+        for offset in diagnosis["offsets_ms"][:1]:
+            links[f"See {diagnosis['code']}"] = trace + zoom_to(offset, median + (diagnosis["extra_ms"] or 0))
+    for slow in host["slowest"][:_SLOW_REQUESTS]:
+        words = f"The {format_time(slow['latency_ms'] / 1000)} {host['unit']} at {slow['offset_ms']:,.1f} ms"
+        links[words] = trace + zoom_to(slow["offset_ms"], slow["latency_ms"])
+    return links
 
 
 def format_for(host: str) -> Format:
@@ -70,10 +91,10 @@ def format_for(host: str) -> Format:
 def for_slack(message: Message) -> dict[str, Any]:
     """`blocks` is what Slack shows. `text` says the same, for its notifications."""
     texts = [_slack_block(html.escape("\n".join(lines), quote=False)) for lines in message.paragraphs]
-    links = " · ".join(_link(html.escape(url, quote=False), words) for words, url in message.links.items())
+    links = [_link(html.escape(url, quote=False), words) for words, url in message.links.items()]
     parts: list[dict[str, Any]] = [{"type": "plain_text", "text": text, "emoji": False} for text in texts]
-    if 0 < len(links) <= _SLACK_BLOCK:
-        parts.append({"type": "mrkdwn", "text": links, "verbatim": True})
+    lines = (" · ".join(links[first : first + _LINKS_A_LINE]) for first in range(0, len(links), _LINKS_A_LINE))
+    parts += [{"type": "mrkdwn", "text": line, "verbatim": True} for line in lines if len(line) <= _SLACK_BLOCK]
     return {
         "text": "\n".join(part["text"] for part in parts),
         "mrkdwn": False,

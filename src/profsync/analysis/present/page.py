@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 import jinja2
@@ -31,7 +32,7 @@ def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(report=report, manual=manual.entries(), version=__version__)
+    environment.globals.update(report=report, manual=manual.entries(), version=metadata.version("profsync"))
     environment.globals.update(words=wording, captions=captions, tables=tables, zoom_to=zoom_to)
     environment.filters.update(time=wording.time, offset=wording.offset, breakable=_breakable, markdown=_markdown)
     name, base_name = captions.run_names(report)

@@ -59,22 +59,24 @@ def examples(host: HostReport, diagnosis: Diagnosis) -> list[Stretch]:
 
 
 def slowest(host: HostReport) -> Table:
-    rows = [
-        Row(
-            f"{wording.grown_part(host, slow)} ({time(slow.cause.total_ms)})",
-            (time(slow.latency_ms), signed_time(slow.cause.extra_ms)),
-            code=slow.diagnosis,
-            stretch=Stretch(slow.offset_ms, slow.latency_ms),
-        )
-        for slow in host.slowest
-    ]
-    is_alone = host.latency.count == 1  # It has no median to differ from.
-    return Table(f"The slowest {host.unit}s", "part that grew", ("latency", "extra"), [] if is_alone else rows)
+    """Where the vitals tell, it has how long each waited for a core and was blocked."""
+    has_split = all(slow.waiting_for_core_ms is not None for slow in host.slowest)
+    rows = []
+    for slow in host.slowest if host.latency.count > 1 else ():  # A lone one has no median to differ from.
+        split = (time(slow.waiting_for_core_ms), time(slow.blocked_ms)) if has_split else ()
+        figures = (time(slow.latency_ms), *split, signed_time(slow.cause.extra_ms))
+        name = f"{wording.grown_part(host, slow)} ({time(slow.cause.total_ms)})"
+        rows.append(Row(name, figures, code=slow.diagnosis, stretch=Stretch(slow.offset_ms, slow.latency_ms)))
+    columns = ("latency", "no core", "blocked", "extra") if has_split else ("latency", "extra")
+    note = "no core: waiting for one; extra: what the part added to the median's" if has_split else ""
+    return Table(f"The slowest {host.unit}s", "part that grew", columns, rows, note)
 
 
 def where_time_goes(host: HostReport) -> list[Table]:
     """The one that says most comes first."""
-    return list(filter(None, (_kernels(host), _layers(host), _launching_ops(host), _ops(host), _spans(host))))
+    return list(
+        filter(None, (_kernels(host), _layers(host), _launching_ops(host), _ops(host), _op_types(host), _spans(host)))
+    )
 
 
 def details(host: HostReport) -> list[Table]:
@@ -158,6 +160,11 @@ def _ops(host: HostReport) -> Table:
         note += f"; {time(host.unattributed_ms)} of work belongs to no whole {host.unit}"
     columns = ("host time" if host.kernels else "self time", "share", "calls", "longest")
     return Table("Ops on the host" if host.kernels else "Ops", "op", columns, rows, note)
+
+
+def _op_types(host: HostReport) -> Table:
+    rows = [Row(kind.name, (time(kind.self_ms), share(kind.share))) for kind in host.op_types]
+    return Table("Ops by type", "type of op", ("self time", "share"), rows if len(rows) > 1 else [])
 
 
 def _spans(host: HostReport) -> Table:
