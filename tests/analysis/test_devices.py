@@ -6,8 +6,9 @@ import random
 import pytest
 
 from profsync.analysis.read import reading
-from profsync.analysis.read.frameworks.kernels import Purpose, device_purpose, short_name
+from profsync.analysis.read.frameworks.kernels import Purpose, device_purpose
 from profsync.analysis.report import report
+from profsync.trace.kernel_names import short_name
 from profsync.trace.model import Name
 from tests.analysis import scenes
 from tests.analysis.scenes import codes, span

@@ -1,6 +1,5 @@
 """Every format, once converted, in real TensorBoards."""
 
-import shutil
 from collections import Counter
 
 import pytest
@@ -27,8 +26,7 @@ def sources(folder):
     ranges = [gpu_traces.nvtx_row("no end", 5, None), gpu_traces.nvtx_row("no thread", 6, 9, globalTid=None)]
     nsys = gpu_traces.nsys_database(folder / "nsys", NVTX_EVENTS=ranges)
     yield nsys, ["no end", "no thread", "cudaLaunchKernel", "gemm", "MemcpyD2H"]
-    kernel = "gemm(float*)" if shutil.which("c++filt") else "_Z4gemmPf"
-    yield gpu_traces.nvprof_database(folder / "nvprof"), ["step", "forward", "cudaLaunchKernel", kernel]
+    yield gpu_traces.nvprof_database(folder / "nvprof"), ["step", "forward", "cudaLaunchKernel", "gemm"]
     # As it is, this has no host plane, which crashes plugin 2.15, and the viewers hide two of its three planes.
     planes = ["/device:GPU:0", "/device:TPU:0", "my plane"]
     (folder / "planes").write_bytes(xspace_of([Span(name, 0, 1000, plane=name) for name in planes]).SerializeToString())

@@ -1,4 +1,3 @@
-import shutil
 import sqlite3
 from contextlib import closing
 
@@ -91,11 +90,8 @@ def test_nvprof_pairs_markers_and_matches_their_thread_to_its_calls(converted, t
     assert [span.track for span in output.spans] == [f"thread {0xEADC3740}"] * 3 + ["Stream #7"]
 
 
-def test_nvprof_kernels_are_shown_demangled_only_where_binutils_is_installed(converted, tmp_path, monkeypatch):
-    path = nvprof_database(tmp_path / "a.nvvp")
-    assert converted(path, "out.json").spans[3].name == ("gemm(float*)" if shutil.which("c++filt") else "_Z4gemmPf")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert converted(path, "out.json").spans[3].name == "_Z4gemmPf"
+def test_nvprof_kernels_are_shown_by_a_readable_name(converted, tmp_path):
+    assert converted(nvprof_database(tmp_path / "a.nvvp"), "out.json").spans[3].name == "gemm"
 
 
 def test_every_nvprof_marker_shows_even_with_no_thread_or_no_end(converted, tmp_path):

@@ -12,10 +12,11 @@ from profsync.analysis.measure.devices import Devices
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.attribution import Attribution
 from profsync.analysis.read.frameworks import Role
-from profsync.analysis.read.frameworks.kernels import Purpose, short_name
+from profsync.analysis.read.frameworks.kernels import Purpose
 from profsync.analysis.read.modules import time_by_path
 from profsync.analysis.read.reading import Source
 from profsync.analysis.results import Batching, KernelKind, KernelTime, Latency, OpTime, SpanTime, TypeTime
+from profsync.trace.kernel_names import short_name
 from profsync.trace.model import Column
 
 _KINDS: dict[int, KernelKind] = {Purpose.COLLECTIVE: "communication", Purpose.COPY: "copy"}

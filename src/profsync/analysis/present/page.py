@@ -16,7 +16,6 @@ from profsync.analysis.present import captions, manual, tables, wording
 from profsync.analysis.results import Report
 from profsync.logdir.layout import zoom_to
 from profsync.names import printable
-from profsync.version import __version__
 
 _LONG_WORD = re.compile(r"(\S{24,})")
 _JOINT = re.compile(r"(?<=[/_<,])|(?<=::)|(?<=\.)(?=[A-Za-z])")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from profsync.analysis.diagnose.rules import all_rules
 from profsync.analysis.read.frameworks import plain_name
-from profsync.analysis.read.frameworks.kernels import short_name
 from profsync.analysis.results import (
     BATCH_WAIT,
     COMPILING,
@@ -28,6 +27,7 @@ from profsync.analysis.results import (
     SlowRequest,
     TailCause,
 )
+from profsync.trace.kernel_names import short_name
 from profsync.units import format_count, format_time
 
 _NAME_LENGTH = 80

@@ -11,7 +11,7 @@ from profsync.analysis.read import frameworks
 from profsync.analysis.read.attribution import Attribution
 from profsync.analysis.read.events import Events
 from profsync.analysis.read.frameworks import Role
-from profsync.analysis.read.frameworks.kernels import short_name
+from profsync.trace.kernel_names import short_name
 from profsync.trace.model import Column
 
 _DEEPEST = 12

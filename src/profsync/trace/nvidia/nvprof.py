@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import shutil
 import struct
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from profsync.trace.builder import NO_TIME, Builder, open_scratch
+from profsync.trace.kernel_names import short_name
 from profsync.trace.model import Progress, Trace
 from profsync.trace.nvidia.cupti import ACTIVITY, KERNEL_COLUMNS, STREAM_COLUMNS, Database, Row, Timeline, open_database
 
@@ -58,18 +57,6 @@ def _ids(row: Row) -> tuple[int | None, int | None]:
 
 def _string(row: Row, column: str) -> str:
     return "" if row[column] in (None, _NO_STRING) else str(row[column])
-
-
-def _demangled(names: list[str]) -> dict[str, str]:
-    """Ask binutils, if it is installed, for the C++ names of kernels."""
-    names = [name for name in names if name.startswith("_Z") and name.isascii() and name.isprintable()]
-    if not names or not (program := shutil.which("c++filt")):
-        return {}
-    try:
-        done = subprocess.run([program], input="\n".join(names).encode(), capture_output=True, timeout=10, check=True)
-        return dict(zip(names, done.stdout.decode(errors="replace").splitlines(), strict=True))
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return {}
 
 
 def _read_names(database: Database, timeline: Timeline) -> None:
@@ -126,12 +113,10 @@ def _read_calls(timeline: Timeline) -> set[int | None]:
 
 
 def _read_gpu(database: Database, timeline: Timeline) -> None:
-    mangled = {_string(row, "name") for table in _KERNEL_TABLES for row in database.rows(table, "", strings="name")}
-    readable = _demangled(sorted(mangled))
     for table in _KERNEL_TABLES:
         for row in timeline.rows(table, f"{STREAM_COLUMNS} {KERNEL_COLUMNS}", strings="name"):
             name = _string(row, "name") or "kernel"
-            timeline.add_kernel(None, row, name, readable.get(name, ""))
+            timeline.add_kernel(None, row, name, short_name(name))
     for table in ("MEMCPY", "MEMCPY2"):
         for row in timeline.rows(ACTIVITY + table, f"{STREAM_COLUMNS} copyKind bytes"):
             timeline.add_copy(None, row)

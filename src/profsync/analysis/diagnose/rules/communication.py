@@ -16,7 +16,8 @@ from profsync.analysis.diagnose.rule import (
 )
 from profsync.analysis.diagnose.waits import commonest, idled, waited
 from profsync.analysis.measure.ranks import in_collectives
-from profsync.analysis.read.frameworks.kernels import Purpose, short_name
+from profsync.analysis.read.frameworks.kernels import Purpose
+from profsync.trace.kernel_names import short_name
 
 _SEEN = ["nothing computed during that time, mostly in {subject:op}, which includes waiting for slower ranks"]
 _WORDS = {
