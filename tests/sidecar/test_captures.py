@@ -4,11 +4,12 @@ import threading
 
 import pytest
 
+from tests.analysis.scenes import MODEL, traffic
 from tests.support.environments import program
 from tests.support.folders import files, put, receipt
 from tests.support.processes import PROFSYNC, answers, free_port, http_client, run, run_profsync, wait_until
 from tests.support.standins import Reply, StandInWorker, write_trace
-from tests.support.traces import trace_json_gz_bytes, xplane_bytes
+from tests.support.traces import trace_json_gz_bytes, xplane_bytes, xspace_of
 
 
 @pytest.fixture
@@ -53,6 +54,28 @@ def test_delete_cancels_and_keeps_nothing(sidecar, stand_in, spool, logs):
     assert sidecar.http.delete(location).json()["state"] == "cancelled"
     assert (logs.exists(), list((spool / ".profsync").iterdir())) == (False, [])
     assert 'profsync_captures_total{outcome="cancelled"} 1' in sidecar.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("by", ["stop", "sigterm"])
+def test_a_hunt_that_is_stopped_has_not_failed(sidecar, stand_in, by):
+    location = sidecar.http.post("/v1/captures", json={"until_slower_than_ms": 50}).headers["location"]
+    wait_until(lambda: stand_in.starts)
+    if by == "stop":
+        sidecar.http.post(f"{location}/stop")
+        result = ended(sidecar, location)
+        assert (result["state"], result["error"]["code"]) == ("cancelled", "no_slow_request")
+        assert 'profsync_captures_total{outcome="failed"} 0' in sidecar.http.get("/metrics").text
+    assert sidecar.stop() == 0
+    assert {line.split()[1] for line in sidecar.log.splitlines()} == {"info"}
+
+
+def test_a_worker_that_is_captured_twice_under_one_name_is_no_outlier_against_itself(sidecar, stand_in):
+    for embed in (1, 9):
+        stand_in.trace = xspace_of(traffic(ops=MODEL | {"embed": embed})).SerializeToString()
+        sidecar.http.post("/v1/captures?wait=true", json={"name": "twice", "duration_ms": 1}).raise_for_status()
+    report = sidecar.http.get("/v1/runs/twice/report").json()
+    assert ([host["host"] for host in report["hosts"]], report["outliers"]) == (["pod-a__2", "pod-a"], [])
+    assert "captured_again" in [finding["code"] for finding in report["findings"]]
 
 
 def test_a_cooldown_refuses_the_next_capture(stand_in, spool, logs, start_sidecar):

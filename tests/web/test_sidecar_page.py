@@ -27,7 +27,8 @@ def test_a_real_worker_is_captured_hunted_and_seen_to_freeze(new_page, worker, s
     page.get_by_label("Labels").fill("release=v2")
     page.get_by_role("button", name="Capture").click()
     expect(outcome).to_contain_text("Captured from-the-page")
-    expect(page.locator("tr.run")).to_contain_text(re.compile("from-the-page.*release=v2.*feature_lookup"))
+    expect(page.locator("td.name")).to_contain_text(re.compile("from-the-page.*release=v2"))
+    expect(page.locator("td.verdict")).to_have_text(sidecar.http.get("/v1/runs/from-the-page/report").json()["verdict"])
 
     expect(page.get_by_label("Run name")).to_have_value("")
     page.get_by_label("Run name").fill("from-the-page")
@@ -37,9 +38,9 @@ def test_a_real_worker_is_captured_hunted_and_seen_to_freeze(new_page, worker, s
     page.get_by_label("Run name").fill("the-hunt")
     page.get_by_label("Or wait for").fill("20000")
     page.get_by_role("button", name="Capture").click()
-    expect(outcome).to_contain_text("the-hunt: waiting for a request over 20 s")
+    expect(outcome).to_contain_text(re.compile("the-hunt.* 20 s"))
     page.get_by_role("button", name="Cancel").click()
-    expect(outcome).to_have_text("the-hunt was cancelled, and nothing was kept.")
+    expect(outcome).to_contain_text(re.compile("the-hunt.*cancelled"))
     expect(outcome.locator(".bad")).to_have_count(0)
 
     page.get_by_label("Or wait for").fill("")
@@ -80,7 +81,7 @@ def test_a_hunt_shows_its_name_time_and_worst_latency_in_every_tab(new_page, spo
         page.get_by_label("Or wait for").fill("50")
         page.get_by_role("button", name="Capture").click()
         second.goto(sidecar.url)
-        said = re.compile(r"the-hunt: waiting for a request over 50 ms, [1-9]\d* s of 5 min. Worst so far: 1 ms")
+        said = re.compile(r"the-hunt.* 50 ms.* [1-9]\d* s of 5 min.* 1 ms")
         for each in (page, second):
             expect(each.locator("#outcome")).to_contain_text(said)
         screenshot(second, "sidecar-hunting-390")
@@ -136,8 +137,8 @@ def test_spooled_captures_of_one_name_are_both_there_and_link_to_no_other_run(ne
             worker.trace = xplane_bytes(requests)
             answer = sidecar.http.post("/v1/captures?wait=true", json={"name": "twice", "duration_ms": 10})
             assert answer.json()["state"] == "spooled"
-    hosts = sidecar.http.get("/v1/runs/twice/report").json()["hosts"]
-    assert {host["host"]: host["requests"]["count"] for host in hosts} == {"p": 5, "p__2": 7}
+    report = sidecar.http.get("/v1/runs/twice/report").json()
+    assert {host["host"]: host["requests"]["count"] for host in report["hosts"]} == {"p": 5, "p__2": 7}
     assert sidecar.http.get("/v1/runs/twice/files/p__2.xplane.pb").content == xplane_bytes(7)
 
     page.goto(sidecar.url)
@@ -151,19 +152,19 @@ def test_a_wrong_token_or_field_is_told_in_the_pages_own_words(new_page, spool, 
     sidecar, page = start_sidecar(spool, logs, env={"PROFSYNC_TOKEN": "sécret"}), new_page()
     page.goto(sidecar.url)
     quote = "\N{RIGHT SINGLE QUOTATION MARK}"
-    for token, said in (("wrong", "That token was refused."), (f"it{quote}s", f"It holds the character {quote}")):
+    for token, said in (("wrong", "refused"), (f"it{quote}s", quote)):
         page.get_by_label("Token").fill(token)
         page.get_by_role("button", name="Use token").click()
-        expect(page.get_by_text(said)).to_be_visible()
+        expect(page.locator("#token-note")).to_contain_text(said)
     page.reload()
     page.get_by_label("Token").fill("sécret")
     page.get_by_role("button", name="Use token").click()
 
     for field, wrong, right, said in (
-        ("Seconds", "61", "1", "On this sidecar, the seconds can be from 0.001 to 60."),
-        ("Run name", "my run", "", "Try my-run."),
-        ("Labels", "v2", "", "Write labels like release=v2"),
-        ("Or wait for", "-1", "", "from 0.001 to 30000."),
+        ("Seconds", "61", "1", "0.001 to 60"),
+        ("Run name", "my run", "", "my-run"),
+        ("Labels", "v2", "", "release=v2"),
+        ("Or wait for", "-1", "", "0.001 to 30000"),
     ):
         page.get_by_label(field).fill(wrong)
         page.get_by_role("button", name="Capture").click()

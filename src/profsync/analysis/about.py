@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from profsync.analysis.results import RunAbout
+from profsync.analysis.results import Finding, RunAbout
 from profsync.errors import ProfsyncError
 from profsync.logdir import layout, receipts
 from profsync.logdir.copies import Copies
@@ -35,7 +35,7 @@ class TensorBoard:
 def about_run(traces: Mapping[str, Path], copies: Copies, tensorboard: TensorBoard | None) -> RunAbout:
     folder = copies.restored(str(next(iter(traces.values())).parent))
     times, values = [], defaultdict(set)
-    for receipt in _receipts(traces):
+    for _, receipt in _receipts(traces):
         times.append(receipt.time)
         for key, value in receipt.labels.items():
             values[key].add(value)
@@ -48,8 +48,22 @@ def about_run(traces: Mapping[str, Path], copies: Copies, tensorboard: TensorBoa
     return RunAbout(tuple(traces), max(times, default=None), labels, links)
 
 
-def _receipts(traces: Mapping[str, Path]) -> Iterator[receipts.Receipt]:
+def captured_again(traces: Mapping[str, Path]) -> dict[str, Finding]:
+    """The hosts that are another capture of a worker that the run has already, as when a run's name is used twice."""
+    firsts: dict[tuple[str, str], str] = {}
+    found = {}
+    for host, receipt in _receipts(traces):
+        if worker := receipt.capture.get("worker"):
+            first = firsts.setdefault((layout.first_name(host), str(worker)), host)
+            if first != host:
+                message = f"{host} is another capture of {first}, so it is not compared with the other hosts"
+                fix = "give each capture a name of its own, and compare two with --against"
+                found[host] = Finding("captured_again", message, fix)
+    return found
+
+
+def _receipts(traces: Mapping[str, Path]) -> Iterator[tuple[str, receipts.Receipt]]:
     for host, trace in traces.items():
         path = trace.with_name(host + layout.RECEIPT)
         with suppress(OSError, ProfsyncError):  # A report does without.
-            yield receipts.decode(path.read_bytes(), receipts.Receipt, str(path))
+            yield host, receipts.decode(path.read_bytes(), receipts.Receipt, str(path))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from profsync import limits
-from profsync.analysis.about import TensorBoard, about_run
+from profsync.analysis.about import TensorBoard, about_run, captured_again
 from profsync.analysis.compare.compare import FEWEST_ROUNDS, compare, find_outliers
 from profsync.analysis.compare.gate import Gate
 from profsync.analysis.compare.sample import Sample, pool
@@ -93,11 +93,13 @@ def report_of_copies(
     sampled = max(_ROUNDS_SAMPLED // len(traces), _FEWEST_SAMPLED) if compared else 0
     wanted = Wanted(max_json_bytes, top, sampled, charts=drawn)
     hosts, failed = _analyse(traces, wanted)
-    hosts, outliers = _with_outliers(hosts)
+    again = captured_again({host.report.host: traces[host.report.host] for host in hosts})
+    peers, outliers = _with_outliers([host for host in hosts if host.report.host not in again])
+    hosts = peers + [host for host in hosts if host.report.host in again]
     ranks = [rank.times for host in hosts for rank in host.ranks]
     hosts = _worst_first(hosts, outliers)
     reports = tuple(host.report for host in hosts)
-    findings = merge_findings((each.host, each.findings) for each in reports)
+    findings = merge_findings((each.host, each.findings) for each in reports) + tuple(again.values())[:1]
     comparison = None
     if against is not None:
         wanted = dataclasses.replace(wanted, charts=False)
@@ -110,7 +112,7 @@ def report_of_copies(
         findings = (*(gate.findings(comparison) if gate else ()), *findings)
     result = Report(
         source=str(source),
-        verdict=comparison.verdict if comparison else _verdict(reports, outliers),
+        verdict=comparison.verdict if comparison else _verdict(reports, outliers, len(peers)),
         hosts=reports,
         outliers=outliers,
         comparison=comparison,
@@ -193,17 +195,19 @@ def _worst_first(hosts: Sequence[Host], outliers: Sequence[Outlier]) -> list[Hos
     return sorted(hosts, key=urgency)
 
 
-def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier]) -> str:
+def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier], compared: int) -> str:
     if outliers and outliers[0].diagnosis and hosts[0].diagnoses[0].code != outliers[0].diagnosis.code:
         return f"On {hosts[0].host}: {hosts[0].diagnoses[0].summary} {outlier_verdict(outliers)}"  # It costs more.
     if outliers:
         return outlier_verdict(outliers)
     if len(hosts) == 1:
         return hosts[0].verdict
-    lead = f"None of the {len(hosts):,} hosts is clearly slower than the rest."
+    worst = f"On {hosts[0].host}: {hosts[0].verdict}"
+    if compared == 1:
+        return worst
+    lead = f"None of the {compared:,} hosts is clearly slower than the rest."
     if quiet := sum(host.latency.count < FEWEST_ROUNDS for host in hosts):
         lead = f"No outlier was found, but {quiet:,} of {len(hosts):,} hosts had too little traffic to judge."
-    worst = f"On {hosts[0].host}: {hosts[0].verdict}"
     return f"{worst} {lead}" if hosts[0].diagnoses else f"{lead} {worst}"
 
 

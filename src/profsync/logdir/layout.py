@@ -108,6 +108,11 @@ def host_names(host: str) -> Iterator[str]:
     yield from (f"{host}__{number}" for number in itertools.count(2))
 
 
+def first_name(host: str) -> str:
+    """The first of the `host_names` that this one is among."""
+    return re.sub(r"__\d+$", "", host)
+
+
 def known_suffix(name: str) -> str | None:
     return next((suffix for suffix in _KNOWN if name.endswith(suffix) and name != suffix), None)
 

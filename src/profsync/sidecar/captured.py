@@ -64,7 +64,7 @@ class OwnCaptures(Captures):
         return None
 
     def _hosts_of(self, run: Run) -> dict[str, tuple[CaptureFolder, str]]:
-        """Each waiting host's folder and its name there, by the name that the logdir will give it: a second is `__2`."""
+        """Each waiting host's folder and its name there, by the name that the logdir will give it, such as `p__2`."""
         waiting: dict[str, tuple[CaptureFolder, str]] = {}
         for folder in self.spooled().get(run, ()):
             for host in folder.hosts():

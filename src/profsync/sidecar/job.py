@@ -53,12 +53,13 @@ class Job:
         self._lease = lease or math.inf
         self._asked_at = time.monotonic()
         self._hosts: tuple[HostResult, ...] = ()
+        self._was_stopped = False
         self._spooled_at = math.inf
         self._handover: Handover | None = None
 
     def result(self) -> CaptureResult:
         if self.ended.is_set():
-            return combine(self.id, self.run, self._hosts)
+            return self._ending()
         if time.monotonic() < self._spooled_at:
             return CaptureResult(self.id, "running", self.run)
         obstacle = self._handover.obstacle if self._handover else None
@@ -89,13 +90,19 @@ class Job:
         else:
             results = self._publish_all(self.recording)
         self._hosts, self.recording = tuple(results), None
-        ending = combine(self.id, self.run, self._hosts)
-        was_called_off = self.control.stopping and ending.error and ending.error.code is Code.NO_SLOW_REQUEST
-        state = "cancelled" if was_called_off else ending.state
-        self._outlet.journal.count(f"captures_{'failed' if state == 'partial' else state}")
-        if ending.error and state in ("failed", "partial"):
+        self._was_stopped = self.control.stopping
+        ending = self._ending()
+        self._outlet.journal.count(f"captures_{'failed' if ending.state == 'partial' else ending.state}")
+        if ending.error and ending.state in ("failed", "partial"):
             self._outlet.journal.error(ending.error)
         self.ended.set()
+
+    def _ending(self) -> CaptureResult:
+        """One that was stopped before it had anything to keep has not failed."""
+        result = combine(self.id, self.run, self._hosts)
+        if self._was_stopped and result.error and result.error.code in (Code.NO_SLOW_REQUEST, Code.NO_EVENTS):
+            return replace(result, state="cancelled")
+        return result
 
     def _publish_all(self, recording: Recording) -> list[HostResult]:
         self._hosts = tuple(outcome.recorded_hosts(recording))

@@ -79,7 +79,7 @@ async function showOutcome(id) {
   if (state === "running" || id !== followed) return;
   if (state !== "spooled") followed = null;
   const report = element("a", { href: reportAddress(run) }, "Open its report");
-  if (state === "cancelled") tell("", `${run} was cancelled, and nothing was kept.`);
+  if (state === "cancelled") tell("", `${run} was ${error.code === "cancelled" ? "cancelled" : "stopped"}, and nothing was kept.`);
   else if (state === "spooled") tell("", `${run} is safe in the spool, and will be shipped once the logdir takes it. `, report);
   else if (error?.code === "no_slow_request") tell("", `${run} ended at ${now()} with nothing to keep. ${explain(error)}`);
   else if (error) tell("bad", `${run} failed at ${now()}. ${explain(error)}`);
