@@ -128,7 +128,7 @@ def test_bad_calls_are_refused_with_a_reason():
     assert server.http.post(WINDOW, params={"seconds": 1}, headers={"Origin": "http://page"}).status_code == 403
     assert server.http.get("/").status_code == 404
     assert server.http.post("/profsync/workers/7/window?seconds=1").status_code == 410
-    for query in ("", "seconds=soon", "seconds=nan", "seconds=1e9", "seconds=1&max_pause=0"):
+    for query in ("", "seconds=soon", "seconds=nan", "seconds=1e9", "seconds=1&max_pause=0", "seconds=1&pace=0"):
         assert server.http.post(f"{WINDOW}?{query}").status_code == 400
     with socket.create_connection(("127.0.0.1", server.port)) as raw:
         raw.sendall(b"PRI * HTTP/2.0\r\n")

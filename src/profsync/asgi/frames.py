@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import os
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -11,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 _PROFSYNC = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_MODULE = os.path.join("torch", "nn", "modules", "module.py")
 _NOT_THE_PROGRAM = ("<", sysconfig.get_path("stdlib") + os.sep, _PROFSYNC)
 
 
@@ -43,6 +46,26 @@ def innermost(frames: Sequence[FrameType]) -> FrameType:
 def _is_own(filename: str) -> bool:
     is_installed = "/site-packages/" in filename or "/dist-packages/" in filename
     return not is_installed and not filename.startswith(_NOT_THE_PROGRAM)
+
+
+def tops() -> dict[int, FrameType]:
+    """The frame that each thread is in."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()  # A collection inside this call can deadlock an older interpreter.
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+def model_calls() -> set[FrameType]:
+    """The innermost call of a PyTorch module, for each thread that is in one."""
+    calls = set()
+    for top in tops().values():
+        in_modules = [frame for frame in stack(top) if frame.f_code.co_filename.endswith(_TORCH_MODULE)]
+        calls.update(in_modules[:1])
+    return calls
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

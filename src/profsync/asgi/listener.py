@@ -13,6 +13,7 @@ import http.client
 import ipaddress
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -28,7 +29,6 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl
 
-from profsync.asgi import log
 from profsync.asgi.profilers import PROFILERS, Busy, Levels
 from profsync.asgi.window import Order, Recorder
 
@@ -39,6 +39,8 @@ _LONGEST_WINDOW_S = 3600
 _LONGEST_LINE = 2048
 _TIMEOUT_S = 30
 _WORKER_ROUTE = re.compile(r"POST /profsync/workers/(\d{1,4})/(window|stop)")
+
+log = logging.getLogger(__package__)
 
 _listeners: dict[str, Listener] = {}
 _recorder = Recorder()
@@ -220,18 +222,21 @@ class Listener:
 def _order(connection: socket.socket, options: Mapping[str, str]) -> Order:
     try:
         seconds, max_pause = float(options["seconds"]), float(options.get("max_pause", 1))
+        pace = float(options.get("pace", math.inf))
         levels = Levels(int(options.get("host_level", 2)), int(options.get("device_level", 1)))
     except (KeyError, ValueError):
         raise _Refusal(HTTPStatus.BAD_REQUEST, "a window needs `seconds`, and its options must be numbers") from None
-    if not (0 < seconds <= _LONGEST_WINDOW_S and max_pause > 0):
+    if not (0 < seconds <= _LONGEST_WINDOW_S and max_pause > 0 and pace > 0):
         raise _Refusal(
-            HTTPStatus.BAD_REQUEST, f"a window lasts up to {_LONGEST_WINDOW_S} s, and may pause for over 0 s"
+            HTTPStatus.BAD_REQUEST, f"a window's numbers are above 0, and it lasts up to {_LONGEST_WINDOW_S} s"
         )
     hung_up = select.poll()
     hung_up.register(connection, select.POLLIN)  # The client has nothing more to say.
-    return Order(
-        options.get("id", ""), seconds, max_pause, levels, lambda time: not hung_up.poll(math.ceil(time * 1000))
-    )
+
+    def sleep(length: float) -> bool:
+        return not hung_up.poll(math.ceil(length * 1000))
+
+    return Order(options.get("id", ""), seconds, max_pause, pace, levels, sleep)
 
 
 def _peer_pid(connection: socket.socket) -> int:

@@ -55,7 +55,7 @@ class Profiler:
         start, thread = time.time_ns(), threading.get_native_id()
         return lambda: self.marks.append(Mark(name, start, time.time_ns(), thread, args))
 
-    def quieten(self, wait_for_requests: Callable[[], object]) -> None:
+    def quieten(self, wait_for_ops: Callable[[], object]) -> None:
         """Do what must be done before it is safe to stop."""
 
     def stop(self) -> None:
@@ -113,12 +113,12 @@ class _PyTorch(Profiler):
         )
         self._profile.__enter__()
 
-    def quieten(self, wait_for_requests: Callable[[], object]) -> None:
+    def quieten(self, wait_for_ops: Callable[[], object]) -> None:
         """Before 2.14.1, stopping frees what other threads' ops still write to. So record no more, and wait."""
         activity = self._torch.profiler.ProfilerActivity
         # With fewer activities than these, it logs a warning.
         self._profile.toggle_collection_dynamic(False, [activity.CPU, activity.CUDA, activity.XPU])
-        wait_for_requests()
+        wait_for_ops()
 
     def stop(self) -> None:
         self._profile.__exit__(None, None, None)

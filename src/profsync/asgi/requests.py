@@ -12,17 +12,22 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, MutableMapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from profsync.asgi import App, Message, Receive, Scope, Send, frames
+from profsync.asgi import frames
 from profsync.asgi.marks import LOOP_WAIT, REQUESTS, TURN, Mark
 from profsync.asgi.profilers import Profiler, Stop
 
 _T = TypeVar("_T")
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _SHORTEST_WAIT_NS = 1_000_000
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's struct tcp_info: milliseconds ago.
@@ -139,12 +144,15 @@ class Follower:
         return request
 
     def _finish(self, request: Request) -> None:
+        self._record(request)
+        self.open.discard(request)
+
+    def _record(self, request: Request, **more: object) -> None:
         if not request.done:
-            with suppress(Exception):
-                self.add(request.mark())
-            self.finished += self.recording
             request.done = True
-            self.open.discard(request)
+            with suppress(Exception):
+                self.add(request.mark(**more))
+                self.finished += self.recording
 
     def in_turn(self, request: Request, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         thread, stop = threading.get_ident(), None
@@ -171,12 +179,15 @@ class Follower:
         start = time.time_ns()
         return lambda: request.note(name, start, time.time_ns(), args)
 
-    def close(self, window_end: int) -> None:
-        """Record no more. A request that began within the window and is still open is cut here."""
-        cut = [request.mark(unfinished=1) for request in self.open.copy() if request.start < window_end]
+    def cut_requests(self, begun_before: int) -> None:
+        """Record those that are still open as if they ended now."""
+        for request in self.open.copy():
+            if request.start < begun_before:
+                self._record(request, unfinished=1)
+
+    def close(self) -> None:
+        """Record no more. Requests still leave `open` as they end."""
         self.recording = False
-        self.marks.extend(cut)
-        self.finished += len(cut)
         for factory in list(self.loops.values()):
             factory.remove()
 

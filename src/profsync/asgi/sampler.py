@@ -95,7 +95,7 @@ class Sampler:
 
     def sample(self) -> None:
         """A stall goes to its first cause: a collection holds the GIL, and a thread with the GIL holds up the loop."""
-        now, tops, turns = time.time_ns(), _top_frames(), self._follower.turns.copy()
+        now, tops, turns = time.time_ns(), frames.tops(), self._follower.turns.copy()
         loops = self._follower.loops.keys() & tops.keys()
         for_gil = self._waited_for_gil(now)
         holder = self._holder(for_gil)
@@ -155,13 +155,3 @@ def _function(stack: list[FrameType]) -> tuple[Hashable, str]:
 
 def _times_slept() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
-
-
-def _top_frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # A collection inside this call can deadlock an older interpreter.
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()

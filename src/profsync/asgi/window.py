@@ -1,7 +1,8 @@
 """Records one window, and keeps the pause at its end within a bound.
 
 A framework's profiler holds the GIL while it collects, for a time that grows with its events, which cannot be counted
-beforehand. So the process's CPU time stands in for them: the *pace* is the pause for each second of it, as last seen.
+beforehand. So the process's CPU time stands in for them: the *pace* is the pause for each second of it. A window is
+sized by the pace that its client gives, or else by the worst, and tells the client its own.
 """
 
 from __future__ import annotations
@@ -17,17 +18,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from profsync import annotate
-from profsync.asgi import pools
+from profsync.asgi import frames, pools
 from profsync.asgi.marks import REQUESTS, Mark
 from profsync.asgi.profilers import PROFILERS, Blocks, Busy, Levels, Profiler, frameworks_in_use
 from profsync.asgi.requests import Follower
 from profsync.asgi.sampler import PERIOD_S, Sampler
 
-_AIM = 0.6  # Of the bound, since the pace varies with the traffic and with the machine's load.
+_AIM = 0.5  # Of the bound, since the pace varies with the traffic and with the machine's load.
 _MOST_MARKS = 100_000
 _LINGER_S = 2.0  # For the requests that are open at a window's end.
 _LONGEST_DRAIN_S, _SHORTEST_DRAIN_S = 5.0, 0.1
-_SHORTEST_PAUSE_S = 0.02
+_SHORTEST_PAUSE_S, _CLEAR_PAUSE_S = 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Order:
     id: str
     seconds: float
     max_pause: float
+    pace: float
     levels: Levels
     sleep: Callable[[float], bool]
     stopped: threading.Event = field(default_factory=threading.Event)
@@ -49,6 +51,7 @@ class Recording:
     suffix: str
     seconds: float
     pause: float
+    pace: float
     shortened: str | None
     warnings: list[str]
     untimed: bool
@@ -63,7 +66,6 @@ class Recorder:
         self.follower: Follower | None = None
         self._lock = threading.Lock()
         self._order: Order | None = None
-        self._paces: dict[tuple[str, Levels], float] = {}
         self._resumed = 0  # When the last pause ended. A request's wait before that is not the server's doing.
 
     def stop(self, id_: str | None = None) -> None:
@@ -80,11 +82,7 @@ class Recorder:
         try:
             chosen, *others = [framework] if framework else frameworks_in_use()
             with _scratch_folder() as folder:
-                first_time = (chosen, order.levels) not in self._paces
                 recording = self._take(order, PROFILERS[chosen](Path(folder), order.levels))
-                if first_time and recording.shortened == "pause" and self._can_go_again(order, recording):
-                    again = Path(tempfile.mkdtemp(dir=folder))
-                    recording = self._take(order, PROFILERS[chosen](again, order.levels))
                 if others:
                     recording.warnings.append(
                         f"only {chosen} was recorded; for {others[0]}, give the middleware framework={others[0]!r}"
@@ -100,57 +98,33 @@ class Recorder:
         self.stop()
         self._lock.acquire(timeout=2 * _LONGEST_DRAIN_S)
 
-    def _can_go_again(self, order: Order, trial: Recording) -> bool:
-        """The first window assumes the worst pace. If that was far too careful, it was only a trial."""
-        too_careful = trial.pause < _AIM * order.max_pause / 2
-        return too_careful and order.sleep(2 * trial.pause) and not order.stopped.is_set()
-
     def _take(self, order: Order, profiler: Profiler) -> Recording:
-        key = profiler.name, order.levels
-        pace = self._paces.get(key, profiler.worst_pace)
-        cpu_allowed = _AIM * order.max_pause / pace if pace else math.inf
+        pace = min(order.pace, profiler.worst_pace)
         follower = Follower(profiler, self._resumed)
-        with _Pauses() as starting:
+        with _Pause() as starting:
             profiler.start()
-        cpu_start, start = time.process_time(), time.monotonic()
-        sampler = Sampler(follower)
-
-        def limit_reached() -> str | None:
-            if time.process_time() - cpu_start >= cpu_allowed:
-                return "pause"
-            return "marks" if len(follower.marks) >= _MOST_MARKS else None
-
-        def sample_while(wanted: Callable[[], bool]) -> None:
-            while wanted() and not limit_reached() and not order.stopped.is_set() and order.sleep(PERIOD_S):
-                sampler.sample()
-
         try:
-            with self._following(follower), sampler.watching_collections():
-                sample_while(lambda: time.monotonic() < start + order.seconds)
-                end, end_ns, last_requests = time.monotonic(), time.time_ns(), follower.open.copy()
-                shortened = limit_reached() if end < start + order.seconds else None
-                sample_while(lambda: time.monotonic() < end + _LINGER_S and not last_requests.isdisjoint(follower.open))
-                # Those that a limit cut short would pass for quick ones.
-                follower.close(end_ns if time.monotonic() >= end + _LINGER_S else 0)
+            course = _Course(order, follower, _AIM * order.max_pause / pace if pace else math.inf)
+            with self._following(follower):
+                course.run()
         finally:
-            follower.close(0)
-            cpu = time.process_time() - cpu_start
-            try:
-                profiler.quieten(lambda: _drain(follower))
-            finally:
-                with _Pauses() as stopping:
-                    profiler.stop()
+            stopping = _stop(profiler, follower)
         if stopping.seconds:
             self._resumed = time.time_ns()
-        if cpu * profiler.worst_pace >= _AIM * min(order.max_pause, 1) / 2:  # Less work tells too little.
-            self._paces[key] = max(stopping.seconds, _SHORTEST_PAUSE_S) / cpu
 
-        own = [*follower.marks, *sampler.marks()] if follower.finished else []
+        own = _of_known_requests([*follower.marks, *course.sampler.marks()]) if follower.finished else []
         empty = not own and not profiler.has_ops()
-        blocks = iter(()) if empty else profiler.trace(_of_known_requests(own), sampler.thread_names)
-        pause = max(starting.seconds, stopping.seconds)
-        untimed = 2 * follower.untimed > follower.finished
-        return Recording(profiler.suffix, end - start, pause, shortened, profiler.warnings, untimed, empty, blocks)
+        return Recording(
+            suffix=profiler.suffix,
+            seconds=course.seconds,
+            pause=max(starting.seconds, stopping.seconds),
+            pace=stopping.cost / max(course.cpu, PERIOD_S),
+            shortened=course.shortened,
+            warnings=profiler.warnings,
+            untimed=2 * follower.untimed > follower.finished,
+            empty=empty,
+            blocks=iter(()) if empty else profiler.trace(own, course.sampler.thread_names),
+        )
 
     @contextmanager
     def _following(self, follower: Follower) -> Iterator[None]:
@@ -162,11 +136,57 @@ class Recorder:
                 self.follower = annotate._divert = None
 
 
-def _drain(follower: Follower) -> None:
-    deadline = time.monotonic() + _LONGEST_DRAIN_S
-    time.sleep(_SHORTEST_DRAIN_S)
-    while follower.open and time.monotonic() < deadline:
-        time.sleep(PERIOD_S)
+class _Course:
+    """A window from the profiler's start until it may be stopped."""
+
+    def __init__(self, order: Order, follower: Follower, cpu_allowed: float) -> None:
+        self.sampler = Sampler(follower)
+        self.seconds = self.cpu = 0.0
+        self.shortened: str | None = None
+        self._order, self._follower, self._cpu_allowed = order, follower, cpu_allowed
+        self._start, self._cpu_start = time.monotonic(), time.process_time()
+
+    def run(self) -> None:
+        order, follower = self._order, self._follower
+        with self.sampler.watching_collections():
+            if self._sample_while(lambda: self.seconds < order.seconds):
+                end, last_requests = time.time_ns(), follower.open.copy()
+                deadline = self.seconds + _LINGER_S
+                if self._sample_while(lambda: self.seconds < deadline and not last_requests.isdisjoint(follower.open)):
+                    follower.cut_requests(begun_before=end)  # Any that a limit had cut would pass for quick ones.
+            else:
+                self.shortened = self._limit_reached()
+
+    def _sample_while(self, wanted: Callable[[], bool]) -> bool:
+        """Return False if a limit or the client ended it."""
+        while wanted():
+            if self._limit_reached() or self._order.stopped.is_set() or not self._order.sleep(PERIOD_S):
+                return False
+            self.sampler.sample()
+            self.seconds, self.cpu = time.monotonic() - self._start, time.process_time() - self._cpu_start
+        return True
+
+    def _limit_reached(self) -> str | None:
+        if self.cpu >= self._cpu_allowed:
+            return "pause"
+        return "marks" if len(self._follower.marks) >= _MOST_MARKS else None
+
+
+def _stop(profiler: Profiler, follower: Follower) -> _Pause:
+    def wait_for_ops() -> None:
+        deadline = time.monotonic() + _LONGEST_DRAIN_S
+        in_models = frames.model_calls()  # On any thread, whether or not it works for a request.
+        time.sleep(_SHORTEST_DRAIN_S)
+        while (follower.open or in_models & frames.model_calls()) and time.monotonic() < deadline:
+            time.sleep(PERIOD_S)
+
+    try:
+        follower.close()
+        profiler.quieten(wait_for_ops)
+    finally:
+        with _Pause() as pause:
+            profiler.stop()
+    return pause
 
 
 def _of_known_requests(marks: list[Mark]) -> list[Mark]:
@@ -182,7 +202,7 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="profsync-", dir="/dev/shm")
 
 
-class _Pauses:
+class _Pause:
     """Adds up the time for which another thread could not run Python, as the server's threads could not."""
 
     def __init__(self) -> None:
@@ -192,13 +212,20 @@ class _Pauses:
             target=self._watch, args=(time.monotonic(),), name="profsync-pause", daemon=True
         )
 
-    def __enter__(self) -> _Pauses:
+    def __enter__(self) -> _Pause:
         self._thread.start()
+        self._cpu = -time.thread_time()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._cpu += time.thread_time()
         self._done.set()
         self._thread.join()
+
+    @property
+    def cost(self) -> float:
+        """What a longer window's pause is reckoned from. A short one is lost in noise, so the CPU time stands in."""
+        return self.seconds if self.seconds > _CLEAR_PAUSE_S else min(max(self._cpu, 1e-3), _CLEAR_PAUSE_S)
 
     def _watch(self, last: float) -> None:
         done = False

@@ -20,7 +20,7 @@ from profsync.logdir.layout import host_names
 from profsync.logdir.location import DEFAULT_LOGDIR, check_writable, open_logdir
 from profsync.spool.captures import Spool
 from profsync.threads import in_background
-from profsync.workers import discovery
+from profsync.workers import discovery, kinds
 from profsync.workers.address import SIDECAR_PORT, Address, Tls, parse_host
 from profsync.workers.base import Endpoint
 from profsync.workers.container import Container
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _PROBE_SECONDS = 1.0
 _DECLARED_SECONDS = 5.0  # For a sidecar that was named or declared, and so is worth a wait.
 _FINDINGS_HOSTS = 4
+_NO_SERVER = (Code.UNREACHABLE, Code.NOT_GRPC, Code.NO_PROFILER)
 WATCHED_HOSTS = 16  # On this machine.
 _WATCHES_A_SECOND = 400  # For a whole fleet.
 
@@ -135,10 +136,22 @@ class Reach:
             if sidecar_port:
                 capture = self._forwarded_sidecar(name, target, forwards.take(sidecar_port), port, container)
             if capture is None:
-                endpoint = self._endpoint(Address(pod.name, port), self._tls)
-                capture = self._local(name, PodWay(forwards, container, endpoint, request.metrics_url))
+                capture = self._local(name, self._into_pod(forwards, container, port))
             on_failure.pop_all()
         return capture
+
+    def _into_pod(self, forwards: Forwards, container: Container, port: int) -> PodWay:
+        """If the port was a guess and no server answers on it, try that of the kind which a spec need not show."""
+        failures = []
+        for tried in dict.fromkeys([port, self._request.port or kinds.UNNAMED.port]):
+            endpoint = self._endpoint(Address(container.pod.name, tried), self._tls)
+            try:
+                return PodWay(forwards, container, endpoint, self._request.metrics_url)
+            except CaptureError as error:
+                if error.code not in _NO_SERVER:
+                    raise
+                failures.append(error)
+        raise failures[0]
 
     def _forwarded_sidecar(
         self, name: str, target: Target, forward: Forward, port: int, container: Container

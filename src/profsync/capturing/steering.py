@@ -81,7 +81,7 @@ class Steering:
         self, way: Way, window: Window, folder: CaptureFolder, guard: MemoryGuard, *, every: float, despite: bool
     ) -> None:
         self.begins = time.monotonic() + max((window.start_at or 0) - time.time(), 0)
-        sets_own_times = way.worker.kind.max_pause is not None
+        sets_own_times = way.worker.kind.sets_own_times
         self.ends = math.inf if sets_own_times else self.begins + window.seconds
         self.warnings: list[str] = []
         self.bound: Bound | None = None

@@ -186,8 +186,8 @@ class Endpoint:
 class Kind(ABC):
     """All that is particular to one kind of server.
 
-    One with a `max_pause` stands still while it writes a trace, by default for no longer than that. Its sessions choose
-    their own times, and read its metrics page themselves.
+    One with a `max_pause` stands still while it writes a trace, by default for no longer than that. The sessions of
+    one that `sets_own_times` choose when their windows begin and end, and read any metrics page themselves.
     """
 
     name: str
@@ -198,6 +198,7 @@ class Kind(ABC):
     key_flag: str | None = None  # The flag whose value a capture needs as its key.
     metrics: Dialect | None = None
     max_pause: float | None = None
+    sets_own_times = False
     fastest_growth = GIB  # Bytes a second of tracing. A window that fits at this pace needs no trial.
     more_threads = "give the server more threads, of which a capture takes one"
 

@@ -21,6 +21,7 @@ from profsync.workers.podspec import (
     disk_limit,
     find_server,
     limit_of,
+    ports_of,
     probe_seconds,
     quantity,
 )
@@ -165,7 +166,10 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
     server = next(each for each in spec["containers"] if each["name"] == found.name)
     command = Command((command_line(server),))
     kind = kinds.named_in(f"{server.get('image')} {command_line(server)}") or kinds.KINDS[0]
-    port = port or found.port or kind.port
+    usual_port = found.port or kind.port
+    if kinds.UNNAMED.port in ([port] if port else ports_of(server)):
+        kind, usual_port = kinds.UNNAMED, kinds.UNNAMED.port
+    port = port or usual_port
     everyone = [*spec["containers"], *spec.get("initContainers", [])]
     declared = [
         each["containerPort"] for one in everyone for each in one.get("ports", []) if each.get("name") == SIDECAR

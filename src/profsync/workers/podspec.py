@@ -49,7 +49,7 @@ def find_server(
     if container:
         tests = [lambda each: each["name"] == container]
     elif expected:
-        tests += [lambda each: WORKER_PORT in _ports(each), lambda each: True]
+        tests += [lambda each: WORKER_PORT in ports_of(each), lambda each: True]
     found = next(filter(None, (list(filter(test, containers)) for test in tests)), [])
     if len(found) == 1:
         (server,) = found
@@ -110,7 +110,7 @@ def _is_tf_serving(container: Spec) -> object:
 
 def _serves_like_it(container: Spec, workload: str) -> bool:
     """An image with the model baked in shows nothing but TF Serving's ports, and perhaps a name."""
-    image, ports = container.get("image") or "", _ports(container)
+    image, ports = container.get("image") or "", ports_of(container)
     if _IN_FRONT.search(f"{container['name']} {image.rpartition('/')[2]}"):
         return False
     if "grpc" in ports.get(WORKER_PORT, ""):
@@ -121,7 +121,7 @@ def _serves_like_it(container: Spec, workload: str) -> bool:
     return bool(is_named) and (WORKER_PORT in ports or _REST_PORT in ports)
 
 
-def _ports(container: Spec) -> dict[int, str]:
+def ports_of(container: Spec) -> dict[int, str]:
     return {port["containerPort"]: port.get("name") or "" for port in container.get("ports") or []}
 
 
@@ -130,7 +130,7 @@ def _port_number(text: str | None) -> int | None:
 
 
 def _grpc_port(container: Spec) -> int | None:
-    flag, ports = flag_of(container, "port"), _ports(container)
+    flag, ports = flag_of(container, "port"), ports_of(container)
     named = next((number for number, name in ports.items() if "grpc" in name), None)
     if flag:
         return _port_number(flag) or named

@@ -7,13 +7,15 @@ from contextlib import closing
 from profsync.errors import CaptureError, Code
 from profsync.workers.address import Address
 from profsync.workers.base import Command, Endpoint, Kind, Worker
+from profsync.workers.kinds.asgi import Asgi
 from profsync.workers.kinds.llm.note import is_left_open
 from profsync.workers.kinds.llm.sglang import Sglang
 from profsync.workers.kinds.llm.vllm import Vllm
 from profsync.workers.kinds.tensorflow import TensorFlow
 from profsync.workers.metrics import Dialect
 
-KINDS: tuple[Kind, ...] = (TensorFlow(), Vllm(), Sglang())  # The first is assumed where nothing tells.
+UNNAMED: Kind = Asgi()  # No image or command line shows it, so only its port tells.
+KINDS: tuple[Kind, ...] = (TensorFlow(), Vllm(), Sglang(), UNNAMED)  # The first is assumed where nothing tells.
 
 
 def connect(endpoint: Endpoint) -> Worker:
@@ -24,7 +26,8 @@ def connect(endpoint: Endpoint) -> Worker:
     raise CaptureError(
         Code.NO_PROFILER,
         f"{endpoint.name} speaks HTTP, but is not vLLM, SGLang or profsync's middleware",
-        "give the server's own port, and not a proxy's; for TF Serving, give its gRPC port with no http://",
+        f"give the server's own port, and not a proxy's; for a Python server, its middleware's ({UNNAMED.port} by "
+        "default); for TF Serving, its gRPC port with no http://",
     )
 
 

@@ -21,7 +21,7 @@ _SEEN = [
     "{route:unless}it ran in the background",
 ]
 _WORDS = {
-    "call": Words("{subject} blocked the event loop" + _ADDED, _SEEN),
+    "call": Words("the event loop was blocked by {subject}" + _ADDED, _SEEN),
     "model": Words("the model runs on the event loop, in {subject}" + _ADDED, _SEEN),
 }
 

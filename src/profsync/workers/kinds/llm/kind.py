@@ -21,6 +21,7 @@ class LlmKind(Kind):
 
     scheme = "http"
     max_pause = DEFAULT_MAX_PAUSE
+    sets_own_times = True
     fastest_growth = 0  # A session makes a trial of its own, and fits its steps into the room.
     flags: tuple[str, ...]
 
