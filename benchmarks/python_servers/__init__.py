@@ -5,12 +5,12 @@ python -m benchmarks.python_servers --help     # For one part, or to score recor
 """
 
 import asyncio
-import itertools
 import json
 import statistics
 import tempfile
 import threading
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -76,18 +76,20 @@ def under_load(server, model):
 
 def pause(server):
     """With every core busy. The pause that clients see is the longest time in which none got a reply."""
-    for model in cases.RATES:
-        told, seen, growth = [], [], []
-        for _ in range(4):
-            with under_load(server, model) as calls, tempfile.TemporaryDirectory() as logdir:
+    for model in (*cases.RATES, "t5"):
+        told, seen, lengths, growth = [], [], [], []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as logdir:
                 before = harness.resident_mib(server.pid)
-                with harness.PeakMemory(server.pid) as peak:
-                    (host,) = profsync.capture(host=server.url, logdir=logdir).hosts
+                with under_load(server, model) as calls, harness.PeakMemory(server.pid) as peak:
+                    (host,) = profsync.capture(host=server.url, logdir=logdir, name="run").hosts
+                lengths.append(profsync.report(Path(logdir, "plugins/profile/run")).hosts[0].window_ms / 1000)
             told.append(host.pause_ms / 1000)
             seen.append(np.diff(sorted(start / 1e9 + ms / 1000 for start, ms, _ in calls)).max())
             growth.append(peak.mib - before)
         harness.report(f"{model}, longest pause that a default capture told", max(told), "s", at_most=1)
         harness.report(f"{model}, longest time in which clients got no reply", max(seen), "s", at_most=1)
+        harness.report(f"{model}, length of the window", lengths, "s")
         harness.report(f"{model}, growth of the server's memory", growth, "MiB")
 
 
@@ -95,46 +97,43 @@ def soak(server, captures=100):
     """Every other one records shapes, where PyTorch's race is worst."""
     with under_load(server, "minilm") as calls, tempfile.TemporaryDirectory() as logdir:
         for number in range(captures):
-            profsync.capture(
-                host=server.url, logdir=logdir, run=f"run{number}", duration="150ms", host_tracer_level=2 + number % 2
-            )
+            profsync.capture(host=server.url, logdir=logdir, duration="150ms", host_tracer_level=2 + number % 2)
     failed = sum(status != 200 for _, _, status in calls)
     harness.report(
         f"requests that failed in {captures} captures under load", failed, "", at_most=0, note=f"of {len(calls)}"
     )
 
 
-def record(server, folder, seed):
-    faults = [*itertools.islice(itertools.cycle(cases.FAULTS), PLANTED), *[cases.HEALTHY] * HEALTHY]
+def record(server, folder, seed, planted=PLANTED, healthy=HEALTHY):
+    """A case that the folder has already is kept."""
+    faults = [*islice(cycle(cases.FAULTS), planted), *islice(cycle(cases.HEALTHY), healthy)]
     for number, fault in enumerate(faults, seed):
-        plan = cases.plan_of(fault, number)
-        with cases.traffic(server.port, fault, plan) as calls:
-            profsync.capture(host=server.url, logdir=folder / str(number), duration=f"{SECONDS}s")
-        (folder / f"{number}.json").write_text(json.dumps({"plan": plan, "calls": calls}))
+        plan, path = cases.plan_of(fault, number), folder / f"{number}.json"
+        if not path.exists():
+            with cases.traffic(server.port, fault, plan) as calls:
+                run = profsync.capture(host=server.url, logdir=folder, duration=f"{SECONDS}s").run
+            path.write_text(json.dumps({"plan": plan, "run": run, "calls": calls}))
 
 
 def score(folder):
-    faults = {fault.name: fault for fault in (*cases.FAULTS, cases.HEALTHY)}
+    faults = {fault.name: fault for fault in (*cases.FAULTS, *cases.HEALTHY)}
     right, alarms, errors = [], [], {50: [], 99: []}
     for path in sorted(folder.glob("*.json")):
         case = json.loads(path.read_text())
-        fault, (host,) = faults[case["plan"]["fault"]], profsync.report(path.with_suffix("")).hosts
-        first = host.diagnoses[0] if host.diagnoses else None
+        fault = faults[case["plan"]["fault"]]
+        (host,) = profsync.report(folder / "plugins/profile" / case["run"]).hosts
         if fault.code:
-            right.append(bool(first) and first.code == fault.code and fault.culprit in repr(first))
+            passed = any(first.code == fault.code and fault.culprit in repr(first) for first in host.diagnoses[:1])
+            right.append(passed)
         else:
-            alarms.append(any(diagnosis.confidence != "low" for diagnosis in host.diagnoses))
-        if not right[-1] if fault.code else alarms[-1]:
+            passed = all(diagnosis.confidence == "low" for diagnosis in host.diagnoses)
+            alarms.append(not passed)
+        if not passed:
             print(f"  {path.stem} ({fault.name}): {host.verdict}")
         for percentile, error in _errors_of_latency(host, case["calls"]).items():
             errors[percentile].append(error)
-    harness.report(
-        "planted cases whose first diagnosis is right",
-        100 * statistics.mean(right),
-        "%",
-        at_least=90,
-        note=f"{sum(right)} of {len(right)}",
-    )
+    share, count = 100 * statistics.mean(right), f"{sum(right)} of {len(right)}"
+    harness.report("planted cases whose first diagnosis is right", share, "%", at_least=90, note=count)
     harness.report("healthy cases with a firm diagnosis", sum(alarms), "", at_most=0, note=f"of {len(alarms)}")
     for percentile, found in errors.items():
         within = f"{sum(error <= 10 for error in found)} of {len(found)} within 10%"

@@ -1,6 +1,7 @@
 """The planted cases, and the clients that bring them about."""
 
 import http.client
+import itertools
 import json
 import random
 import threading
@@ -26,6 +27,7 @@ class Fault:
     clients: int = 0
     other_route: str | None = None
     other_rate: float = 1.2
+    load: float = 1
 
 
 FAULTS = (
@@ -40,10 +42,18 @@ FAULTS = (
     Fault("backtracking", "gil", "validate", other_route="/validate"),
     Fault("small executor", "queued", "ThreadPoolExecutor", ("/async/executor",), clients=6),
     Fault("small limiter", "queued", "anyio", ("/def", "/async/anyio"), other_route="/download", other_rate=2.5),
-    Fault("slow lookup", "slow_op", "look_up_features"),
-    Fault("slow dependency", "slow_op", "call_moderation", ASYNC),
+    Fault("slow lookup", "outside_model", "look_up_features"),
+    Fault("slow dependency", "outside_model", "call_moderation", ASYNC),
+    Fault("held lock", "outside_model", "read_labels"),
+    Fault("long text", "input_size"),
 )
-HEALTHY = Fault("healthy", None)
+HEALTHY = (
+    Fault("healthy", None),
+    Fault("healthy, with a second route", None, other_route="/status", other_rate=4),
+    Fault("healthy, with a batcher", None, routes=("/batched",)),
+    Fault("healthy, with a chore", None),
+    Fault("healthy, on the loop", None, routes=("/async/loop",), load=0.3),
+)
 
 
 def plan_of(fault, seed):
@@ -54,7 +64,7 @@ def plan_of(fault, seed):
         "model": dice.choice(list(RATES)),
         "route": dice.choice(fault.routes),
         "ms": dice.randrange(100, 260),
-        "share": dice.uniform(0.1, 0.16),
+        "every": dice.randint(7, 11),
     }
 
 
@@ -69,10 +79,12 @@ def post(port, path, body):
 @contextmanager
 def traffic(port, fault, plan):
     """Yields a list that gains each call's `(start, ms, status)`, with its start in nanoseconds since the epoch."""
-    calls, done, dice = [], threading.Event(), random.Random(plan["seed"])
+    calls, done, dice, sent = [], threading.Event(), random.Random(plan["seed"]), itertools.count()
 
     def call(path):
-        body, start, status = {"text": " ".join(dice.choices(WORDS, k=dice.randint(10, 16)))}, time.time_ns(), None
+        is_long = fault.name == "long text" and next(sent) % plan["every"] == 0
+        body = {"text": " ".join(dice.choices(WORDS, k=plan["ms"] if is_long else dice.randint(10, 16)))}
+        start, status = time.time_ns(), None
         try:
             status = post(port, path, body)
         finally:
@@ -93,7 +105,7 @@ def traffic(port, fault, plan):
         for _ in range(fault.clients):
             pool.submit(without_a_pause)
         if not fault.clients:
-            pool.submit(at_random, plan["route"], RATES[plan["model"]])
+            pool.submit(at_random, plan["route"], fault.load * RATES[plan["model"]])
         if fault.other_route:
             pool.submit(at_random, fault.other_route, fault.other_rate)
         try:

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import difflib
 import gc
+import itertools
 import json
 import os
 import random
@@ -18,7 +19,7 @@ import torch
 from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import profsync.asgi
 
@@ -28,12 +29,14 @@ NAMES = {
 }
 torch.set_num_threads(1)
 MODELS = {key: (AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)) for key, name in NAMES.items()}
+MODELS["t5"] = tuple(kind.from_pretrained("google-t5/t5-small") for kind in (AutoTokenizer, AutoModelForSeq2SeqLM))
 CATALOGUE = [{"id": number, "title": f"item {number}", "price": number / 7} for number in range(20_000)]
 
 app = FastAPI()
 app.add_middleware(profsync.asgi.Middleware, listen=os.environ["LISTEN"])
 plan = SimpleNamespace()
 sessions = collections.deque(maxlen=30)
+labels_lock = threading.Lock()
 
 
 class Text(BaseModel):
@@ -43,16 +46,25 @@ class Text(BaseModel):
 @app.post("/plan")
 async def set_plan(settings: dict):
     global plan
-    plan = SimpleNamespace(**settings, dice=random.Random(settings["seed"]))
+    plan = SimpleNamespace(**settings, dice=random.Random(settings["seed"]), calls=itertools.count())
     plan.pool = ThreadPoolExecutor(1 if plan.fault == "small executor" else 8)
     anyio.to_thread.current_default_thread_limiter().total_tokens = 2 if plan.fault == "small limiter" else 40
     sessions.clear()
     gc.collect()
     if plan.fault == "snapshot task":
         plan.task = asyncio.create_task(save_snapshots(plan))
-    job = {"matching thread": match_titles, "parsing thread": reload_catalogue, "collecting thread": gc.collect}
-    if plan.fault in job:
-        threading.Thread(target=repeat, args=(plan, job[plan.fault]), name="housekeeping", daemon=True).start()
+    if plan.route == "/batched":
+        plan.queue = asyncio.Queue()
+        plan.task = asyncio.create_task(run_batches(plan.queue))
+    job = {
+        "matching thread": match_titles,
+        "parsing thread": reload_catalogue,
+        "collecting thread": gc.collect,
+        "held lock": refresh_labels,
+        "healthy, with a chore": lambda: json.dumps(CATALOGUE[:3000]),
+    }.get(plan.fault)
+    if job:
+        threading.Thread(target=repeat, args=(plan, job), name="housekeeping", daemon=True).start()
 
 
 def repeat(own_plan, job):
@@ -79,11 +91,21 @@ async def save_snapshots(own_plan):
 
 
 def strikes(fault):
-    return plan.fault == fault and plan.dice.random() < plan.share
+    return plan.fault == fault and next(plan.calls) % plan.every == 0
 
 
 def look_up_features():
     time.sleep(plan.ms / 1000)
+
+
+def refresh_labels():
+    with labels_lock:
+        time.sleep(1.5 * plan.ms / 1000)
+
+
+def read_labels():
+    with labels_lock:
+        return ["negative", "positive"]
 
 
 async def call_moderation():
@@ -95,9 +117,33 @@ def infer(text):
         sessions.append([[] for _ in range(15_000)])
     if strikes("slow lookup"):
         look_up_features()
+    read_labels()
     tokenizer, model = MODELS[plan.model]
+    inputs = tokenizer(text, return_tensors="pt", truncation=True, padding=True)
     with torch.inference_mode():
-        return model(**tokenizer(text, return_tensors="pt", truncation=True)).last_hidden_state[0, 0, :8].tolist()
+        if plan.model == "t5":
+            return model.generate(**inputs, max_new_tokens=10).tolist()
+        return model(**inputs).last_hidden_state[:, 0, :8].tolist()
+
+
+async def run_batches(queue):
+    while True:
+        batch = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+        answers = await asyncio.to_thread(infer, [text for text, _ in batch])
+        for (_, future), answer in zip(batch, answers, strict=True):
+            future.set_result(answer)
+
+
+@app.post("/batched")
+async def in_a_batch(body: Text):
+    future = asyncio.get_running_loop().create_future()
+    plan.queue.put_nowait((body.text, future))
+    return await future
+
+
+@app.post("/status")
+async def status():
+    await asyncio.sleep(0.01)
 
 
 @app.post("/def")

@@ -265,3 +265,33 @@ def test_a_profiler_that_fails_is_reported_and_leaves_nothing_behind(step, monke
     assert not server.is_recording
     assert ThreadPoolExecutor.submit is submit
     assert server.http.post(WINDOW, params={"seconds": 0.01}).status_code == 200
+
+
+def test_looking_at_busy_threads_is_safe_while_collections_let_them_run():
+    """Python 3.11 crashes within a second if a collection may start inside the look."""
+    program = """
+import gc, sys, threading, time
+from profsync.asgi import frames
+
+def recurse(depth):
+    return recurse(depth - 1) if depth else time.sleep(0.0002)
+
+def overwrite(depth, a={}, b={}, c={}, d={}, e={}, f={}, g={}, h={}, i={}):
+    return overwrite(depth - 1) if depth else time.sleep(0.0002)
+
+def churn():
+    while True:
+        recurse(30)
+        overwrite(30)
+
+for _ in range(3):
+    threading.Thread(target=churn, daemon=True).start()
+gc.callbacks.append(lambda *args: time.sleep(0.001))
+gc.set_threshold(3)
+end = time.monotonic() + 1
+while time.monotonic() < end:
+    [frames.position(frame) for stack in frames.stacks().values() for frame in stack]
+gc.callbacks.clear()
+print(gc.isenabled())
+"""
+    assert run([sys.executable, "-c", program]).stdout == "True\n"

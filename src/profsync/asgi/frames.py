@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from types import FrameType
 from typing import Any
@@ -48,36 +48,40 @@ def _is_own(filename: str) -> bool:
     return not is_installed and not filename.startswith(_NOT_THE_PROGRAM)
 
 
-def tops() -> dict[int, FrameType]:
-    """The frame that each thread is in."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # A collection inside this call can deadlock an older interpreter.
+def stacks(threads: Container[int] | None = None) -> dict[int, list[FrameType]]:
+    """The frames of these threads, or of all. The innermost is first, here and below.
+
+    Before Python 3.12, looking at a frame can start a collection, during which its thread can run on and free it. That
+    crashes or deadlocks the interpreter.
+    """
+    must_pause = sys.version_info < (3, 12) and gc.isenabled()
+    if must_pause:
+        gc.disable()
     try:
-        return sys._current_frames()
+        tops = sys._current_frames().items()
+        return {thread: list(_outwards(top)) for thread, top in tops if threads is None or thread in threads}
     finally:
-        gc.enable()
+        if must_pause:
+            gc.enable()
 
 
-def model_calls() -> set[FrameType]:
-    """The innermost call of a PyTorch module, for each thread that is in one."""
-    calls = set()
-    for top in tops().values():
-        in_modules = [frame for frame in stack(top) if frame.f_code.co_filename.endswith(_TORCH_MODULE)]
-        calls.update(in_modules[:1])
-    return calls
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """The innermost first, here and below."""
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
 
 
-def task_stack(frame: FrameType) -> list[FrameType]:
+def model_calls() -> set[FrameType]:
+    """The innermost call of a PyTorch module, for each thread that is in one."""
+    calls = set()
+    for stack in stacks().values():
+        calls.update([frame for frame in stack if frame.f_code.co_filename.endswith(_TORCH_MODULE)][:1])
+    return calls
+
+
+def of_task(stack: list[FrameType]) -> list[FrameType]:
     """The frames of the task that an event loop is running, without those of the loop itself. None between tasks."""
-    frames = list(stack(frame))
+    frames = stack.copy()
     while frames and not frames[-1].f_code.co_flags & inspect.CO_COROUTINE:
         frames.pop()
     return frames

@@ -95,36 +95,36 @@ class Sampler:
 
     def sample(self) -> None:
         """A stall goes to its first cause: a collection holds the GIL, and a thread with the GIL holds up the loop."""
-        now, tops, turns = time.time_ns(), frames.tops(), self._follower.turns.copy()
-        loops = self._follower.loops.keys() & tops.keys()
+        now, turns, loops = time.time_ns(), self._follower.turns.copy(), set(self._follower.loops)
         for_gil = self._waited_for_gil(now)
         holder = self._holder(for_gil)
-        # This thread gets the GIL as soon as a collection calls back, and so before the callback has noted its end.
-        collecting = self._collecting + (now - max(self._collection_start, self._last) if self._collection_start else 0)
+        stacks = frames.stacks({*turns, *loops, holder.ident or 0} if holder else {*turns, *loops})
+        tasks = {thread: frames.of_task(stacks[thread]) for thread in loops & stacks.keys()}
         # If it was late for no reason that it can see, the whole process was stopped, and no thread is to blame.
         since = max(self._last, now - _SHORTEST_HOLD_NS - 2 * for_gil) if sys.platform == "linux" else self._last
 
-        if 2 * collecting > now - self._last:
-            pass
-        elif holder and holder.ident in tops and holder.ident not in loops:
-            request, _ = turns.get(holder.ident, (None, 0))
-            function, where = _function(list(frames.stack(tops[holder.ident])))
-            self._gil.add(GIL_HELD.format(function=where, thread=holder.name), function, request, self._last, now)
-        else:
-            for thread in loops:
-                if stack := frames.task_stack(tops[thread]):
+        if not self._was_collecting(now):
+            if holder and holder.ident in stacks and holder.ident not in loops:
+                request, _ = turns.get(holder.ident, (None, 0))
+                function, where = _function(stacks[holder.ident])
+                self._gil.add(GIL_HELD.format(function=where, thread=holder.name), function, request, self._last, now)
+            else:
+                for thread in filter(tasks.get, tasks):
                     request, turn_start = turns.get(thread, (None, 0))
-                    function, where = _function(stack)
+                    function, where = _function(tasks[thread])
                     self._loop.add(LOOP_HELD.format(function=where), function, request, max(since, turn_start), now)
 
         for thread, (request, turn_start) in turns.items():
-            frame = frames.own_frame(
-                frames.task_stack(tops[thread]) if thread in loops else frames.stack(tops.get(thread))
-            )
+            frame = frames.own_frame(tasks.get(thread, stacks.get(thread, [])))
             if frame and not request.done:
                 for runs, name in ((self._functions, frames.function(frame)), (self._lines, frames.position(frame))):
                     runs.add(name, name, request, max(since, turn_start), now)
         self._last, self._sleeps, self._collecting = now, _times_slept(), 0
+
+    def _was_collecting(self, now: int) -> bool:
+        """This thread gets the GIL as soon as a collection calls back, and so before the callback has noted its end."""
+        unfinished = now - max(self._collection_start, self._last) if self._collection_start else 0
+        return 2 * (self._collecting + unfinished) > now - self._last
 
     def _waited_for_gil(self, now: int) -> int:
         """Waiting for the GIL, a thread sleeps anew after each switch interval. Waiting for a core, it does not."""
