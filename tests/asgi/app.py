@@ -44,6 +44,7 @@ def load(framework):
 
 model = load(os.environ["FRAMEWORK"])
 one_thread = ThreadPoolExecutor(1)
+kept = []
 
 
 def marked_model():
@@ -105,9 +106,10 @@ def backtrack(request):
 
 
 def collect(request):
-    kept = [[] for _ in range(1_000_000)]
+    if not kept:
+        kept.extend([] for _ in range(2_000_000))
     gc.collect()
-    return JSONResponse(len(kept))
+    return JSONResponse("done")
 
 
 async def fill_pool(request):

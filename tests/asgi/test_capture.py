@@ -91,9 +91,12 @@ def test_the_thread_that_holds_the_gil_is_named(plain, tmp_path):
 
 
 def test_a_collection_is_named_and_not_taken_for_the_gil(plain, tmp_path):
+    plain.client().get("/collect")
     capture(plain, tmp_path, [*["POST /task"] * 20, "GET /collect"], "POST /anyio", seconds=3)
 
-    assert diagnosis(tmp_path, "gc").confidence == "high"
+    found = diagnosis(tmp_path, "gc")
+    assert re.fullmatch(r"app\.py\(\d+\): collect", found.subject)
+    assert "gil" not in [diagnosis.code for diagnosis in report(tmp_path).diagnoses[:1]]
 
 
 def test_a_full_pool_is_named(plain, tmp_path):

@@ -59,13 +59,13 @@ def stacks(threads: Container[int] | None = None) -> dict[int, list[FrameType]]:
         gc.disable()
     try:
         tops = sys._current_frames().items()
-        return {thread: list(_outwards(top)) for thread, top in tops if threads is None or thread in threads}
+        return {thread: list(outwards(top)) for thread, top in tops if threads is None or thread in threads}
     finally:
         if must_pause:
             gc.enable()
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back

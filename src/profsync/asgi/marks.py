@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 TURN = "profsync.turn"
 GC = "Python GC"  # As PyTorch calls it.
+GC_CALLED = "Python GC, called by {function}"
 LOOP_HELD = "event loop held by {function}"
 GIL_HELD = "GIL held by {function} on thread {thread}"
 LOOP_WAIT = "waiting for the event loop"

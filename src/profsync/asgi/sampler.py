@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from profsync.asgi import frames
-from profsync.asgi.marks import GC, GIL_HELD, LOOP_HELD, REQUESTS, Mark
+from profsync.asgi.marks import GC, GC_CALLED, GIL_HELD, LOOP_HELD, REQUESTS, Mark
 from profsync.asgi.requests import Follower, Request
 
 PERIOD_S = 0.005
@@ -64,7 +64,7 @@ class Sampler:
         self._lines = _Runs(REQUESTS, shortest=4 * _PERIOD_NS)  # Only where it stays, and does not run round a loop.
         self._loop = _Runs("event loop")
         self._gil = _Runs("GIL", shortest=_SHORTEST_HOLD_NS, gap=_SHORTEST_HOLD_NS)
-        self._collection_start = 0
+        self._collection_start, self._collection_name = 0, GC
         self._collecting = 0  # For how long, since the last sample.
         self._cpu: dict[threading.Thread, int] = {}
         self._sleeps = _times_slept()
@@ -85,13 +85,13 @@ class Sampler:
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         now = time.time_ns()
         if phase == "start":
-            self._collection_start = now
+            self._collection_start, self._collection_name = now, _name_of_collection(info["generation"])
             return
         start, self._collection_start = self._collection_start or now, 0
         self._collecting += now - max(start, self._last)
         if now - start >= _SHORTEST_COLLECTION_NS:
             args = {"generation": info["generation"], "collected": info["collected"]}
-            self._follower.add(Mark(GC, start, now, "garbage collection", args))
+            self._follower.add(Mark(self._collection_name, start, now, "garbage collection", args))
 
     def sample(self) -> None:
         """A stall goes to its first cause: a collection holds the GIL, and a thread with the GIL holds up the loop."""
@@ -151,6 +151,14 @@ def _function(stack: list[FrameType]) -> tuple[Hashable, str]:
     """The program's own innermost function, and the position in it. All of a library's functions count as one."""
     own = frames.own_frame(stack)
     return own and own.f_code, frames.position(own or frames.innermost(stack))
+
+
+def _name_of_collection(generation: int) -> str:
+    """A full one that comes before it is due was asked for."""
+    if generation < 2 or gc.get_count()[2] > gc.get_threshold()[2]:
+        return GC
+    _, where = _function(list(frames.outwards(sys._getframe())))
+    return GC_CALLED.format(function=where)
 
 
 def _times_slept() -> int:

@@ -225,6 +225,7 @@ TABLE = (
         _MORE_THREADS + "raise anyio.to_thread.current_default_thread_limiter().total_tokens (now {threads})",
     ),
     Advice("queued/executor", ANY, _MORE_THREADS + "raise the ThreadPoolExecutor's max_workers (now {threads})"),
+    Advice("gc", ANY, "remove the call of gc.collect() at {subject}"),
     Advice("gc", ANY, "call gc.freeze() once the model has loaded, so that collections skip what was made until then"),
     # Loops, devices and ranks.
     Advice("input_pipeline", ANY, "{tf_data:if}{prefetches:unless}end the tf.data pipeline with prefetch"),

@@ -9,20 +9,29 @@ import numpy as np
 
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import Candidate, Need, Proof, serves
-from profsync.analysis.read import frameworks
+from profsync.analysis.read.rounds import Basis
 from profsync.trace.model import Column
 
 MIDDLEWARE = Need(lambda case: case.facts.source.has_middleware, "profsync's ASGI middleware")
 
 
 def serves_in_python(case: Case) -> bool:
-    return serves(case) and not frameworks.is_tf_serving(case.facts.source.trace)
+    """Requests that a runtime marks itself, as with SessionRun, may as well be those of a server in C++."""
+    plan = case.facts.plan
+    marked_in_python = plan is not None and plan.basis is not Basis.REQUESTS
+    return serves(case) and (case.facts.source.has_middleware or marked_in_python)
 
 
-def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool = False) -> Iterator[Candidate]:
-    """Complete a cause for which each round `waited` so long. It slows a route's usual request, or only some.
+def beyond_serving(case: Case) -> Column:
+    """Waiting for an ordinary request or two is part of serving. Return the wait, by round, that is more than that."""
+    wait: Column = np.maximum(2 * PREEMPTION, 3 * case.timeline.median)
+    return wait
 
-    Waiting for an ordinary request or two is part of serving, so there it takes a longer wait.
+
+def delayed(case: Case, cause: Candidate, waited: Column, least: Column | float = PREEMPTION) -> Iterator[Candidate]:
+    """Complete a cause for which each round `waited` so long.
+
+    It slows a route's usual request, or else only some, of which one must have waited for more than `least`.
     """
     timeline = case.timeline
     usually = timeline.usual(waited)
@@ -30,8 +39,6 @@ def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool =
     if 2 * len(steady) > np.count_nonzero(waited):
         share = waited[steady].sum() / timeline.latency[steady].sum()
         yield replace(cause, proof=Proof.RECORDED, hit=steady, added=waited[steady], share=share)
-        return
-    least = np.maximum(2 * PREEMPTION, 3 * timeline.median) if is_ordinary else PREEMPTION
-    if np.any(timeline.is_slow & (waited > least)):
+    elif np.any(timeline.is_slow & (waited > least)):
         hit = np.flatnonzero(timeline.is_slow & (waited > 0))
         yield replace(cause, hit=hit, added=np.minimum(waited, timeline.extra)[hit])

@@ -4,32 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Need,
-    Proof,
-    Rule,
-    Words,
-    has_rounds,
-)
+from profsync.analysis.diagnose.python import delayed, serves_in_python
+from profsync.analysis.diagnose.rule import Candidate, Need, Proof, Rule, Words, has_rounds
+from profsync.analysis.measure.holds import named
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks import Sign
 
 _WORDS = {
     "collection": Words(
         "Python's garbage collector added {extra:time} to {some}, which took {took}",
-        ["the trace has {collections:collection} during them, the longest of {longest:time}"],
+        [
+            "the trace has {collections:collection}, the longest of {longest:time}",
+            "that one was asked for by {subject}",
+        ],
     )
 }
 
 
 def _runs_python(case: Case) -> bool:
-    trace = case.facts.source.trace
-    return has_rounds(case) and not frameworks.is_tf_serving(trace) and not frameworks.is_onnx_runtime(trace)
+    return serves_in_python(case) or (has_rounds(case) and frameworks.is_pytorch(case.facts.source.trace))
 
 
 def _records_collections(case: Case) -> bool:
@@ -37,21 +32,19 @@ def _records_collections(case: Case) -> bool:
 
 
 def _find(case: Case) -> Iterator[Candidate]:
-    timeline, signs = case.timeline, case.facts.signs[Sign.GC]
-    stopped = timeline.during(Cover.of_rows(signs))
-    hit = np.flatnonzero(timeline.is_slow & (stopped > 0))
-    if not len(hit):
+    signs = case.facts.signs[Sign.GC]
+    if not len(signs):
         return
     lengths = signs["end"] - signs["start"]
-    long = signs[(lengths > lengths.max() / 10) & (timeline.cover(hit).within(signs["start"], signs["end"]) > 0)]
-    yield Candidate(
+    long = signs[lengths > lengths.max() / 10]
+    cause = Candidate(
         form="collection",
         proof=Proof.RECORDED,
-        hit=hit,
-        added=stopped[hit],
+        subject=named(case.facts, Sign.GC, signs["label"][lengths.argmax()])["function"],
         during=Cover.of_rows(long),
-        figures={"collections": len(long), "longest": lengths.max()} if len(long) else {},
+        figures={"collections": len(long), "longest": lengths.max()},
     )
+    yield from delayed(case, cause, case.timeline.during(Cover.of_rows(signs)), least=0)
 
 
 RULE = Rule(

@@ -57,7 +57,7 @@ class Sign(IntEnum):
 
 # Those that are known by their names alone.
 SIGNS = {
-    Sign.GC: re.compile(r"Python GC\b"),
+    Sign.GC: middleware.GC,
     Sign.LOOP_HELD: middleware.LOOP_HELD,
     Sign.GIL_HELD: middleware.GIL_HELD,
     Sign.POOL_WAIT: middleware.POOL_WAIT,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 TURN = "profsync.turn"
+GC = re.compile(r"Python GC\b(?:, called by (?P<function>.*))?", re.DOTALL)  # PyTorch records it too.
 LOOP_HELD = re.compile(r"event loop held by (?P<function>.*)", re.DOTALL)
 GIL_HELD = re.compile(r"GIL held by (?P<function>.*?) on thread (?P<thread>.*)", re.DOTALL)
 POOL_WAIT = re.compile(r"waiting for a thread of (?P<pool>\w+), which has (?P<threads>\d+)")
