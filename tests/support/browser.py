@@ -42,11 +42,11 @@ def cut_off(frame):
 
 
 def broken_words(frame, selector):
-    """The runs of letters in these elements that lie on more than one line."""
+    """The words, options and times in these elements that lie on more than one line."""
     return frame.locator(selector).evaluate_all("""all => all.flatMap((element) => {
       const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), found = [];
       for (let text; (text = texts.nextNode()); ) {
-        for (const word of text.data.matchAll(/[A-Za-z]+/g)) {
+        for (const word of text.data.matchAll(/--[a-z-]+|\\d ms|[A-Za-z]+/g)) {
           const range = new Range();
           range.setStart(text, word.index);
           range.setEnd(text, word.index + word[0].length);

@@ -15,6 +15,7 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from profsync.errors import Code, Problem, problem_of
 from profsync.logdir import catalog
@@ -26,6 +27,7 @@ from profsync.threads import OneAtATime
 
 # Times are in seconds.
 _WAIT = 0.3  # For a listing, and again for reading. After it, the answer is what is known so far.
+_FIRST_WAIT = 1.0  # For the first listing, before which there is nothing to show.
 _READING = 2.0  # How long reading goes on after a question.
 _REST, _REST_PER_SECOND = 1.0, 5  # Between listings, so that a page left open keeps no core busy.
 _QUICK = 1.0  # A listing that takes less is made afresh for `runs`.
@@ -95,6 +97,13 @@ class Found:
     error: Problem | None
 
 
+class _Written(NamedTuple):
+    """When a run's folder was last written to, and a stamp that changes with it."""
+
+    at: float
+    stamp: int
+
+
 @dataclass(frozen=True, slots=True)
 class _Reading:
     stamp: int
@@ -107,7 +116,7 @@ class RunIndex:
 
     def __init__(self, logdir: Store) -> None:
         self._logdir = logdir
-        self._listed: dict[str, tuple[float, int]] | None = None  # When each was last written to, and its stamp.
+        self._listed: dict[str, _Written] | None = None
         self._readings: dict[str, _Reading] = {}
         self._listed_at, self._listing_took = -math.inf, 0.0
         self._listing = OneAtATime[None]("list-runs")
@@ -115,8 +124,9 @@ class RunIndex:
 
     def expect(self, labels: Iterable[str]) -> None:
         """Name runs that were just written, so that they need not wait for a slow listing."""
-        for label in labels if self._listed is not None else ():
-            self._listed.setdefault(label, (time.time(), 0))  # type: ignore[union-attr]
+        if self._listed is not None:
+            for label in labels:
+                self._listed.setdefault(label, _Written(time.time(), 0))
 
     def runs(self) -> list[str]:
         """Every run: as of now, or where a listing is slow, of the last minute. This can hang."""
@@ -135,8 +145,11 @@ class RunIndex:
         return next(iter(selected[0]), None)
 
     def find(self, query: Query) -> Found:
-        """Answers in about a second at most, whatever the storage does."""
-        self._keep_listing(2 * _WAIT if self._listed is None else _WAIT if self._listing_took < _WAIT else 0)
+        """Answers in under two seconds, whatever the storage does."""
+        if self._listed is None:
+            self._keep_listing(_FIRST_WAIT)
+        else:
+            self._keep_listing(_WAIT if self._listing_took < _WAIT else 0)
         runs, wanted = self._select(query)
         if wanted:
             self._reading.run(lambda: self._read_for(query, wanted), _WAIT)
@@ -165,7 +178,7 @@ class RunIndex:
             folder = join(prefix, PROFILE)
             try:
                 for entry in self._logdir.folder_entries(folder) if self._logdir.holds(folder) else ():
-                    listed[join(prefix, entry.name)] = entry.modified, hash(entry.stamp)
+                    listed[join(prefix, entry.name)] = _Written(entry.modified, hash(entry.stamp))
             except OutOfReach:
                 if not prefix:
                     raise
@@ -173,39 +186,39 @@ class RunIndex:
         for label in self._readings.copy().keys() - listed.copy().keys():
             self._readings.pop(label, None)
 
-    def _select(self, query: Query) -> tuple[list[Brief], dict[str, tuple[float, int]]]:
+    def _select(self, query: Query) -> tuple[list[Brief], dict[str, _Written]]:
         """The page as far as it is known, with one run more, and the runs whose reading could change it."""
         listed, readings, now = (self._listed or {}).copy(), self._readings.copy(), time.time()
         known = (each.brief for label, each in readings.items() if each.brief and label in listed)
         runs = heapq.nlargest(query.limit + 1, filter(query.matches, known), key=lambda run: (run.time, run.run))
         oldest = _seconds(runs[-1].time) - 1 if len(runs) > query.limit else -math.inf  # A bucket rounds its times.
-        wanted = {
-            label: (written, stamp)
-            for label, (written, stamp) in listed.items()
-            if written >= oldest and not ((had := readings.get(label)) and had.stamp == stamp and had.again_at > now)
-        }
+        wanted = {}
+        for label, written in listed.items():
+            reading = readings.get(label)
+            is_fresh = reading and reading.stamp == written.stamp and reading.again_at > now
+            if written.at >= oldest and not is_fresh:
+                wanted[label] = written
         return runs, wanted
 
-    def _read_for(self, query: Query, wanted: dict[str, tuple[float, int]]) -> None:
+    def _read_for(self, query: Query, wanted: dict[str, _Written]) -> None:
         deadline, count = time.monotonic() + _READING, query.limit + 1
         with futures.ThreadPoolExecutor(8, "describe") as pool:
+            read_all = pool.map if self._logdir.remote else map  # Threads would only slow a disk's reading.
             while wanted and time.monotonic() < deadline:
                 labels = iter(self._likeliest(wanted, count))
                 while time.monotonic() < deadline and (batch := list(itertools.islice(labels, _BATCH))):
-                    found = (pool.map if self._logdir.remote else map)(
-                        self._read, batch, map(wanted.__getitem__, batch)
-                    )
+                    found = read_all(self._read, batch, [wanted[label] for label in batch])
                     self._readings.update(list(zip(batch, found, strict=True)))
                 wanted, count = self._select(query)[1], 4 * count
 
     @staticmethod
-    def _likeliest(wanted: dict[str, tuple[float, int]], count: int) -> list[str]:
+    def _likeliest(wanted: dict[str, _Written], count: int) -> list[str]:
         """A mirror writes old runs as late as new ones, but a run's default name also tells its time."""
         by_name = heapq.nlargest(count, (label for label in wanted if label[0].isdigit()))
         by_time = heapq.nlargest(count, wanted, key=wanted.__getitem__)
         return list(filter(None, dict.fromkeys(itertools.chain(*itertools.zip_longest(by_time, by_name)))))
 
-    def _read(self, label: str, listed: tuple[float, int]) -> _Reading:
+    def _read(self, label: str, listed: _Written) -> _Reading:
         (written, stamp), brief = listed, None
         with suppress(OutOfReach):
             folder = RunFolder(self._logdir, Run.of(label))

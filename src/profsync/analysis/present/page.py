@@ -17,6 +17,7 @@ from profsync.analysis.results import Report
 from profsync.logdir.layout import zoom_to
 from profsync.names import printable
 
+_KEPT_TOGETHER = re.compile(r"((?<!\S)--[a-z][\w-]*|(?<!\S)\d[\d.,]* [num]?s\b)")  # An option, or a time.
 _LONG_WORD = re.compile(r"(\S{24,})")
 _JOINT = re.compile(r"(?<=[/_<,])|(?<=::)|(?<=\.)(?=[A-Za-z])")
 
@@ -41,8 +42,18 @@ def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
 
 
 def _breakable(text: str) -> Markup:
-    """Let a line break at the joints of a long name, so that a narrow screen need not break it in mid-word."""
-    pieces = _LONG_WORD.split(printable(text))
+    """Say where a narrow screen may break a line: at the joints of a long name, and not in an option or a time."""
+    pieces = []
+    for piece in _KEPT_TOGETHER.split(printable(text)):
+        if _KEPT_TOGETHER.fullmatch(piece):
+            pieces.append(Markup('<span class="together">{}</span>').format(piece))
+        else:
+            pieces.append(_with_joints(piece))
+    return Markup().join(pieces)
+
+
+def _with_joints(text: str) -> Markup:
+    pieces = _LONG_WORD.split(text)
     return Markup().join(
         Markup("<wbr>").join(_JOINT.split(piece)) if _LONG_WORD.fullmatch(piece) else piece for piece in pieces
     )

@@ -59,24 +59,22 @@ def examples(host: HostReport, diagnosis: Diagnosis) -> list[Stretch]:
 
 
 def slowest(host: HostReport) -> Table:
-    """Where the vitals tell, it has how long each waited for a core and was blocked."""
-    has_split = all(slow.waiting_for_core_ms is not None for slow in host.slowest)
+    any_waited = any(slow.waiting_for_core_ms for slow in host.slowest)
     rows = []
-    for slow in host.slowest if host.latency.count > 1 else ():  # A lone one has no median to differ from.
-        split = (time(slow.waiting_for_core_ms), time(slow.blocked_ms)) if has_split else ()
-        figures = (time(slow.latency_ms), *split, signed_time(slow.cause.extra_ms))
+    for slow in host.slowest:
+        waited = [time(slow.waiting_for_core_ms)] if any_waited else []
+        figures = (time(slow.latency_ms), *waited, signed_time(slow.cause.extra_ms))
         name = f"{wording.grown_part(host, slow)} ({time(slow.cause.total_ms)})"
         rows.append(Row(name, figures, code=slow.diagnosis, stretch=Stretch(slow.offset_ms, slow.latency_ms)))
-    columns = ("latency", "no core", "blocked", "extra") if has_split else ("latency", "extra")
-    note = "no core: waiting for one; extra: what the part added to the median's" if has_split else ""
-    return Table(f"The slowest {host.unit}s", "part that grew", columns, rows, note)
+    columns = ("latency", "wait for a core", "extra") if any_waited else ("latency", "extra")
+    is_alone = host.latency.count == 1  # It has no median to differ from.
+    return Table(f"The slowest {host.unit}s", "part that grew", columns, [] if is_alone else rows)
 
 
 def where_time_goes(host: HostReport) -> list[Table]:
     """The one that says most comes first."""
-    return list(
-        filter(None, (_kernels(host), _layers(host), _launching_ops(host), _ops(host), _op_types(host), _spans(host)))
-    )
+    found = (_kernels(host), _layers(host), _launching_ops(host), _ops(host), _op_types(host), _spans(host))
+    return list(filter(None, found))
 
 
 def details(host: HostReport) -> list[Table]:
