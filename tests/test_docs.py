@@ -56,14 +56,28 @@ def test_every_error_is_explained_with_its_exit_status(code):
     assert f"| `{code.value}` | {code.exit_status} |" in (ROOT / "docs/start/troubleshooting.md").read_text()
 
 
+def leads_somewhere(target, anchor):
+    if not (target.exists() and anchor):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], path
+        assert leads_somewhere(page.parent / path if path else page, anchor), f"{path}#{anchor}"
+
+
+def test_every_page_that_the_source_names_exists():
+    for file in (*ROOT.glob("src/**/*.py"), *ROOT.glob("deploy/**/*.yaml")):
+        for path, anchor in re.findall(r"\b(docs/[\w/-]+\.md)#?([\w-]*)", file.read_text()):
+            assert leads_somewhere(ROOT / path, anchor), f"{file} names {path}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]*\.md)\)", (ROOT / "README.md").read_text())
+    assert {ROOT / path for path in linked} == set(PAGES[1:])
 
 
 def test_the_receipt_that_is_shown_is_one_that_profsync_would_write():

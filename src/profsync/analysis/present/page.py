@@ -17,7 +17,7 @@ from profsync.analysis.results import Report
 from profsync.logdir.layout import zoom_to
 from profsync.names import printable
 
-_KEPT_TOGETHER = re.compile(r"((?<!\S)--[a-z][\w-]*|(?<!\S)\d[\d.,]* [num]?s\b)")  # An option, or a time.
+_OPTION_OR_TIME = re.compile(r"((?<![\w-])--[a-z][\w-]*|(?<!\S)\d[\d.,]* [num]?s\b)")
 _LONG_WORD = re.compile(r"(\S{24,})")
 _JOINT = re.compile(r"(?<=[/_<,])|(?<=::)|(?<=\.)(?=[A-Za-z])")
 
@@ -44,8 +44,8 @@ def write_page(path: Path, report: Report, hosts: Sequence[Host]) -> None:
 def _breakable(text: str) -> Markup:
     """Say where a narrow screen may break a line: at the joints of a long name, and not in an option or a time."""
     pieces = []
-    for piece in _KEPT_TOGETHER.split(printable(text)):
-        if _KEPT_TOGETHER.fullmatch(piece):
+    for piece in _OPTION_OR_TIME.split(printable(text)):
+        if _OPTION_OR_TIME.fullmatch(piece):
             pieces.append(Markup('<span class="together">{}</span>').format(piece))
         else:
             pieces.append(_with_joints(piece))
