@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _PROFSYNC = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -19,17 +19,20 @@ _NOT_THE_PROGRAM = ("<", sysconfig.get_path("stdlib") + os.sep, _PROFSYNC)
 
 def position(frame: FrameType) -> str:
     """Spelt as PyTorch spells a frame: `app.py(31): predict`."""
-    return f"{_file(frame)}({frame.f_lineno}): {frame.f_code.co_name}"
+    return f"{_file(frame.f_code)}({frame.f_lineno}): {frame.f_code.co_name}"
+
+
+def definition(code: CodeType) -> str:
+    return f"{_file(code)}({code.co_firstlineno}): {code.co_name}"
 
 
 def function(frame: FrameType) -> str:
-    return f"{_file(frame)}: {frame.f_code.co_name}"
+    return f"{_file(frame.f_code)}: {frame.f_code.co_name}"
 
 
-def _file(frame: FrameType) -> str:
+def _file(code: CodeType) -> str:
     """The program's own go by their bare names. A library's has its folder, as in `fastapi/encoders.py`."""
-    path = frame.f_code.co_filename
-    return "/".join(path.split(os.sep)[-1 if _is_own(path) else -2 :])
+    return "/".join(code.co_filename.split(os.sep)[-1 if _is_own(code.co_filename) else -2 :])
 
 
 def own_frame(frames: Iterable[FrameType]) -> FrameType | None:
@@ -37,18 +40,22 @@ def own_frame(frames: Iterable[FrameType]) -> FrameType | None:
     return next((frame for frame in frames if _is_own(frame.f_code.co_filename)), None)
 
 
-def innermost(frames: Sequence[FrameType]) -> FrameType:
-    """Not counting the middleware's own, which are in the way only while it records."""
-    return next((frame for frame in frames if not frame.f_code.co_filename.startswith(_PROFSYNC)), frames[0])
+def library_frame(frames: Sequence[FrameType]) -> FrameType:
+    """The first that is an installed package's, which says more than one of Python's own. Never the middleware's."""
+    others = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PROFSYNC)] or frames
+    return next((frame for frame in others if _is_installed(frame.f_code.co_filename)), others[0])
 
 
 @lru_cache(4096)
 def _is_own(filename: str) -> bool:
-    is_installed = "/site-packages/" in filename or "/dist-packages/" in filename
-    return not is_installed and not filename.startswith(_NOT_THE_PROGRAM)
+    return not _is_installed(filename) and not filename.startswith(_NOT_THE_PROGRAM)
 
 
-def stacks(threads: Container[int] | None = None) -> dict[int, list[FrameType]]:
+def _is_installed(filename: str) -> bool:
+    return "/site-packages/" in filename or "/dist-packages/" in filename
+
+
+def stacks(threads: Container[int | None] | None = None) -> dict[int, list[FrameType]]:
     """The frames of these threads, or of all. The innermost is first, here and below.
 
     Before Python 3.12, looking at a frame can start a collection, during which its thread can run on and free it. That

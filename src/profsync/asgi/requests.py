@@ -30,6 +30,7 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _SHORTEST_WAIT_NS = 1_000_000
+_LONG_TURN_NS = 20_000_000
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's struct tcp_info: milliseconds ago.
 _CLOCK_MONOTONIC_COARSE = 6
 _ids = itertools.count(1)
@@ -65,6 +66,13 @@ class Request:
         return Mark(f"{self.scope['method']} {_route(self.scope)}".strip(), self.start, time.time_ns(), REQUESTS, args)
 
 
+@dataclass(slots=True)
+class Turn:
+    request: Request
+    start: int
+    end: int = 0
+
+
 current: ContextVar[Request | None] = ContextVar("profsync_request", default=None)
 
 
@@ -84,8 +92,9 @@ class Follower:
         self.open: set[Request] = set()
         self.finished = 0
         self.untimed = 0  # Requests whose arrival could not be read.
-        self.turns: dict[int, tuple[Request, int]] = {}  # By thread: whose turn it is, and since when.
-        self.loops: dict[int, _TaskFactory] = {}  # By thread.
+        self.turns: dict[int, Turn] = {}  # By thread, as are the next two.
+        self.long_turns: dict[int, Turn] = {}  # The last that has ended.
+        self.loops: dict[int, _TaskFactory] = {}
         self._earliest = earliest
 
     def add(self, mark: Mark) -> None:
@@ -159,13 +168,16 @@ class Follower:
         if self.recording and not request.done and thread not in self.turns:
             with suppress(Exception):
                 stop = self.profiler.open(TURN, {"_c": request.id})
-                self.turns[thread] = request, time.time_ns()
+                self.turns[thread] = Turn(request, time.time_ns())
         try:
             return function(*args, **kwargs)
         finally:
             if stop:
                 with suppress(Exception):
-                    del self.turns[thread]
+                    turn = self.turns.pop(thread)
+                    turn.end = time.time_ns()
+                    if turn.end - turn.start >= _LONG_TURN_NS:
+                        self.long_turns[thread] = turn
                     stop()
 
     def span(self, name: str, args: Mapping[str, object]) -> Stop:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FrameType
@@ -98,27 +98,35 @@ class Sampler:
         now, turns, loops = time.time_ns(), self._follower.turns.copy(), set(self._follower.loops)
         for_gil = self._waited_for_gil(now)
         holder = self._holder(for_gil)
-        stacks = frames.stacks({*turns, *loops, holder.ident or 0} if holder else {*turns, *loops})
-        tasks = {thread: frames.of_task(stacks[thread]) for thread in loops & stacks.keys()}
+        holding = holder.ident if holder else None
+        stacks = frames.stacks({*turns, *loops, holding})
+        stacks |= {thread: frames.of_task(stacks.get(thread, [])) for thread in loops}
         # If it was late for no reason that it can see, the whole process was stopped, and no thread is to blame.
         since = max(self._last, now - _SHORTEST_HOLD_NS - 2 * for_gil) if sys.platform == "linux" else self._last
 
-        if not self._was_collecting(now):
-            if holder and holder.ident in stacks and holder.ident not in loops:
-                request, _ = turns.get(holder.ident, (None, 0))
-                function, where = _function(stacks[holder.ident])
-                self._gil.add(GIL_HELD.format(function=where, thread=holder.name), function, request, self._last, now)
-            else:
-                for thread in filter(tasks.get, tasks):
-                    request, turn_start = turns.get(thread, (None, 0))
-                    function, where = _function(tasks[thread])
-                    self._loop.add(LOOP_HELD.format(function=where), function, request, max(since, turn_start), now)
+        def add_hold(runs: _Runs, name: Callable[[str], str], thread: int) -> None:
+            missed, turn = self._follower.long_turns.get(thread), turns.get(thread)
+            if missed and 2 * (missed.end - max(missed.start, since)) > max(now - since, _SHORTEST_HOLD_NS):
+                # It was in one C call, and has gone on before it could be seen there.
+                code = getattr(missed.request.scope.get("endpoint"), "__code__", None)
+                where = frames.definition(code) if code else "a call that keeps the GIL"
+                runs.add(name(where), code, missed.request, max(missed.start, since), missed.end)
+            elif stacks.get(thread):
+                code, where = _function(stacks[thread])
+                runs.add(name(where), code, turn and turn.request, max(since, turn.start if turn else 0), now)
 
-        for thread, (request, turn_start) in turns.items():
-            frame = frames.own_frame(tasks.get(thread, stacks.get(thread, [])))
-            if frame and not request.done:
+        if not self._was_collecting(now):
+            if holder and holding and holding not in loops:
+                add_hold(self._gil, lambda where: GIL_HELD.format(function=where, thread=holder.name), holding)
+            else:
+                for thread in loops:
+                    add_hold(self._loop, lambda where: LOOP_HELD.format(function=where), thread)
+
+        for thread, turn in turns.items():
+            frame = frames.own_frame(stacks.get(thread, []))
+            if frame and not turn.request.done:
                 for runs, name in ((self._functions, frames.function(frame)), (self._lines, frames.position(frame))):
-                    runs.add(name, name, request, max(since, turn_start), now)
+                    runs.add(name, name, turn.request, max(since, turn.start), now)
         self._last, self._sleeps, self._collecting = now, _times_slept(), 0
 
     def _was_collecting(self, now: int) -> bool:
@@ -150,7 +158,7 @@ class Sampler:
 def _function(stack: list[FrameType]) -> tuple[Hashable, str]:
     """The program's own innermost function, and the position in it. All of a library's functions count as one."""
     own = frames.own_frame(stack)
-    return own and own.f_code, frames.position(own or frames.innermost(stack))
+    return own and own.f_code, frames.position(own or frames.library_frame(stack))
 
 
 def _name_of_collection(generation: int) -> str:

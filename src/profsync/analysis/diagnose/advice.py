@@ -189,6 +189,7 @@ TABLE = (
     Advice("outside_model/rest_reply", ANY, "fetch large outputs by gRPC in place of JSON, or return less"),
     Advice("outside_model/counted", ANY, "{by_rest:if}send tensors by gRPC in place of JSON"),
     Advice("outside_model/counted", ANY, "send smaller tensors, or images as encoded bytes"),
+    Advice("outside_model/no_ops", ANY, "look at the code in {subject:op}, and at what it waits for"),
     Advice(_SPANS, ~Kind.TF_SERVING, "{on_loop:if}move blocking calls off the event loop, as with asyncio.to_thread"),
     Advice(_SPANS, ~Kind.TF_SERVING, "look at the code in {subject:op}: the model is not what is slow"),
     Advice(

@@ -12,6 +12,8 @@ from profsync.analysis.diagnose.rule import Candidate, Need, Proof, serves
 from profsync.analysis.read.rounds import Basis
 from profsync.trace.model import Column
 
+_RECURS = 4  # Times.
+
 MIDDLEWARE = Need(lambda case: case.facts.source.has_middleware, "profsync's ASGI middleware")
 
 
@@ -22,16 +24,11 @@ def serves_in_python(case: Case) -> bool:
     return serves(case) and (case.facts.source.has_middleware or marked_in_python)
 
 
-def beyond_serving(case: Case) -> Column:
-    """Waiting for an ordinary request or two is part of serving. Return the wait, by round, that is more than that."""
-    wait: Column = np.maximum(2 * PREEMPTION, 3 * case.timeline.median)
-    return wait
+def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool = False) -> Iterator[Candidate]:
+    """Complete a cause for which each round `waited` so long. It slows a route's usual request, or only some.
 
-
-def delayed(case: Case, cause: Candidate, waited: Column, least: Column | float = PREEMPTION) -> Iterator[Candidate]:
-    """Complete a cause for which each round `waited` so long.
-
-    It slows a route's usual request, or else only some, of which one must have waited for more than `least`.
+    A stall that does not recur must be longer than the machine's own. So must an `ordinary` one, such as waiting for
+    another request or two, which is part of serving.
     """
     timeline = case.timeline
     usually = timeline.usual(waited)
@@ -39,6 +36,11 @@ def delayed(case: Case, cause: Candidate, waited: Column, least: Column | float 
     if 2 * len(steady) > np.count_nonzero(waited):
         share = waited[steady].sum() / timeline.latency[steady].sum()
         yield replace(cause, proof=Proof.RECORDED, hit=steady, added=waited[steady], share=share)
-    elif np.any(timeline.is_slow & (waited > least)):
+        return
+    recurs = cause.during is not None and len(cause.during.start) >= _RECURS
+    least: Column | float = PREEMPTION if recurs else 2 * PREEMPTION
+    if is_ordinary:
+        least = np.maximum(2 * PREEMPTION, 3 * timeline.median)
+    if np.any(timeline.is_slow & (waited > least)):
         hit = np.flatnonzero(timeline.is_slow & (waited > 0))
         yield replace(cause, hit=hit, added=np.minimum(waited, timeline.extra)[hit])

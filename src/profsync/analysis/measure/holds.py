@@ -12,7 +12,7 @@ from profsync.analysis.columns import Cover
 from profsync.analysis.measure.facts import Facts
 from profsync.analysis.measure.timeline import Timeline
 from profsync.analysis.read.frameworks import SIGNS, Sign
-from profsync.analysis.read.frameworks.middleware import without_line
+from profsync.analysis.read.frameworks.middleware import is_in_library, without_line
 from profsync.trace.model import Column
 
 _MOST_FUNCTIONS = 5
@@ -42,7 +42,8 @@ def holders_of(facts: Facts, timeline: Timeline, sign: Sign) -> list[Holder]:
     signs = facts.signs[sign]
     labels = defaultdict(list)
     for label in np.unique(signs["label"]).tolist():
-        labels[without_line(named(facts, sign, label)["function"])].append(label)
+        where = named(facts, sign, label)["function"]
+        labels[None if is_in_library(where) else without_line(where)].append(label)  # Libraries count as one.
     tables = [signs[np.isin(signs["label"], own)] for own in labels.values()]
     tables.sort(key=lambda holds: (holds["start"] - holds["end"]).sum())
     return [_holder(facts, timeline, sign, holds) for holds in tables[:_MOST_FUNCTIONS]]

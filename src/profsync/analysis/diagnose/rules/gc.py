@@ -44,7 +44,7 @@ def _find(case: Case) -> Iterator[Candidate]:
         during=Cover.of_rows(long),
         figures={"collections": len(long), "longest": lengths.max()},
     )
-    yield from delayed(case, cause, case.timeline.during(Cover.of_rows(signs)), least=0)
+    yield from delayed(case, cause, case.timeline.during(Cover.of_rows(signs)))
 
 
 RULE = Rule(

@@ -19,6 +19,7 @@ from profsync.analysis.diagnose.rule import (
 from profsync.analysis.measure.places import Place, by_place
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks.kernels import host_purpose
+from profsync.analysis.read.frameworks.middleware import is_queue
 from profsync.analysis.results import IDLE, OUTSIDE, SPAN_WAIT
 from profsync.trace.model import Column
 
@@ -33,6 +34,7 @@ _WORDS = {
     "rest_body": Words("parsing the REST body, outside the model," + _ADDED, _SEEN),
     "rest_reply": Words("writing the REST reply, outside the model," + _ADDED, _SEEN),
     "span": Words("span {subject:op}, outside the model," + _ADDED, _SEEN),
+    "no_ops": Words("span {subject:op}" + _ADDED, ["no op is known to be theirs, so the model may run in it"]),
     "unmarked": Words("time outside the model" + _ADDED, _SEEN),
     "between_ops": Words("code that runs between ops, and leaves no events," + _ADDED, _SEEN),
     "always": Words(
@@ -83,8 +85,10 @@ def _rest(case: Case, outside: Column) -> Iterator[Candidate]:
 def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
     facts, name, usual_round = case.facts, places[0].name, places[0].excess.usual
     span = name.removeprefix(SPAN_WAIT) if name.startswith(SPAN_WAIT) else None
+    if span and is_queue(span):
+        return
     if span and not (facts.unit == "step" and host_purpose(span)):  # Input and collectives have their own rules.
-        form = "span"
+        form = "no_ops" if facts.source.has_middleware and not usual_round.running else "span"
     elif name == OUTSIDE:
         form = "unmarked"
     elif name == IDLE and facts.source.unlinked and not has_device(case):  # Elsewhere, that is a wait for a thread.
@@ -117,9 +121,11 @@ def _always(case: Case, outside: Column) -> Iterator[Candidate]:
         parts = case.explainer.usual(number).parts
         spans = {name: time for (_, name), time in parts.items() if name.startswith(SPAN_WAIT) and 2 * time > least}
         hit = group.members[2 * outside[group.members] > least]
+        if any(is_queue(name.removeprefix(SPAN_WAIT)) for name in spans):
+            continue
         yield Candidate(
             form="always",
-            proof=Proof.RECORDED,
+            proof=Proof.SYMPTOM if facts.source.has_middleware else Proof.RECORDED,  # Python's stalls are there too.
             hit=hit,
             added=outside[hit],
             share=least / latency,

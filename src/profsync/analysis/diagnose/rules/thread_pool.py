@@ -8,7 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.python import MIDDLEWARE, beyond_serving, delayed, serves_in_python
+from profsync.analysis.diagnose.python import MIDDLEWARE, delayed, serves_in_python
 from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words
 from profsync.analysis.measure.holds import named
 from profsync.analysis.read.frameworks import Sign
@@ -34,7 +34,7 @@ def _find(case: Case) -> Iterator[Candidate]:
             during=during,
             figures={"threads": int(pool["threads"]), "route": _busiest_route(case, during, waited)},
         )
-        yield from delayed(case, cause, waited, beyond_serving(case))
+        yield from delayed(case, cause, waited, is_ordinary=True)
 
 
 def _busiest_route(case: Case, during: Cover, waited: Column) -> str | None:

@@ -13,6 +13,11 @@ POOL_WAIT = re.compile(r"waiting for a thread of (?P<pool>\w+), which has (?P<th
 _POSITION = re.compile(r"(.*)\(\w+\)(: \S+)")
 
 
+def is_queue(span: str) -> bool:
+    """Whether it is a wait for the loop or for a pool, and not the program's code."""
+    return span == "waiting for the event loop" or bool(POOL_WAIT.match(span))
+
+
 def is_in_library(position: str) -> bool:
     """As is `fastapi/encoders.py(200): jsonable_encoder`, and not `app.py(31): predict`."""
     return "/" in position
