@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import random
 
 import msgspec
@@ -24,6 +25,11 @@ def write_vitals(trace, cores):
     series = {name.value: Series((0, 1000), (0, 1000 * rate)) for name, rate in cores.items()}
     vitals = Vitals(start_ns=0, seconds=1, seen="process", series=series)
     trace.with_name("pod" + SUFFIX).write_bytes(vitals.encode())
+
+
+def write_server(trace, **server):
+    receipt = Receipt(origin="test", time="2026-01-01T00:00:00Z", capture=Server(**server).for_receipt())
+    trace.with_name("pod" + RECEIPT).write_bytes(msgspec.json.encode(receipt))
 
 
 @pytest.fixture
@@ -155,6 +161,19 @@ def test_neighbours_do_not_hide_a_slower_model(against):
     assert (result.comparison.slower_by < 0, result.error.code) == (True, Code.SLOWER_THAN_BASE)
 
 
+def test_machine_that_is_as_crowded_as_the_bases_does_not_excuse_a_long_wait(against):
+    result = against(traffic(wait=10), machine=NEIGHBOURS, base_machine=NEIGHBOURS)
+    assert (result.error.code, result.comparison.groups[0].rise) == (Code.SLOWER_THAN_BASE, approx(2.4, abs=0.1))
+
+
+def test_work_on_the_nodes_other_cpus_does_not_excuse_a_server_that_fills_its_own(tmp_path):
+    base, new = write(tmp_path / "base", traffic(seed=9)), write(tmp_path / "new", held_up())
+    for trace, cores in ((base, QUIET), (new, OWN_THREADS)):
+        write_vitals(trace, {**cores, Vital.NODE_BUSY: 40})
+        write_server(trace, cpus=2, node_cpus=64)
+    assert report(new, against=base, fail_if_slower="10%").error.code is Code.SLOWER_THAN_BASE
+
+
 def test_base_whose_ops_mostly_waited_is_compared_without_a_crash(against):
     overloaded = traffic(slow={index: {"dense_0": 30, "dense_1": 30} for index in range(120) if index % 4})
     result = against(traffic(seed=1), overloaded)
@@ -167,8 +186,7 @@ def test_settings_threads_and_dtypes_that_differ_are_told(tmp_path):
         spans = [each._replace(args={**each.args, "shape": f"({dtype}[8,64])"}) for each in traffic()]
         trace = write(tmp_path / name, spans)
         write_vitals(trace, {Vital.THREADS: threads / 1000})
-        receipt = Receipt(origin="test", time="2026-01-01T00:00:00Z", capture=Server(**server).for_receipt())
-        trace.with_name("pod" + RECEIPT).write_bytes(msgspec.json.encode(receipt))
+        write_server(trace, **server)
         return trace
 
     base = run("base", "float", 20, cpus=2, cpu_limit=2, flags={"port": "8500"})
@@ -192,6 +210,19 @@ def test_settings_threads_and_dtypes_that_differ_are_told(tmp_path):
     assert report(base, against=base).comparison.differences == ()
 
 
+def test_pytorchs_dtypes_that_differ_are_told(tmp_path):
+    def run(name, dtype):
+        op = {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 1, "tid": 1, "dur": 900}
+        step = op | {"cat": "user_annotation", "dur": 1000}
+        events = [step | {"name": f"ProfilerStep#{n}", "ts": 1000 * n} for n in range(12)]
+        events += [op | {"ts": 1000 * n + 10, "args": {"Input type": [dtype, "Scalar"]}} for n in range(12)]
+        (tmp_path / name).write_text(json.dumps({"traceEvents": events}))
+        return tmp_path / name
+
+    (found,) = report(run("new.json", "float"), against=run("base.json", "c10::BFloat16")).comparison.differences
+    assert (found.name, found.base, found.value) == ("dtypes", "bfloat16", "float")
+
+
 def test_long_wait_in_every_request_is_a_regression_though_no_op_changed(against):
     result = against(traffic(wait=10))
     assert result.error.code is Code.SLOWER_THAN_BASE
@@ -202,6 +233,12 @@ def test_op_that_became_slow_in_a_few_requests_is_a_regression_of_p99(against):
     result = against(traffic(300, slow={index: {"embed": 100} for index in range(5, 300, 40)}), traffic(300, seed=9))
     assert (result.comparison.percentile, changes(result.comparison)) == ("p99", [("embed", "slower")])
     assert result.error.code is Code.SLOWER_THAN_BASE
+
+
+def test_mended_tail_leads_though_the_median_fell_a_little_too(against):
+    base = traffic(300, slow={index: {"embed": 100} for index in range(5, 300, 40)})
+    comparison = against(traffic(300, seed=9, scale=lambda _: 0.75), base).comparison
+    assert (comparison.change, comparison.percentile) == ("faster", "p99")
 
 
 def test_slow_tail_that_the_base_has_too_is_no_regression(against):

@@ -9,6 +9,7 @@ from statistics import median
 
 import numpy as np
 
+from profsync.analysis.measure.cores import FULL
 from profsync.analysis.measure.facts import Facts
 from profsync.analysis.measure.readings import Readings
 from profsync.analysis.results import Difference
@@ -35,7 +36,8 @@ class Conditions:
 
 def conditions_of(facts: Facts) -> Conditions:
     settings = _settings(facts.server) if facts.server else {}
-    if dtypes := sorted({dtype for text in facts.source.texts for dtype in _DTYPE.findall(text)}):
+    in_shapes = {dtype for text in facts.source.texts for dtype in _DTYPE.findall(text)}
+    if dtypes := sorted(in_shapes | facts.source.torch_dtypes):
         settings["dtypes"] = "/".join(dtypes)
     counts = {
         "threads": facts.readings[Vital.THREADS].values.max(initial=0),
@@ -44,17 +46,23 @@ def conditions_of(facts: Facts) -> Conditions:
     if facts.unit == "request":
         counts["requests a second"] = facts.count * 1e9 / max(facts.totals.window, 1)
     seen = {name: float(count) for name, count in counts.items() if count}
-    return Conditions(_crowding(facts.readings), settings, facts.server.flags if facts.server else None, seen)
+    flags = facts.server.flags if facts.server else None
+    return Conditions(_crowding(facts.readings, facts.server), settings, flags, seen)
 
 
-def _crowding(readings: Readings) -> float | None:
+def _crowding(readings: Readings, server: Server | None) -> float | None:
     """Waiting behind its own threads, or for its own CPU quota, is the server's doing and is left out."""
     on_core, waiting, busy = (readings[name] for name in (Vital.ON_CORE, Vital.WAITING_FOR_CORE, Vital.NODE_BUSY))
     if not (on_core and waiting and busy and on_core.rate):
         return None
     throttled, stolen = (readings[name].rate if readings[name] else 0 for name in (Vital.THROTTLED, Vital.NODE_STOLEN))
     all_work = max(busy.rate, on_core.rate)
-    behind_others = max(waiting.rate - throttled, 0) * (1 - on_core.rate / all_work)
+    others = all_work - on_core.rate
+    if server and server.cpus and server.node_cpus:  # Only what runs on the server's own CPUs can hold it up.
+        others *= server.cpus / server.node_cpus
+    if server and server.cpus and on_core.rate >= FULL * server.cpus:
+        others = 0
+    behind_others = max(waiting.rate - throttled, 0) * others / (others + on_core.rate)
     return behind_others / on_core.rate + stolen / all_work
 
 

@@ -28,7 +28,7 @@ class Gate:
                 allowed = f"slower than the base by more than the {self.allowance * 100:g}% allowed"
                 message = f"{_name(comparison, group, ' is ')}{allowed}: {sentences.movement(group)}"
                 if group.rise != group.slower_by:
-                    message += f", and {sentences.how_much(group.rise or 0)} with the machine's part taken out"
+                    message += f", and {sentences.how_much(group.rise or 0)} on an equal machine"
                 return Problem(Code.SLOWER_THAN_BASE, message, "start with the largest change in the report")
         # A gate that cannot judge must not pass.
         if sum(_count(group) for group in comparison.groups if group.slower_by is not None) < FEWEST_ROUNDS:

@@ -68,7 +68,8 @@ def judge(base: GroupSample, new: GroupSample, machines: Machines) -> Judgement:
     tail_rise = _rise(base, new, 99)
     if tail_rise > max(1, 3 * found.rise) and (tail := _new_tail(base, new, machines.counts)):
         return _by_tail(found, "slower", tail, tail_rise)
-    if found.change in ("same", "unclear") and tail_rise < -0.5 and (tail := _new_tail(new, base, False)):
+    tail_fell = _rise(new, base, 99) > max(1, 3 * _rise(new, base, 50))
+    if found.change != "slower" and tail_fell and (tail := _new_tail(new, base, False)):
         return _by_tail(found, "faster", tail, tail_rise)
     return found
 
@@ -104,10 +105,15 @@ def _by_median(base: GroupSample, new: GroupSample, machines: Machines) -> Judge
 
 
 def _without_the_machine(median: Shift, work: Shift, machines: Machines) -> Shift:
-    """Crowding also lengthens queues, which it does not measure. So it takes the fastest runs to confirm a change."""
+    """Crowding also lengthens queues, which it does not measure. So it takes the fastest runs to confirm a change.
+
+    But a median that doubled, even with crowding taken out twice, is believed: a server can wait with the same ops.
+    """
     if not machines.crowded:
         return median
     net = median.less(machines.slowdown)
+    if median.less(2 * max(machines.slowdown, 0)).beyond(_DOUBLED) > 0:
+        return net
     if net.size * work.size <= 0:
         return work.less(work.size)
     return min(net, work, key=lambda moved: abs(float(moved.size)))

@@ -44,6 +44,8 @@ _TEXTS = ("model_id", "shape", "input_type_shape", "Input Dims")
 # A TPU counts an op's time itself, and the event is only that fitted to the host's clock. `size` holds it, as a float.
 _COUNTED = "device_duration_ps"
 _GPU_ALLOCATOR = re.compile(rb"GPU_\d+_bfc")
+# As PyTorch lists them in an op's "Input type".
+_TORCH_DTYPES = {b'"float"': "float", b'"double"': "double", b'"c10::Half"': "half", b'"c10::BFloat16"': "bfloat16"}
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Source:
         self.trace = trace
         self.count = 0  # Of all the trace's events, including those that get no row.
         self.allocates_on_gpu = any(_GPU_ALLOCATOR.match(key.encode(errors="replace")) for key in trace.keys)
+        self.torch_dtypes: set[str] = set()
         self.devices = frameworks.track_devices(trace)
         self.pooled = np.array([frameworks.is_runtime_thread(track.name) for track in trace.tracks], bool)
         self._labels, self._texts = Names(), Names()
@@ -159,6 +162,8 @@ class Source:
             self._ticks = [distinct(np.concatenate(self._ticks))]
         if self.trace.key("allocator_name") >= 0 and not self.allocates_on_gpu:
             self.allocates_on_gpu = bool(_GPU_ALLOCATOR.search(batch.args.data))
+        if self.trace.key("Input type") >= 0:
+            self.torch_dtypes.update(name for listed, name in _TORCH_DTYPES.items() if listed in batch.args.data)
 
         role = self._roles(batch)
         keep = np.flatnonzero(role != Role.IGNORED)
