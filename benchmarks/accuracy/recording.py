@@ -28,7 +28,7 @@ _FRAMEWORKS = {"jax": ("jax", "on_jax"), "training": ("torch", "on_torch"), "fas
 _TENSORFLOW = ("tf-newest", "on_tensorflow")
 QUIET = 0.25  # Cores, used by processes that are no part of the case.
 _LITTLE_WAITING = 0.6  # For a core, as a share of the time on one. On two quiet cores its own threads cause that much.
-_NO_TRIAL = "100GiB"  # Near a limit, a capture would first try a short window.
+_NO_TRIAL = {"max_growth": "100GiB", "max_pause": "60s"}  # Near a limit, a capture would first try a short window.
 _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -135,7 +135,7 @@ def _ask(worker, line):
 def _capture(options, folder):
     """As a user would, so that the run holds whatever a capture stores of its server."""
     with tempfile.TemporaryDirectory() as logdir, tempfile.TemporaryDirectory() as spool:
-        result = capture(**options, logdir=logdir, spool=spool, sidecar=False, attempts=1, max_growth=_NO_TRIAL)
+        result = capture(**options, logdir=logdir, spool=spool, sidecar=False, attempts=1, **_NO_TRIAL)
         shutil.move(Path(logdir, "plugins", "profile", result.run), folder)
 
 
