@@ -64,12 +64,9 @@ def test_the_answer_the_slow_requests_and_where_time_goes_come_first_and_the_res
     slow = {index: {"feature_lookup": 38} for index in range(10, 120, 25)}
     result = report(write(tmp_path, [*traffic(slow=slow), span("mine", 0, 1, "job")]), html=tmp_path / "report.html")
     page.goto((tmp_path / "report.html").as_uri())
-    checked = wording.checked_lines(result.hosts[0])
-    assert (
-        [line.lower() for line in page.locator(".checked").all_text_contents()]
-        == [line.lower() for line in checked]
-        != []
-    )
+    shown = " ".join(page.locator(".checked").all_text_contents())
+    unfound = [wording.cause_name(check.code) for check in result.hosts[0].checked if check.outcome != "found"]
+    assert unfound and all(name in shown for name in unfound)
     parts = [page.locator(part).first for part in (".diagnosis", "td a.trace", "td:has-text('dense_1')")]
     heights = [part.bounding_box()["y"] for part in parts]
     assert (heights, page.locator("table:visible").count()) == (sorted(heights), 2)

@@ -6,7 +6,7 @@ import profsync
 from profsync.capturing.control import Control
 from profsync.capturing.fleet import Fleet
 from profsync.capturing.request import CaptureRequest
-from profsync.logdir.layout import trace_link
+from profsync.logdir.layout import trace_link, zoom_to
 from profsync.threads import in_background
 from profsync.workers.address import parse_address
 from profsync.workers.discovery import Pod, Target
@@ -55,6 +55,12 @@ def test_a_sidecar_that_knows_its_tensorboard_gives_the_link(stand_in, spool, lo
     sidecar = start_sidecar(spool, logs, "--pod", "h", "--tensorboard-url", "http://board/", host=stand_in.address)
     said = run_profsync("capture", "--sidecar", sidecar.url, "--duration", "10", "--name", "run").stdout
     assert trace_link("http://board", "run", "h") in said.split()
+
+    said = run_profsync("capture", "--sidecar", sidecar.url, "--until-slower-than", "0.5ms", "--name", "hunt").stdout
+    slowest = sidecar.http.get("/v1/runs/hunt/report").json()["hosts"][0]["slowest"][0]
+    assert (
+        trace_link("http://board", "hunt", "h") + zoom_to(slowest["offset_ms"], slowest["latency_ms"]) in said.split()
+    )
 
 
 def test_another_workers_sidecar_is_not_used(stand_in, spool, logs, tmp_path, start_sidecar):

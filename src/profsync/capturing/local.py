@@ -120,7 +120,7 @@ def published_host(recorded: HostResult, delivery: Delivery, logdir: Store) -> H
     placement = delivery.placement
     if placement is None:
         return replace(recorded, error=problems[0])
-    reused = f"the run already had a host {recorded.host}, so this is {placement.host}; a report of it pools both"
+    reused = f"the run already had a host {recorded.host}, so this is {placement.host}; give each capture its own name"
     return replace(
         recorded,
         error=problems.pop() if problems and placement.host + XPLANE not in placement.receipt.files else None,

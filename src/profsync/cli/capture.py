@@ -18,9 +18,9 @@ from profsync.capturing.request import DEFAULTS, OPTIONS, TYPES, CaptureRequest,
 from profsync.cli import options, output
 from profsync.cli.options import setting
 from profsync.errors import Code, UsageError
-from profsync.logdir.layout import Run, join
+from profsync.logdir.layout import Run, join, zoom_to
 from profsync.logdir.location import is_url
-from profsync.results import CaptureResult, HostResult
+from profsync.results import CaptureResult, HostResult, HuntResult
 from profsync.units import format_count, format_size, format_time
 
 _LIKELY_SECONDS = 30
@@ -151,6 +151,12 @@ def _render(result: CaptureResult, said: list[tuple[str, str]]) -> None:
             output.say(f"  open    the Profile tab of the TensorBoard that reads {logdir}; --logdir also downloads it")
 
 
+def _zoom_to_catch(hunt: HuntResult | None) -> str:
+    if hunt and hunt.kept == "slow_request" and hunt.offset_ms is not None and hunt.worst_ms:
+        return zoom_to(hunt.offset_ms, hunt.worst_ms)
+    return ""
+
+
 def _render_host(host: HostResult) -> None:
     events = "events not counted" if host.events is None else format_count(host.events, "event")
     output.say(f"  host    {host.host}: {events}, {_WAYS[host.via or 'spool']}")
@@ -160,7 +166,7 @@ def _render_host(host: HostResult) -> None:
     if host.pause_ms is not None:
         output.say(f"  pause   ending the window held the server up for {format_time(host.pause_ms / 1000)}")
     if host.trace_url:
-        output.say(f"  open    {host.trace_url}")
+        output.say(f"  open    {host.trace_url}{_zoom_to_catch(host.hunt)}")
     if hunt := host.hunt:
         caught = f"a request of {format_time((hunt.worst_ms or 0) / 1000)} at {hunt.offset_ms or 0:.1f} ms"
         if hunt.kept == "suspect":

@@ -17,7 +17,7 @@ from profsync.names import command_line, printable
 from profsync.results import CaptureResult
 from profsync.units import format_time
 
-Report = Mapping[str, Any]  # A report's JSON.
+ReportJson = Mapping[str, Any]
 
 _DIAGNOSES = _SLOW_REQUESTS = 3
 _SLACK_BLOCK = 3000  # Characters. Slack refuses a message that has a longer block.
@@ -38,7 +38,7 @@ Format = Callable[[Message], dict[str, Any]]
 
 
 def compose(
-    headline: str, result: CaptureResult, report: Report | Problem | None, viewer: str | None = None
+    headline: str, result: CaptureResult, report: ReportJson | Problem | None, viewer: str | None = None
 ) -> Message:
     paragraphs = [[headline]]
     if isinstance(report, Problem):
@@ -67,7 +67,7 @@ def compose(
 
 def _stretch_links(host: Mapping[str, Any], result: CaptureResult) -> dict[str, str]:
     """To where each diagnosis and the slowest requests lie in the trace. Their words hold no name from it."""
-    trace = next((each.trace_url for each in result.hosts if each.host == host["host"]), None)
+    trace = next((captured.trace_url for captured in result.hosts if captured.host == host["host"]), None)
     if not trace:
         return {}
     median = host["steps" if host["unit"] == "step" else "requests"]["p50_ms"] or 0

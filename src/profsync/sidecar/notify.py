@@ -16,8 +16,7 @@ from profsync.errors import Code, Problem, UsageError, problem_of
 from profsync.results import CaptureResult
 from profsync.shipping.journal import Journal
 from profsync.sidecar.job import Job
-from profsync.sidecar.message import Format, compose, for_slack, format_for
-from profsync.sidecar.message import Report as Report
+from profsync.sidecar.message import Format, ReportJson, compose, for_slack, format_for
 from profsync.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Notifier:
     """Each message has a thread, which nothing waits for. `viewer` is TensorBoard's URL."""
 
     def __init__(
-        self, webhook: Webhook, pod: str, viewer: str | None, report_of: Callable[[str], Report], journal: Journal
+        self, webhook: Webhook, pod: str, viewer: str | None, report_of: Callable[[str], ReportJson], journal: Journal
     ) -> None:
         self._webhook = webhook
         self._pod = pod
@@ -92,7 +91,7 @@ class Notifier:
             self._journal.count("notifications_sent")
             log.info("the message about the run %s is sent", job.run)
 
-    def _report(self, result: CaptureResult) -> Report | Problem | None:
+    def _report(self, result: CaptureResult) -> ReportJson | Problem | None:
         if result.state == "failed":
             return None
         report = in_background("notify-report", lambda: self._report_of(result.run))

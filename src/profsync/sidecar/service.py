@@ -25,7 +25,8 @@ from profsync.threads import in_background
 from profsync.web.runs import Runs
 
 if TYPE_CHECKING:
-    from profsync.sidecar.notify import Notifier, Report
+    from profsync.sidecar.message import ReportJson
+    from profsync.sidecar.notify import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class Sidecar:
             return None
         return Notifier(webhook, self.jobs.pod, self.config.tensorboard_url, self._report_of, self.journal)
 
-    def _report_of(self, run: str) -> Report:
+    def _report_of(self, run: str) -> ReportJson:
         return dict(json.loads(self.runs.report(Run("", run), None, as_html=False)))
 
     def _keep_house(self) -> None:

@@ -175,9 +175,9 @@ def _bars(cover: Cover, begin: int, length: int, scale: _Scale) -> list[Mark]:
 
 def _lane_name(key: Key) -> str:
     kind, name = key
-    if kind == "wait" and name in _WAIT_NAMES:
-        return _WAIT_NAMES[name]
-    return wording.phrase(Part(kind, name, 0)).removeprefix("op ")
+    if kind == "op":
+        return wording.shorten(name)
+    return _WAIT_NAMES.get(name) or wording.phrase(Part(kind, name, 0))
 
 
 def _timelines(facts: Facts, explainer: Explainer, round_: int) -> Timelines:

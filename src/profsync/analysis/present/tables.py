@@ -8,7 +8,18 @@ from dataclasses import dataclass
 
 from profsync.analysis.present import wording
 from profsync.analysis.present.wording import share, signed_time, time
-from profsync.analysis.results import Comparison, Device, Diagnosis, GroupReport, HostReport, Latency, Report
+from profsync.analysis.read.frameworks import plain_name
+from profsync.analysis.results import (
+    Comparison,
+    Device,
+    Diagnosis,
+    GroupReport,
+    HostReport,
+    Latency,
+    OpTime,
+    Report,
+    SlowRequest,
+)
 
 _NAME_LENGTH = 240
 _LATENCY = ("count", "p50", "p90", "p99", "max", "in ops", "waiting")
@@ -64,11 +75,19 @@ def slowest(host: HostReport) -> Table:
     for slow in host.slowest:
         waited = [time(slow.waiting_for_core_ms)] if any_waited else []
         figures = (time(slow.latency_ms), *waited, signed_time(slow.cause.extra_ms))
-        name = f"{wording.grown_part(host, slow)} ({time(slow.cause.total_ms)})"
+        name = f"{_grown_part(host, slow)} ({time(slow.cause.total_ms)})"
         rows.append(Row(name, figures, code=slow.diagnosis, stretch=Stretch(slow.offset_ms, slow.latency_ms)))
     columns = ("latency", "wait for a core", "extra") if any_waited else ("latency", "extra")
     is_alone = host.latency.count == 1  # It has no median to differ from.
     return Table(f"The slowest {host.unit}s", "part that grew", columns, [] if is_alone else rows)
+
+
+def _grown_part(host: HostReport, slow: SlowRequest) -> str:
+    median = wording.median_of(host, slow)
+    is_spread = slow.cause.extra_ms < wording.MAIN_SHARE * (slow.latency_ms - median)
+    if is_spread and slow.latency_ms > 2 * median:
+        return f"several parts, the most in {wording.phrase(slow.cause)}"
+    return wording.phrase(slow.cause)
 
 
 def where_time_goes(host: HostReport) -> list[Table]:
@@ -94,10 +113,10 @@ def _groups(host: HostReport) -> Table:
 
 
 def _batch_sizes(group: GroupReport) -> Table:
-    rows = [
-        Row(wording.batch_size(size), (f"{size.steps:,}", time(size.p50_ms), time(size.token_ms)))
-        for size in group.batch_sizes
-    ]
+    rows = []
+    for size in group.batch_sizes:
+        name = f"{size.least:,}" if size.least == size.most else f"{size.least:,} to {size.most:,}"
+        rows.append(Row(name, (f"{size.steps:,}", time(size.p50_ms), time(size.token_ms))))
     return Table(f"Steps of {group.name}", f"requests in a step of {group.name}", ("steps", "p50", "a token"), rows)
 
 
@@ -134,16 +153,32 @@ def _kernels(host: HostReport) -> Table:
 
 
 def _layers(host: HostReport) -> Table:
-    rows = [Row(name, (time(scope.self_ms), share(scope.share))) for scope, name in wording.layers(host)]
+    """The outermost scopes, whose shares add up, each with its largest part."""
+    rows = []
+    for scope in host.scopes:
+        if scope.depth == 1:
+            name = wording.scope_name(scope)
+            parts = [part for part in host.scopes if (part.parent, part.group) == (scope.name, scope.group)]
+            if parts:
+                name += f" ({share(parts[0].share)} in {wording.shorten(parts[0].name)})"
+            rows.append(Row(name, (time(scope.self_ms), share(scope.share))))
+    says_more_than_ops = not all(wording.is_op(host, scope) for scope in host.scopes[:5])
     columns = ("device time" if host.kernels else "self time", "share")
-    return Table("Layers", "layer", columns, rows if wording.has_layers(host) else [])
+    return Table("Layers", "layer", columns, rows if says_more_than_ops else [])
+
+
+def _op_name(op: OpTime) -> str:
+    name = plain_name(op.name)
+    if 2 * op.device_wait_ms > op.self_ms:
+        name += " (waiting for a device)"
+    elif op.type not in ("", name.rpartition("/")[2]):
+        name += f" ({op.type})"
+    return wording.fit(name, _NAME_LENGTH)
 
 
 def _launching_ops(host: HostReport) -> Table:
-    rows = [
-        Row(wording.fit(wording.op_name(op), _NAME_LENGTH), (time(op.device_ms), time(op.host_ms), f"{op.count:,}"))
-        for op in wording.launching_ops(host)
-    ]
+    ops = sorted((op for op in host.ops if op.device_ms), key=lambda op: -op.device_ms)
+    rows = [Row(_op_name(op), (time(op.device_ms), time(op.host_ms), f"{op.count:,}")) for op in ops]
     columns = ("device time", "host time", "calls")
     return Table("Ops by device time", "op", columns, rows, "that of the kernels that each launched")
 
@@ -152,7 +187,7 @@ def _ops(host: HostReport) -> Table:
     rows = []
     for op in host.ops:
         figures = (time(op.self_ms), share(op.self_ms / (host.op_ms or 1)), f"{op.count:,}", time(op.max_ms))
-        rows.append(Row(wording.fit(wording.op_name(op), _NAME_LENGTH), figures))
+        rows.append(Row(_op_name(op), figures))
     note = f"{time(host.op_ms)} in all"
     if host.unit and host.unattributed_ms:
         note += f"; {time(host.unattributed_ms)} of work belongs to no whole {host.unit}"
@@ -179,9 +214,9 @@ def devices(host: HostReport) -> Table:
 
 
 def busiest_devices(report: Report) -> Table:
-    busiest = {host.host: wording.main_device(host) for host in report.hosts if host.devices and report.hosts[1:]}
-    named = ((f"{device.name} of {host}", device) for host, device in sorted(busiest.items()))
-    return _device_table("Each host's busiest device", "busiest device", named)
+    busiest = {host.host: wording.main_device(host) for host in report.hosts if host.devices}
+    named = [(f"{device.name} of {host}", device) for host, device in sorted(busiest.items())]
+    return _device_table("Each host's busiest device", "busiest device", named if len(report.hosts) > 1 else [])
 
 
 def _device_table(title: str, subject: str, named: Iterable[tuple[str, Device]]) -> Table:
@@ -244,7 +279,7 @@ def group_changes(comparison: Comparison) -> Table:
 
 
 def differences(comparison: Comparison) -> Table:
-    rows = [Row(each.name, (each.base, each.value)) for each in comparison.differences]
+    rows = [Row(setting.name, (setting.base, setting.value)) for setting in comparison.differences]
     return Table("What else differs", "what else differs", ("in the base", "here"), rows)
 
 

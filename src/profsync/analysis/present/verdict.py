@@ -9,8 +9,10 @@ from profsync.analysis.diagnose.case import PREEMPTION
 from profsync.analysis.present.wording import (
     MAIN_SHARE,
     device_line,
+    is_op,
     listed,
     main_device,
+    median_of,
     phrase,
     scope_name,
     sentence,
@@ -18,7 +20,7 @@ from profsync.analysis.present.wording import (
     shorten,
     time,
 )
-from profsync.analysis.results import HostReport, RankTime, SlowRequest
+from profsync.analysis.results import SPAN_WAIT, HostReport, RankTime, SlowRequest
 
 _WASTED = 0.3  # Of a device's time.
 _STANDS_OUT = 0.2  # Of the time in ops. If no layer takes this much, the ops' types say more.
@@ -70,7 +72,7 @@ def _is_healthy(host: HostReport) -> bool:
 def _slowest(host: HostReport) -> Iterator[str]:
     """What cost the most in all need not be the worst request's cause."""
     slowest, first = host.slowest[0], next(iter(host.diagnoses), None)
-    median = next(group.requests.p50_ms or 0 for group in host.groups if group.name == slowest.group)
+    median = median_of(host, slowest)
     if slowest.latency_ms <= 2 * (median + (first.extra_ms or 0 if first else 0)):
         return
     if slowest.diagnosis:
@@ -91,7 +93,7 @@ def _usual(host: HostReport) -> str:
     median, largest = host.latency.p50_ms or 0.0, next(iter(host.typical), None)
     text = f"the {'median' if host.latency.count > 1 else 'only'} {host.unit} took {time(median)}"
     if largest and largest.kind == "wait" and largest.ms > median / 2:
-        where = f"in {phrase(largest)}" if phrase(largest).startswith("span") else phrase(largest)
+        where = f"in {phrase(largest)}" if largest.name.startswith(SPAN_WAIT) else phrase(largest)
         return f"{text}, mostly {where} ({time(largest.ms)})"
     part = _largest_part(host)
     return f"{text}, and {part}" if part else text
@@ -104,8 +106,7 @@ def _largest_part(host: HostReport) -> str | None:
         return None
     if kind and scope.share < _STANDS_OUT <= kind.share:
         return f"the {shorten(kind.name)} ops take {share(kind.share)} of {whole}"
-    names = {op.name for op in host.ops} | {kernel.short_name for kernel in host.kernels}
-    return f"{'op' if scope.name in names else 'layer'} {scope_name(scope)} takes {share(scope.share)} of {whole}"
+    return f"{'op' if is_op(host, scope) else 'layer'} {scope_name(scope)} takes {share(scope.share)} of {whole}"
 
 
 def _without_rounds(host: HostReport) -> str:

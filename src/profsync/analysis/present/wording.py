@@ -15,13 +15,11 @@ from profsync.analysis.results import (
     OUTSIDE,
     SPAN_WAIT,
     Batching,
-    BatchSize,
     Cause,
     Device,
     Finding,
     HostReport,
     OpChange,
-    OpTime,
     Part,
     ScopeTime,
     SlowRequest,
@@ -32,6 +30,13 @@ from profsync.units import format_count, format_time
 
 _NAME_LENGTH = 80
 _LEAST_SHOWN = 0.005  # Of a device's time.
+_WAITS = {
+    OTHER_WORK: "waiting for a thread while other ops ran",
+    EXECUTOR: "executor time between ops",
+    COMPILING: "compiling",
+    OUTSIDE: "time outside the model",
+    IDLE: "waiting with no op running",
+}
 MAIN_SHARE = 0.4  # A cause that explains less of the extra time than this is only one of many.
 
 
@@ -83,36 +88,18 @@ def fit(text: str, length: int) -> str:
     return cut(text.replace(path, shorten(path, max(length - len(text) + len(path), 30)), 1), length)
 
 
-def op_name(op: OpTime) -> str:
-    name = plain_name(op.name)
-    if 2 * op.device_wait_ms > op.self_ms:
-        return f"{name} (waiting for a device)"
-    return name if op.type in ("", name.rpartition("/")[2]) else f"{name} ({op.type})"
-
-
 def scope_name(scope: ScopeTime) -> str:
     return f"{shorten(scope.name)} of {scope.group}" if scope.group else shorten(scope.name)
 
 
-def layers(host: HostReport) -> list[tuple[ScopeTime, str]]:
-    """Return the outermost scopes, whose shares add up, each with its name and that of its largest part."""
-    rows = []
-    for scope in (each for each in host.scopes if each.depth == 1):
-        inner = next((each for each in host.scopes if (each.parent, each.group) == (scope.name, scope.group)), None)
-        rows.append((scope, scope_name(scope) + (f" ({share(inner.share)} in {shorten(inner.name)})" if inner else "")))
-    return rows
+def is_op(host: HostReport, scope: ScopeTime) -> bool:
+    """An op with no scope around it stands for itself among the layers."""
+    return scope.name in {op.name for op in host.ops} | {kernel.short_name for kernel in host.kernels}
 
 
-def grown_part(host: HostReport, slow: SlowRequest) -> str:
-    median = next((group.requests.p50_ms or 0 for group in host.groups if group.name == slow.group), 0)
-    spread = slow.cause.extra_ms < MAIN_SHARE * (slow.latency_ms - median) and slow.latency_ms > 2 * median
-    return f"several parts, the most in {phrase(slow.cause)}" if spread else phrase(slow.cause)
-
-
-def has_layers(host: HostReport) -> bool:
-    """Whether its scopes say more than its ops do."""
-    ops = {op.name for op in host.ops} | {kernel.short_name for kernel in host.kernels}
-    return any(scope.name not in ops for scope in host.scopes[:5])
+def median_of(host: HostReport, slow: SlowRequest) -> float:
+    """The median latency of its own group."""
+    return next((group.requests.p50_ms or 0 for group in host.groups if group.name == slow.group), 0)
 
 
 def _joined(parts: Sequence[str]) -> str:
@@ -126,19 +113,9 @@ def phrase(part: Part | Cause | TailCause | OpChange) -> str:
     behind = part.behind if isinstance(part, Cause | TailCause) else None
     if part.name == BATCH_WAIT:
         return "waiting for a batch" + (f" while op {shorten(behind)} ran" if behind else "")
-    if part.name == OTHER_WORK:
-        return (
-            f"waiting while op {shorten(behind)} ran for others"
-            if behind
-            else "waiting for a thread while other ops ran"
-        )
-    if part.name == EXECUTOR:
-        return "executor time between ops"
-    if part.name in (COMPILING, OUTSIDE):
-        return "compiling" if part.name == COMPILING else "time outside the model"
-    if part.name == IDLE:
-        return "waiting with no op running"
-    return f"span {shorten(part.name.removeprefix(SPAN_WAIT))}"
+    if part.name == OTHER_WORK and behind:
+        return f"waiting while op {shorten(behind)} ran for others"
+    return _WAITS.get(part.name) or f"span {shorten(part.name.removeprefix(SPAN_WAIT))}"
 
 
 def sentence(text: str) -> str:
@@ -178,14 +155,6 @@ def device_line(device: Device) -> str:
     shares = {name: part / (device.extent_ms or 1) for name, part in (parts | {"idle": device.idle_ms}).items()}
     shown = (f"{name} {share(part)}" for name, part in shares.items() if part >= _LEAST_SHOWN or name == "compute")
     return f"{', '.join(shown)}, of {time(device.extent_ms)}"
-
-
-def launching_ops(host: HostReport) -> list[OpTime]:
-    return sorted((op for op in host.ops if op.device_ms), key=lambda op: -op.device_ms)
-
-
-def batch_size(size: BatchSize) -> str:
-    return f"{size.least:,}" if size.least == size.most else f"{size.least:,} to {size.most:,}"
 
 
 def finding_line(finding: Finding, hosts_in_run: int) -> str:
