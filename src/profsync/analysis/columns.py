@@ -120,6 +120,11 @@ def quantiles(group: Column, values: Column, share: float = 0.5) -> tuple[Column
     return group[first], (values[np.floor(place).astype(int)] + values[np.ceil(place).astype(int)]) / 2
 
 
+def mostly(part: Any, whole: Any) -> Any:
+    """Whether a part is over half of a whole: the one test by which a cause is said to account for something."""
+    return 2 * part > whole
+
+
 def at_least(hits: int, tries: int, chance: float) -> float:
     """Return the binomial distribution's upper tail."""
     ways = (math.lgamma(tries + 1) - math.lgamma(k + 1) - math.lgamma(tries - k + 1) for k in range(hits, tries + 1))
@@ -166,6 +171,9 @@ class Cover:
         """Return how much of each interval is covered."""
         covered: Column = self._until(end) - self._until(start)
         return covered
+
+    def between(self, start: float, end: float) -> float:
+        return float(self.within(np.array([start]), np.array([end]))[0])
 
     def _until(self, time: Column) -> Column:
         if not len(self.start):

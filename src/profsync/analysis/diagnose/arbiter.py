@@ -12,14 +12,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profsync.analysis.columns import NS_PER_MS, Cover, at_least
+from profsync.analysis.columns import NS_PER_MS, Cover, at_least, mostly
 from profsync.analysis.diagnose import straggler
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import Candidate, Figures, Proof, Rule, Words
+from profsync.analysis.diagnose.rule import FEW, Candidate, Figures, Proof, Rule, Words
 from profsync.analysis.diagnose.rules import all_rules
 from profsync.analysis.diagnose.setup import Setup, setup_of
 from profsync.analysis.diagnose.straggler import Straggler
 from profsync.analysis.measure.ranks import Rank
+from profsync.analysis.measure.timeline import DOUBLED
 from profsync.analysis.results import Check, Confidence, Experiment
 from profsync.trace.model import Column
 
@@ -28,9 +29,8 @@ ON_A_CPU, ON_A_DEVICE = (0.2, 0.3), (0.1, 0.2)
 _FELT = NS_PER_MS
 # How likely the machine's stalls are to make a pattern: up to which it is named, and up to which firmly.
 _UNLIKELY, _BEYOND_CHANCE = 0.01, 0.001
-_LEAST_CHANCE = 0.08  # Even a short op is where a thread often loses its core, if it wakes other threads.
+_LEAST_CHANCE = 0.02
 _FAR_LONGER = 3  # Times any stall of the machine. Then it takes no pattern to tell.
-_WEIGHT_OF_A_GUESS = 0.4
 _LEAST_GUESS = 0.1  # Of the costliest cause. An unsure one that cost less is not worth the reader's time.
 _MOST_RULINGS = _MOST_OFFSETS = 10
 _MOST_EPISODES = 30  # Enough for any test of chance.
@@ -110,14 +110,14 @@ def judge(case: Case, rules: Iterable[Rule] | None = None) -> Judgement:
 
 
 def in_order(rulings: Iterable[Ruling]) -> list[Ruling]:
-    """Return those that are worth listing, the costliest first."""
+    """Return those that are worth listing: the firm ones first, and then the costliest."""
     ordered = sorted(rulings, key=_weight, reverse=True)
-    least = _LEAST_GUESS * _weight(ordered[0]) if ordered else 0
-    return [ruling for ruling in ordered if ruling.confidence == "high" or _weight(ruling) >= least][:_MOST_RULINGS]
+    least = _LEAST_GUESS * ordered[0].cost if ordered else 0
+    return [ruling for ruling in ordered if ruling.confidence == "high" or ruling.cost >= least][:_MOST_RULINGS]
 
 
-def _weight(ruling: Ruling) -> float:
-    return ruling.cost * (1 if ruling.confidence == "high" else _WEIGHT_OF_A_GUESS)
+def _weight(ruling: Ruling) -> tuple[bool, float]:
+    return ruling.confidence == "high", ruling.cost
 
 
 def straggler_ruling(late: Straggler) -> Ruling:
@@ -167,10 +167,12 @@ class _Hearing:
         self.accepted: list[Ruling] = []
         self._charged = np.full(case.facts.count, -1)  # The cause of a round's extra time.
         self._slowed_by = np.full(case.facts.count, -1)  # A cause that slows it as it does the usual round.
+        self._steady: set[tuple[str, str | None]] = set()  # The codes and subjects of those.
         self._explained = np.zeros(case.facts.count)
         self._troubles = self._timeline.cover(np.zeros(0, int))  # When the accepted causes were at work.
         # A cause need not explain the time in which a round waited for a core, unless that is most of it.
         self._to_explain = np.maximum(case.cores.own_extra, self._timeline.extra / 2)
+        self._in_ops = case.facts.running - self._timeline.usual_running - case.cores.more_starved
 
     def cause_of(self) -> Column:
         return np.where((self._charged < 0) & ~self._timeline.is_slow, self._slowed_by, self._charged)
@@ -178,6 +180,8 @@ class _Hearing:
     def admits(self, rule: Rule, candidate: Candidate, wanted: str) -> bool:
         """Accept a candidate if it earns this confidence or more on the rounds that are left."""
         candidate = replace(candidate, added=np.clip(candidate.added, 0, self._timeline.period[candidate.hit]))
+        if (rule.code, candidate.subject) in self._steady and candidate.share is None:
+            return False  # Its worst moments are no second cause.
         if candidate.proof is Proof.SYMPTOM and self._is_explained(candidate):
             return False
         if candidate.share is None:
@@ -228,41 +232,48 @@ class _Hearing:
         episodes down to some size, are more the candidate's than chance would make?
         """
         timeline, own_extra = self._timeline, self._case.cores.own_extra
-        sizes = np.minimum(own_extra[candidate.hit], 2 * candidate.added)
+        sizes = np.minimum(own_extra[candidate.hit], candidate.added)
         own = self._episodes(candidate.hit, sizes)
-        others = timeline.slow[self._charged[timeline.slow] < 0]
-        others = others[~self._is_near(timeline.cover(candidate.hit), others)]
-        noise = self._episodes(others, own_extra[others])
-        chance = min(max(candidate.chance, _LEAST_CHANCE), 1 - _LEAST_CHANCE)
-        odds = [at_least(count, count + int((noise >= size).sum()), chance) for count, size in enumerate(own, 1)]
+        others = np.setdiff1d(timeline.slow[self._charged[timeline.slow] < 0], candidate.hit)
+        # Only a stall in its own ops counts, if the pattern is one of ops, or if it can have waited for a hit.
+        is_of_ops = mostly(self._in_ops[candidate.hit].sum(), sizes.sum())
+        can_have_waited = self._is_near(timeline.cover(candidate.hit), others)
+        noise = self._episodes(others, np.where(is_of_ops | can_have_waited, self._in_ops[others], own_extra[others]))
+        chance = np.clip(candidate.chance, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        counts = np.arange(1, len(own) + 1)
+        tries = counts + (noise >= own[:, None]).sum(axis=1)
+        odds = np.array([at_least(*pair, chance) for pair in zip(counts.tolist(), tries.tolist(), strict=True)])
+        # Stalls do not fall quite evenly, which enough of them would show.
+        odds[(counts < FEW) | (counts < DOUBLED * chance * tries)] = 1
         best = int(np.argmin(odds))
-
+        telling = _only(candidate, mostly(sizes, own[best]))
         if odds[best] <= _BEYOND_CHANCE:
-            return _only(candidate, sizes >= own[best] * (best < _MOST_EPISODES - 1)), "high"
+            return telling, "high"
 
-        # Otherwise only its size can tell. Up to two of the other stalls can be accidents of their own.
-        rivals = noise[min(len(own), 3) - 1 :]
-        stall = max(self._case.stall, rivals.max(initial=0))
+        # Otherwise only its size can tell. The more often it came, the more of the other stalls can be accidents.
+        rival = noise[min(len(own), FEW) - 1 :].max(initial=0)
+        stall = max(self._case.stall, rival)
         large = _only(candidate, sizes > stall)
-        recurs = np.count_nonzero(own > stall) > 1
-        if own[0] >= _FAR_LONGER * (stall if recurs else max(stall, PREEMPTION)):
+        times = np.count_nonzero(own > stall)
+        if own[0] >= _FAR_LONGER * (stall if times > 1 else max(stall, PREEMPTION)):
+            return large, "high"
+        if times >= FEW and own[FEW - 1] >= DOUBLED * rival:
             return large, "high"
         if odds[best] <= _UNLIKELY:
-            return _only(candidate, sizes >= own[best]), "low"
-        stands_out = own[0] > max(PREEMPTION, 2 * rivals.max(initial=0), 2 * timeline.median[candidate.hit].max())
+            return telling, "low"
+        stands_out = own[0] > max(PREEMPTION, DOUBLED * rival, DOUBLED * timeline.median[candidate.hit].max())
         return large, "low" if stands_out else None
 
     def _episodes(self, rounds: Column, sizes: Column) -> Column:
-        """Return the size of each run of rounds that overlap, the largest first."""
-        timeline = self._timeline
-        runs = timeline.cover(rounds)
-        run = np.searchsorted(runs.start, timeline.start[rounds], "right") - 1
-        largest, longest = np.zeros((2, len(runs.start)))
-        np.maximum.at(largest, run, sizes)
-        np.maximum.at(longest, run, timeline.latency[rounds])
-        times = np.maximum((runs.end - runs.start) // np.maximum(2 * longest, 1), 1)  # No one stall made a long run.
-        episodes: Column = -np.sort(-np.repeat(largest, times.astype(int)))[:_MOST_EPISODES]
-        return episodes
+        """Return the sizes of the largest rounds that do not overlap, the largest first."""
+        start, end, episodes = self._timeline.start[rounds], self._timeline.end[rounds], list[float]()
+        while len(sizes) and len(episodes) < _MOST_EPISODES:
+            largest = np.argmax(sizes)
+            episodes.append(sizes[largest])
+            apart = (start >= end[largest]) | (end <= start[largest])
+            apart[largest] = False
+            start, end, sizes = start[apart], end[apart], sizes[apart]
+        return np.array(episodes)
 
     def _is_near(self, trouble: Cover, rounds: Column) -> Column:
         """Return a mask of the rounds that ran during some trouble, or in the queue that it left behind."""
@@ -279,8 +290,7 @@ class _Hearing:
         if not trouble.total:
             return slow[:0]
         longest = (trouble.end - trouble.start).max()
-        in_ops = self._case.facts.running[slow] - timeline.usual_running[slow] - self._case.cores.more_starved[slow]
-        has_no_cause_of_its_own = in_ops < max(candidate.added.max(initial=0), candidate.hides)
+        has_no_cause_of_its_own = self._in_ops[slow] < max(candidate.added.max(initial=0), candidate.hides)
         aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
         held_up = 2 * aftermath.within(timeline.start[slow], timeline.end[slow]) > timeline.extra[slow]
         fits = timeline.extra[slow] < 2 * longest
@@ -303,6 +313,7 @@ class _Hearing:
             added = np.bincount(hit, candidate.added, len(self._charged))
             beyond_usual = added - timeline.usual(added)
             self._charged[(self._charged < 0) & timeline.is_slow & (2 * beyond_usual >= self._to_explain)] = number
+            self._steady.add((rule.code, candidate.subject))
             self._slowed_by[hit[self._slowed_by[hit] < 0]] = number
         self._explained[hit] += candidate.added
         self.accepted.append(self._ruling(rule, candidate, confidence, victims))

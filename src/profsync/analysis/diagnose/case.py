@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from profsync.analysis.columns import NS_PER_MS
+from profsync.analysis.columns import NS_PER_MS, mostly
 from profsync.analysis.measure.batching import Queue, queues_of
 from profsync.analysis.measure.breakdown import Explainer
-from profsync.analysis.measure.cores import Cores
+from profsync.analysis.measure.cores import RESOLUTION, Cores
 from profsync.analysis.measure.facts import Facts
 from profsync.analysis.measure.growth import Growth, growth_of
 from profsync.analysis.measure.places import Place, PlaceFinder
@@ -18,8 +18,6 @@ from profsync.analysis.measure.timeline import SLOW, Timeline
 
 # A busy machine often takes a thread off its core for this long, in whatever op it happens to be.
 PREEMPTION = 25 * NS_PER_MS
-# Where those waits are measured, what is left are page faults, cold caches and the hypervisor.
-_UNMEASURED_STALL = 8 * NS_PER_MS
 # A machine can run this many times slower for a while: with those waits taken out, and with them.
 _SLOW_SPELL, _STARVED_SPELL = 2, 5
 
@@ -41,7 +39,7 @@ class Case:
     def growths(self) -> list[Growth]:
         """Those of the slowest rounds, unless waiting for a core is all that made them slow."""
         rounds = self.explainer.looked_into
-        rounds = rounds[2 * self.cores.own_extra[rounds] > self.timeline.median[rounds]]
+        rounds = rounds[mostly(self.cores.own_extra[rounds], self.timeline.median[rounds])]
         return [growth_of(self.facts, self.explainer.excess(round_)) for round_ in rounds.tolist()]
 
     @cached_property
@@ -51,13 +49,13 @@ class Case:
     @property
     def stall(self) -> float:
         """How long the machine can hold up a thread without this case's facts showing it."""
-        return _UNMEASURED_STALL if self.cores.measured else PREEMPTION
+        return RESOLUTION if self.cores.measured else PREEMPTION
 
     def slowdown(self, round_: int) -> float:
         """Return the factor by which all of a round's ops can have grown through no doing of its own."""
         timeline = self.timeline
         sharing = np.sqrt((1 + timeline.beside[round_]) / (1 + timeline.usual_beside[round_]))
-        spell = min(timeline.neighbours_grew(round_), _SLOW_SPELL if self.cores.measured else _STARVED_SPELL)
+        spell = min(timeline.neighbours_grew[round_], _SLOW_SPELL if self.cores.measured else _STARVED_SPELL)
         fuller_batch = timeline.batch_rows[round_] / max(timeline.usual_batch_rows[round_], 1)
         return float(max(sharing, spell, fuller_batch, 1))
 

@@ -15,6 +15,7 @@ from profsync.trace.model import Column
 
 Figures = Mapping[str, object]
 
+FEW = 3  # What happens this often is no accident.
 _FEWEST_TO_COMPARE = 5
 
 

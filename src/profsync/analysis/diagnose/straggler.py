@@ -14,7 +14,9 @@ from profsync.analysis.diagnose.rule import (
     Figures,
     Words,
 )
+from profsync.analysis.measure.cores import RESOLUTION
 from profsync.analysis.measure.ranks import Rank
+from profsync.analysis.measure.timeline import DOUBLED
 from profsync.trace.model import Column
 
 _SEEN = [
@@ -32,7 +34,6 @@ WORDS = {
 }
 _IN_STEP = 1.3  # Ranks whose steps differ by more are not waiting for each other.
 _LEAST_SHARE = 0.02  # Of a step. Devices are that regular.
-_SLOWER_ON_A_CPU = 2.5  # A process on a busy CPU can run at half speed for seconds.
 _MOSTLY = 0.8  # Of the steps, or of the extra time in ops.
 
 
@@ -96,7 +97,7 @@ def _if_late(rank: Rank, beside: Rank, others: int, lead: Column, steps: Column)
     if extra >= (_LEAST_SHARE if rank.on_device else 10 * _LEAST_SHARE) * step:
         own, usual = (float(np.median(np.maximum(each.latency - each.waited, 1))) for each in (rank, beside))
         steady = len(lead) > 1 and np.mean(lead > extra / 3) >= _MOSTLY
-        clear = rank.on_device or (own >= _SLOWER_ON_A_CPU * usual and extra >= PREEMPTION)
+        clear = rank.on_device or (own >= DOUBLED * usual and extra >= RESOLUTION)
         figures["worst"] = lead.max() if lead.max() > step + extra else None
         form, reason = _reason(rank, beside, extra)
         return Straggler(

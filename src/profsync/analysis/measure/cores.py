@@ -1,6 +1,8 @@
 """Splits each round's time by the vitals into computing, waiting for a core and being blocked.
 
-The readings are sums over the server's threads, so a round gets its share of what they gained around it.
+The readings are sums over the server's threads, some tens of milliseconds apart, so a round gets its share of what
+they gained around it. Much of that waiting delays no one: a helper thread wakes, queues for a core, and finds nothing
+to do. So a short wait counts only as far as the round was slower than its group's fastest.
 """
 
 from __future__ import annotations
@@ -10,13 +12,15 @@ from enum import Enum, auto
 
 import numpy as np
 
-from profsync.analysis.columns import Cover
+from profsync.analysis.columns import NS_PER_MS, Cover, mostly
 from profsync.analysis.measure.facts import Facts
-from profsync.analysis.measure.timeline import Timeline
+from profsync.analysis.measure.timeline import FASTEST, Timeline
 from profsync.trace.model import Column
 from profsync.vitals import Vital
 
 FULL = 0.8  # Of its cores. A server that uses this much waits for itself, whoever else runs.
+RESOLUTION = 8 * NS_PER_MS  # The readings cannot tell which round a shorter wait fell on.
+_TOO_MANY_THREADS = 3  # Ready to run for one request, for each core.
 
 
 class Fault(Enum):
@@ -24,8 +28,9 @@ class Fault(Enum):
 
     LIMIT = auto()
     NEIGHBOUR = auto()
-    THREADS = auto()  # One request keeps far more threads going than there are cores.
-    LOAD = auto()  # The server's own requests filled the cores.
+    THREADS = auto()  # The server has more threads going than cores, and more than its requests explain.
+    LOAD = auto()  # Its requests filled the cores.
+    NONE = auto()  # Cores were free. The scheduler only put two threads on one.
 
 
 @dataclass(frozen=True)
@@ -36,33 +41,45 @@ class Contention:
     used: float
     waiting: float
     others: float | None
-    threads_each: float  # Ready to run, for each open request.
+    in_flight: float
 
 
 class Cores:
-    """Columns are by round. Without the readings, `starved` is 0 and the rest means nothing."""
+    """Columns are by round. Without the readings they are 0, but for `own_extra`.
+
+    `starved` is the best estimate of a round's wait for a core, and `most_starved` all that it can have been.
+    `more_starved` is the part that came of more contention than usual, and `own_extra` the rest of its extra time.
+    """
 
     def __init__(self, facts: Facts, timeline: Timeline) -> None:
         self._facts, self._timeline = facts, timeline
         self._on_core, self._waiting = facts.readings[Vital.ON_CORE], facts.readings[Vital.WAITING_FOR_CORE]
         self.measured = bool(self._on_core and self._waiting and facts.count)
-        self.starved, self.computing, self.used = np.zeros((3, facts.count))  # The last is by all threads, in cores.
+        self.starved, self.most_starved, self.more_starved, self.computing, self.blocked = np.zeros((5, facts.count))
         if self.measured:
-            self.starved, self.computing, self.used = self._split()
-        self.blocked: Column = timeline.latency - self.starved - self.computing
-        self.more_starved: Column = np.maximum(self.starved - timeline.usual(self.starved), 0)
-        # The extra time that waiting for a core does not explain.
+            self._split()
         self.own_extra: Column = timeline.extra - self.more_starved
 
-    def _split(self) -> tuple[Column, Column, Column]:
-        timeline = self._timeline
+    def _split(self) -> None:
+        timeline, latency = self._timeline, self._timeline.latency
         before, after = self._waiting.around(timeline.start, timeline.end)
-        ran, waited = self._on_core.rise(before, after), self._waiting.rise(before, after)
-        without_core = waited / np.maximum(waited + ran, 1)  # Of the time in which a thread was ready to run.
-        starved = np.minimum(timeline.latency * without_core, waited / (1 + timeline.beside))
-        for_others = timeline.beside * timeline.latency * (1 - without_core)
-        computing = np.clip(ran - for_others, 0, timeline.latency - starved)
-        return starved, computing, ran / np.maximum(after - before, 1)
+        ran, waited = np.maximum(self._on_core.rise(before, after), 1), np.maximum(self._waiting.rise(before, after), 1)
+        its_share = latency / np.maximum(timeline.open_time(before, after), np.maximum(latency, 1))
+        without_core = waited / (waited + ran)
+        active = latency - timeline.batch_wait
+        read = np.minimum(active * without_core, waited * its_share)
+
+        behind_others = timeline.beside * latency * (1 - without_core)
+        slower = active - timeline.usual(active, FASTEST) - behind_others
+        beyond_helpers = active * (1 - ran / waited)  # Each thread that runs can wake one that waits in vain.
+        self.most_starved = np.clip(np.maximum(np.minimum(slower, beyond_helpers), read - RESOLUTION), 0, read)
+
+        unusual = read * np.maximum(1 - np.median(waited / ran) * ran / waited, 0)
+        felt_share = timeline.usual(self.most_starved) / np.maximum(timeline.usual(read), 1)
+        self.starved = np.minimum(unusual + (read - unusual) * felt_share, self.most_starved)
+        self.more_starved = np.where(unusual > RESOLUTION, np.clip(timeline.extra, 0, unusual), 0)
+        self.computing = np.minimum(ran * its_share, active - self.starved)
+        self.blocked = latency - self.starved - self.computing
 
     @property
     def count(self) -> float | None:
@@ -71,37 +88,39 @@ class Cores:
         known = [cores for cores in (server.cpus, server.cpu_limit) if cores] if server else []
         return min(known, default=None)
 
-    def contention(self, rounds: Column) -> Contention:
-        """Say whose fault it was that these rounds waited."""
-        readings, timeline = self._facts.readings, self._timeline
-        when = timeline.cover(rounds)
-        read = Cover.of(*self._waiting.around(when.start, when.end))
-        ran = float(self._on_core.rise(read.start, read.end).sum())
-        waited = float(self._waiting.rise(read.start, read.end).sum())
-        open_time = max(float(timeline.during(read).sum()), 1)
-        length = max(float(timeline.cover(np.arange(self._facts.count)).within(read.start, read.end).sum()), 1)
-        used, threads_each = ran / length, (ran + waited) / open_time
-        others = None
-        if node := readings[Vital.NODE_BUSY]:
-            wide = Cover.of(*node.around(when.start, when.end))
-            busy = node.rise(wide.start, wide.end) - self._on_core.rise(wide.start, wide.end)
-            others = max(float(busy.sum()), 0) / max(wide.total, 1)
+    def were_blocked(self, rounds: Column, added: Column) -> bool:
+        """Whether some rounds spent most of the time that was added to them off a core, and not waiting for one."""
+        return self.measured and bool(mostly(np.minimum(self.blocked[rounds], added).sum(), added.sum()))
 
-        cores = self.count or self._most_used()
-        if 2 * self._throttled(read) > min(waited, float(self.starved[rounds].sum())):
+    def contention(self, when: Cover) -> Contention:
+        """Say whose fault any waiting was in some stretches of time."""
+        read = Cover.of(*self._waiting.around(when.start, when.end))
+        length = max(read.total, 1)
+        used, waiting = (float(curve.rise(read.start, read.end).sum()) / length for curve in (self._on_core, self._waiting))
+        in_flight = float(self._timeline.during(read).sum()) / length
+        others = None
+        if node := self._facts.readings[Vital.NODE_BUSY]:
+            others = max(float(node.rise(read.start, read.end).sum()) / length - used, 0)
+
+        server = self._facts.server
+        cpus = (server and server.cpus) or self._most_used()
+        cores = self.count or cpus
+        if mostly(self._throttled(read), min(waiting, in_flight) * length):
             fault = Fault.LIMIT
-        elif used < FULL * cores:
-            fault = Fault.NEIGHBOUR
+        elif used >= FULL * cores:
+            fault = Fault.THREADS if used + waiting > cores * max(in_flight, 1) else Fault.LOAD
+        elif used + waiting > _TOO_MANY_THREADS * cores * max(in_flight, used / cores):
+            fault = Fault.THREADS
         else:
-            fault = Fault.THREADS if threads_each > 2 * cores else Fault.LOAD
-        return Contention(fault, min(used, cores), waited / length, others, threads_each)
+            fault = Fault.NEIGHBOUR if others is None or mostly(others, cpus) else Fault.NONE
+        return Contention(fault, min(used, cores), waiting, others, in_flight)
 
     def _throttled(self, when: Cover) -> float:
         """The count in a receipt is of the whole window, so it stands in only for a series that was not read."""
         server = self._facts.server
         if series := self._facts.readings[Vital.THROTTLED]:
             return float(series.rise(*series.around(when.start, when.end)).sum())
-        return server.throttling.throttled_ms * 1e6 if server and server.throttling else 0.0
+        return server.throttling.throttled_ms * NS_PER_MS if server and server.throttling else 0.0
 
     def _most_used(self) -> float:
         """Stands in for the number of cores, where that is not stored."""

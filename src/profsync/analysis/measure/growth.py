@@ -63,7 +63,7 @@ def growth_of(facts: Facts, excess: Excess) -> Growth:
 
     texts, usual_texts = calls["text"], at(usual_calls["text"], twin)
     volume = _volume_ratios(facts, texts, usual_texts)
-    by_shapes = np.clip(grown, 0, usual * (volume**2 - 1))  # Attention's time grows with the square of a length.
+    by_shapes = np.clip(grown, 0, usual * (volume - 1))
     bigger = None
     if by_shapes.any():
         best = int(np.argmax(by_shapes))

@@ -12,6 +12,8 @@ from profsync.analysis.measure.breakdown import Excess, Key
 from profsync.analysis.measure.facts import Facts
 from profsync.analysis.read import frameworks
 
+_LEAST_CHANCE = 0.08  # Even a short op is where a thread often loses its core, if it wakes other threads.
+
 
 @dataclass(frozen=True)
 class Place:
@@ -22,6 +24,10 @@ class Place:
     name: str
     grown: dict[Key, float]
     usual: float
+
+    def chance(self, whole: float) -> float:
+        """Return how likely a stall is to land here, given the usual time of all the places where it can."""
+        return max(self.usual / max(whole, 1), _LEAST_CHANCE)
 
     @property
     def added(self) -> float:

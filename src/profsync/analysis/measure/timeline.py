@@ -5,13 +5,16 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.measure.facts import Facts
 from profsync.trace.model import Column
 
 SLOW = 1.5  # Times the median of its group.
-_NEIGHBOURS = 5  # On each side in time.
+DOUBLED = 1.8  # Nearly twice, since a part of any round does not grow.
+FASTEST = 10  # The percentile of a group that stands for a round that nothing held up.
+_NEIGHBOURS = 4  # On each side in time.
 
 
 class Timeline:
@@ -27,11 +30,21 @@ class Timeline:
         slow = np.flatnonzero(self.is_slow)
         self.slow = slow[np.argsort(-self.extra[slow], kind="stable")]  # The most extra time first.
 
-    def usual(self, values: Column) -> Column:
-        """Return, for each round, the median of these values over its group."""
-        medians = np.array([np.median(values[group.members]) for group in self._facts.groups], float)
-        usual: Column = medians[self._facts.group]
+    def usual(self, values: Column, percentile: float = 50) -> Column:
+        """Return, for each round, the median of these values over its group, or another percentile."""
+        by_group = np.array([np.percentile(values[group.members], percentile) for group in self._facts.groups], float)
+        usual: Column = by_group[self._facts.group]
         return usual
+
+    def around(self, values: Column) -> Column:
+        """Return, for each round, the median of these values over it and its neighbours in time."""
+        padded = np.pad(values, _NEIGHBOURS, mode="symmetric")
+        medians: Column = np.median(sliding_window_view(padded, 2 * _NEIGHBOURS + 1), axis=1)
+        return medians
+
+    def open_time(self, start: Column, end: Column) -> Column:
+        """Return the time for which rounds were open in each interval, summed over the rounds."""
+        return _summed(self.start, self.end, np.ones(len(self.start)), start, end)
 
     def cover(self, rounds: Column) -> Cover:
         return Cover.of(self.start[rounds], self.end[rounds])
@@ -89,12 +102,7 @@ class Timeline:
         start, end, running = (
             np.append(facts.rounds[name], facts.batches[name]) for name in ("start", "end", "running")
         )
-        density = running / np.maximum(end - start, 1)
-        edges = np.append(start, end)
-        order = np.argsort(edges, kind="stable")
-        level = np.cumsum(np.append(density, -density)[order])
-        so_far = np.append(0, np.cumsum(level[:-1] * np.diff(edges[order])))
-        during = np.interp(self.end, edges[order], so_far) - np.interp(self.start, edges[order], so_far)
+        during = _summed(start, end, running / np.maximum(end - start, 1), self.start, self.end)
         beside: Column = np.maximum(during - facts.running, 0) / np.maximum(self.latency, 1)
         return beside
 
@@ -106,14 +114,21 @@ class Timeline:
     def usual_batch_rows(self) -> Column:
         return self.usual(self.batch_rows)
 
-    def neighbours_grew(self, round_: int) -> float:
-        """Return how many times their usual time in ops the rounds of its group took just before and after it."""
-        facts = self._facts
-        members = facts.groups[facts.group[round_]].members
-        place = int(np.searchsorted(members, round_))
-        near = members[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS + 1]
-        return float(np.median(facts.running[near]) / max(self.usual_running[round_], 1))
+    @cached_property
+    def neighbours_grew(self) -> Column:
+        """How many times their usual time in ops the rounds just before and after each one took."""
+        return self.around(self._facts.running / np.maximum(self.usual_running, 1))
 
     @cached_property
     def usual_running(self) -> Column:
         return self.usual(self._facts.running)
+
+
+def _summed(start: Column, end: Column, weight: Column, since: Column, until: Column) -> Column:
+    """Return the weighted time that some intervals spend between each `since` and its `until`."""
+    edges = np.append(start, end)
+    order = np.argsort(edges, kind="stable")
+    level = np.cumsum(np.append(weight, -weight)[order])
+    so_far = np.append(0, np.cumsum(level[:-1] * np.diff(edges[order])))
+    summed: Column = np.interp(until, edges[order], so_far) - np.interp(since, edges[order], so_far)
+    return summed

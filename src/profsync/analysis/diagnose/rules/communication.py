@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import (
     Candidate,
@@ -16,6 +17,7 @@ from profsync.analysis.diagnose.rule import (
 )
 from profsync.analysis.diagnose.waits import commonest, idled, waited
 from profsync.analysis.measure.ranks import in_collectives
+from profsync.analysis.measure.timeline import FASTEST
 from profsync.analysis.read.frameworks.kernels import Purpose
 from profsync.trace.kernel_names import short_name
 
@@ -43,8 +45,8 @@ def _find(case: Case) -> Iterator[Candidate]:
     found = Candidate(form="no_steps", proof=Proof.RECORDED, subject=short_name(name), has_lookalike=devices.incomplete)
     if facts.count:
         wait = in_collectives(facts)
-        # On a CPU, the ranks share cores with whatever else runs, and a short wait is often for a peer's turn.
-        short = not device and np.median(wait) < PREEMPTION
+        # On a CPU, the ranks share cores with whatever else runs, and a short, uneven wait is often for a peer's turn.
+        short = not device and np.median(wait) < PREEMPTION and not mostly(np.percentile(wait, FASTEST), np.median(wait))
         yield from waited(case, wait, replace(found, has_lookalike=found.has_lookalike or bool(short)))
     elif device:
         yield idled(case, device.communication, found)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import (
+    FEW,
     VITALS,
     Candidate,
     Need,
@@ -16,9 +19,8 @@ from profsync.analysis.diagnose.rule import (
     Words,
     has_rounds,
 )
-from profsync.analysis.measure.cores import FULL, Fault
-from profsync.analysis.measure.timeline import SLOW
-from profsync.trace.model import Column
+from profsync.analysis.measure.cores import FULL, RESOLUTION, Contention, Fault
+from profsync.analysis.measure.timeline import DOUBLED, SLOW
 from profsync.vitals import Vital
 
 _WAITED = "{some} waited {extra:time} for a core"
@@ -32,7 +34,7 @@ _WORDS = {
     "limit": Words(_WAITED + " under the CPU limit" + _TOOK, [_USED, "the container was throttled then"]),
     "threads": Words(
         _WAITED + " behind the server's own threads" + _TOOK,
-        [_USED, "each open {unit} kept {threads_each:.0f} threads ready to run"],
+        [_USED, "it had {in_flight:.1f} {unit}s open at a time, so the rest are an op's threads or background work"],
     ),
     "node": Words(
         "the node's cores were contended during {some}, which took {took}",
@@ -43,47 +45,58 @@ _WORDS = {
     ),
 }
 _FORMS = {Fault.NEIGHBOUR: "neighbour", Fault.LIMIT: "limit", Fault.THREADS: "threads"}
-_OFTEN = 0.1  # Of all the rounds' time. Every machine takes a core away now and then.
-_SOME_OTHERS = 0.5  # Cores. With less, the scheduler only put two of the server's threads on one core.
+_OFTEN = 0.15  # Of all the rounds' time. Every machine takes a core away now and then.
 
 
 def _find(case: Case) -> Iterator[Candidate]:
-    timeline, cores = case.timeline, case.cores
-    if not cores.measured:
+    if not case.cores.measured:
         yield from _by_pressure(case)
-        return
-    part = cores.starved / np.maximum(timeline.latency, 1)
-    share = float(np.median(part))
+    elif found := _for_a_while(case) or _now_and_then(case):
+        yield found
+
+
+def _for_a_while(case: Case) -> Candidate | None:
+    """Most rounds waited, all through the window or in some stretches of it."""
+    timeline, waited = case.timeline, case.cores.most_starved
+    had_a_core = timeline.latency - waited
+    during = timeline.around(timeline.latency / np.maximum(had_a_core, 1)) >= SLOW
     # One that would have been slow anyway has another cause.
-    otherwise_usual = cores.own_extra < timeline.median
-    yield from _blamed(case, np.flatnonzero((2 * part >= share) & otherwise_usual), cores.starved, share)
-
-    hit = timeline.is_slow & otherwise_usual & (2 * cores.more_starved > timeline.extra)
-    cpus = case.facts.server.cpus if case.facts.server else None
-    hit &= cores.used < FULL * (cpus or np.inf)
-    waited = cores.more_starved[hit]
-    if waited.sum() >= _OFTEN * timeline.latency.sum() or waited.max(initial=0) > PREEMPTION:
-        yield from _blamed(case, np.flatnonzero(hit), cores.more_starved, None)
-
-
-def _blamed(case: Case, hit: Column, waited: Column, share: float | None) -> Iterator[Candidate]:
-    if not waited[hit].any():
-        return
-    contention = case.cores.contention(hit)
-    no_one_else = contention.others is not None and contention.others < _SOME_OTHERS
-    if contention.fault is Fault.LOAD or (contention.fault is Fault.NEIGHBOUR and no_one_else):
-        return
-    server = case.facts.server
-    yield Candidate(
-        form=_FORMS[contention.fault],
-        # Throttling that stops the whole server is a pause.
-        proof=Proof.SYMPTOM if contention.fault is Fault.LIMIT else Proof.MEASURED,
+    hit = np.flatnonzero(during & (waited > 0) & (had_a_core < DOUBLED * timeline.median))
+    if waited[hit].sum() <= _OFTEN * np.minimum(timeline.latency, DOUBLED * timeline.median + waited).sum():
+        return None
+    contention = case.cores.contention(timeline.cover(hit))
+    throughout = mostly(during.sum(), len(during))
+    # On any shared machine, a thread that wakes often waits out another's time slice.
+    is_short = np.median(waited[hit]) < RESOLUTION
+    is_mild = contention.fault is Fault.NEIGHBOUR and contention.waiting < FULL * (contention.used + contention.waiting)
+    found = Candidate(
+        form="",
+        proof=Proof.SYMPTOM if is_short else Proof.MEASURED,  # Any other trouble wakes many threads at once.
         hit=hit,
         added=waited[hit],
-        share=share,
-        subject="cpu_limit" if contention.fault is Fault.LIMIT else _FORMS[contention.fault],
-        figures=vars(contention) | {"has_limit": bool(server and server.cpu_limit)},
+        share=waited[hit].sum() / timeline.latency[hit].sum() if throughout else None,
+        has_lookalike=bool(is_short and is_mild and not throughout),
     )
+    return _blamed(case, found, contention)
+
+
+def _now_and_then(case: Case) -> Candidate | None:
+    timeline, waited = case.timeline, case.cores.more_starved
+    hit = np.flatnonzero(timeline.is_slow & mostly(waited, timeline.extra) & (waited > PREEMPTION))
+    if not len(hit):
+        return None
+    found = Candidate(form="", proof=Proof.SYMPTOM, hit=hit, added=waited[hit], has_lookalike=len(hit) < FEW)
+    return _blamed(case, found, case.cores.contention(timeline.cover(hit)))
+
+
+def _blamed(case: Case, found: Candidate, contention: Contention) -> Candidate | None:
+    if contention.fault not in _FORMS:
+        return None
+    form, server = _FORMS[contention.fault], case.facts.server
+    figures = vars(contention) | {"has_limit": bool(server and server.cpu_limit)}
+    if contention.fault is Fault.LIMIT:  # Throttling that stops the whole server is a pause.
+        return replace(found, form=form, figures=figures, subject="cpu_limit", proof=Proof.SYMPTOM)
+    return replace(found, form=form, figures=figures, subject=form)
 
 
 def _by_pressure(case: Case) -> Iterator[Candidate]:

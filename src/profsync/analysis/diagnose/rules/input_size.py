@@ -17,8 +17,9 @@ from profsync.analysis.diagnose.rule import (
     Words,
     has_rounds,
 )
-from profsync.analysis.measure.breakdown import Excess
+from profsync.analysis.measure.breakdown import ORDINARY, Excess
 from profsync.analysis.measure.growth import Growth
+from profsync.analysis.measure.timeline import DOUBLED, FASTEST
 from profsync.analysis.read import frameworks
 from profsync.analysis.results import IDLE
 from profsync.trace.model import Column
@@ -42,6 +43,7 @@ _WORDS = {
         ["in one, the ops grew to {factor:times} their usual time, but some far more than others"],
     ),
 }
+_STALLED = 0.25  # How likely a call is to be stalled, in a round in which another one was.
 _BIGGER = 2  # Times the usual rows, or the usual calls.
 
 
@@ -55,12 +57,20 @@ def _find(case: Case) -> Iterator[Candidate]:
         shapes = [growth for growth in growths if 2 * growth.by_shapes >= case.cores.own_extra[growth.excess.round]]
         repeats = [growth for growth in growths if growth.repeats >= _BIGGER]
         grown = [growth for growth in growths if case.grew_all_over(growth) and not growth.same_shapes]
-        if shapes and (bigger := shapes[0].bigger):
-            yield _candidate("shapes", Proof.RECORDED, shapes, vars(bigger))
+        if shapes:
+            biggest = max(shapes, key=lambda growth: growth.by_shapes)
+            if biggest.bigger and biggest.by_shapes >= (DOUBLED - 1) * biggest.excess.usual.latency:
+                yield _candidate("shapes", Proof.RECORDED, shapes, vars(biggest.bigger))
         elif repeats:
             yield _candidate("repeats", Proof.RECORDED, repeats, {"factor": repeats[0].repeats})
-        elif grown:
+        elif grown and np.median([growth.together for growth in grown]) >= _beyond_spread(case, group.members):
             yield _by_growth(case, grown, has_model_id=group.has_model_id)
+
+
+def _beyond_spread(case: Case, members: Column) -> float:
+    """Inputs vary in any healthy server, about as far above the median as below it."""
+    fast, usual = np.percentile(case.facts.running[members], [FASTEST, 50])
+    return float(max(DOUBLED, ORDINARY * usual / max(fast, 1)))
 
 
 def _candidate(form: str, proof: Proof, growths: Sequence[Growth], figures: dict[str, object]) -> Candidate:
@@ -80,8 +90,8 @@ def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> 
     could_be_version = bool(uneven) and not has_model_id and frameworks.is_tf_serving(case.facts.source.trace)
     figures: dict[str, object] = {"factor": growths[0].whole, "with_cores": case.cores.measured}
     found = _candidate("growth_or_version" if could_be_version else "growth", Proof.PATTERN, growths, figures)
-    # A stall is as likely to land in any one of the witnesses as not.
-    chance = 0.5 ** float(np.median([growth.witnesses for growth in growths]))
+    # The call that grew the most is left out, so most of the others must each have met a stall of their own.
+    chance = _STALLED ** float(np.median([growth.witnesses for growth in growths]))
     return replace(found, chance=chance, has_lookalike=could_be_version)
 
 

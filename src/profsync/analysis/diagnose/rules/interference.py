@@ -6,16 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from profsync.analysis.columns import Cover
+from profsync.analysis.columns import Cover, mostly
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import (
+    FEW,
     Candidate,
     Proof,
     Rule,
     Words,
     serves,
 )
-from profsync.analysis.measure.timeline import SLOW
+from profsync.analysis.measure.timeline import DOUBLED, SLOW
 from profsync.trace.model import Column
 
 _HEADLINE = "{some} waited for {subject}, and took {took}"
@@ -25,8 +26,6 @@ _WORDS = {
     "op_threads": Words(_HEADLINE, [_SEEN, "their own ops were as usual, and waited for a thread"]),
     "cores": Words(_HEADLINE, [_SEEN, "their ops shared the cores with it"]),
 }
-_FEWEST = 3
-_HELD_UP = 2  # Times their latency otherwise. Any two models that share a machine slow each other somewhat.
 
 
 def _find(case: Case) -> Iterator[Candidate]:
@@ -36,22 +35,19 @@ def _find(case: Case) -> Iterator[Candidate]:
         start = timeline.start[big.members]
         running = Cover.of(start, start + np.minimum(timeline.latency, SLOW * timeline.median)[big.members].astype(int))
         for small in facts.groups:
-            if (
-                timeline.usual_running[big.members[0]] > _HELD_UP * timeline.median[small.members[0]]
-                and big is not small
-            ):
+            if big is not small and timeline.usual_running[big.members[0]] > SLOW * timeline.median[small.members[0]]:
                 yield from _held_up(case, small.members, big.name, running)
 
 
 def _held_up(case: Case, members: Column, by: str, running: Cover) -> Iterator[Candidate]:
     facts, timeline = case.facts, case.timeline
     began_during = running.within(timeline.start[members], timeline.start[members] + 1) > 0
-    if min(began_during.sum(), (~began_during).sum()) < _FEWEST:
+    if min(began_during.sum(), (~began_during).sum()) < FEW:
         return
     during, otherwise = (np.median(timeline.latency[members[which]]) for which in (began_during, ~began_during))
     shared = timeline.during(running)
-    hit = members[(timeline.is_slow & (2 * shared > timeline.extra))[members]]
-    if during < _HELD_UP * otherwise or timeline.extra[hit].max(initial=0) < case.stall:
+    hit = members[(timeline.is_slow & mostly(shared, timeline.extra))[members]]
+    if during < DOUBLED * otherwise or not len(hit):  # Any two models on one machine slow each other somewhat.
         return
     waited = {
         "batch_threads": timeline.batch_wait - timeline.usual(timeline.batch_wait),
@@ -65,7 +61,7 @@ def _held_up(case: Case, members: Column, by: str, running: Cover) -> Iterator[C
         hit=hit,
         added=np.minimum(timeline.extra, shared)[hit],
         subject=by,
-        chance=float(np.mean(shared[members] > 0)),
+        chance=float(np.mean(began_during)),
         figures={"during": during, "otherwise": otherwise, "threads": threads, "more_threads": threads + 1},
     )
 

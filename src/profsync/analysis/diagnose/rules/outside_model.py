@@ -15,6 +15,7 @@ from profsync.analysis.diagnose.rule import (
     Words,
     has_device,
     has_rounds,
+    serves,
 )
 from profsync.analysis.measure.places import Place, by_place
 from profsync.analysis.read import frameworks
@@ -25,7 +26,8 @@ from profsync.trace.model import Column
 
 _ADDED = " added {extra:time} to {some}, which took {took}"
 _SEEN = [
-    "that usually takes {usual:time}, and the ops did not grow with it",
+    "{usual:if}that usually takes {usual:time}",
+    "the ops did not grow with it",
     "{blocked:if}it used little CPU meanwhile, so it was waiting for something",
     "{on_loop:if}all requests share one thread, as on an event loop, so the others waited too",
 ]
@@ -45,6 +47,7 @@ _WORDS = {
         ["the server's request_latency is that much above its runtime_latency, which no trace shows"],
     ),
 }
+_BETWEEN_OPS = 0.4  # Of a Python server's stalls.
 _LEAST = 5 * NS_PER_MS  # Less is a thread's waking, or its turn at Python's lock.
 
 
@@ -96,16 +99,19 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
     else:
         return
     hit, added = np.array([place.excess.round for place in places]), np.array([place.added for place in places])
-    blocked = case.cores.measured and 2 * np.median(case.cores.blocked[hit] / np.maximum(added, 1)) > 1
+    blocked = case.cores.were_blocked(hit, added)
     on_loop = len(np.unique(facts.rounds["track"])) == 1 and case.timeline.most_in_flight > 1
-    share = places[0].usual / max(usual_round.latency, 1)
+    chance = places[0].chance(usual_round.latency)
+    # In a server, any wait for the GIL lands between ops, where the middleware names it by the function that waited.
+    if serves(case) and (form == "between_ops" or (facts.source.has_middleware and not places[0].usual)):
+        chance = max(chance, _BETWEEN_OPS)
     yield Candidate(
         form=form,
         proof=Proof.PLACE,
         hit=hit,
         added=added,
         subject=span,
-        chance=max(share, 0.5) if form == "between_ops" else share,  # Any wait for Python's lock lands there.
+        chance=chance,
         figures={"usual": places[0].usual, "blocked": blocked, "on_loop": on_loop},
     )
 

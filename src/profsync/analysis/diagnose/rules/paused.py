@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profsync.analysis.columns import NS_PER_MS, Cover, ms
-from profsync.analysis.diagnose.case import PREEMPTION, Case
+from profsync.analysis.columns import NS_PER_MS, Cover, mostly, ms
+from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import (
     A_USUAL_ROUND,
+    FEW,
     Candidate,
     Proof,
     Rule,
@@ -21,13 +22,14 @@ from profsync.analysis.diagnose.rule import (
     serves,
 )
 from profsync.analysis.measure.breakdown import Excess, Key
+from profsync.analysis.measure.cores import RESOLUTION, Fault
 from profsync.analysis.measure.timeline import SLOW
 from profsync.analysis.read.reading import TICK_NS
 from profsync.analysis.results import BATCH_WAIT, EXECUTOR, IDLE
 from profsync.trace.model import Column
 from profsync.vitals import Vital
 
-_DELAYED = " {times:often}, for about {length:time}, which delayed {delayed:,} of {count:unit}"
+_DELAYED = " {at_least}{times:often}, for about {length:time}, which delayed {delayed:,} of {count:unit}"
 _SEEN = [
     "no thread started or ended anything from {began:offset} to {ended:offset}",
     "{measured:if}it used no CPU meanwhile, and answered no empty call",
@@ -40,13 +42,10 @@ _WORDS = {
     "throttled": Words("the {process} was throttled" + _DELAYED, _SEEN),
     "stopped": Words("the {process} stood still" + _DELAYED, _SEEN),
 }
-_SHORTEST_THROTTLED = 12 * NS_PER_MS
-_LONG = 1.6 * PREEMPTION  # A busy machine seldom leaves a whole process without a core for this long.
+_LONG = 40 * NS_PER_MS  # A busy machine seldom leaves a whole process without a core for this long.
 _QUOTA_PERIOD = 100 * NS_PER_MS  # Linux lets a throttled cgroup go on at the start of the next period.
 _MOST_SILENCES = 300
-_MISSED_ARRIVALS = 5  # Random arrivals leave a gap of this many usual ones about once in 150.
 _UNLIKELY = 0.02
-_BURST = 3
 _WAITS = {("wait", IDLE), ("wait", EXECUTOR), ("wait", BATCH_WAIT)}
 
 
@@ -71,13 +70,18 @@ def _find(case: Case) -> Iterator[Candidate]:
     throttled = _throttled(case, [silence for silence in silences if silence.caught])
     if throttled:
         yield _candidate(case, throttled, "throttled", Proof.RECORDED)
-    long = [each for each in silences if each.length >= _LONG and each not in throttled and _used_no_cpu(case, each)]
-    caught = [silence for silence in long if silence.caught]
-    caught = [silence for silence in caught if silence.unanswered or not _is_one_slow_part(case, silence, long)]
-    empty = [silence for silence in long if not silence.caught]
-    if 2 * case.timeline.rate * sum(silence.length for silence in empty) > case.facts.count:  # It is all bursts.
-        empty = [silence for silence in empty if silence.unanswered]
-    if pauses := sorted([*caught, *empty], key=lambda silence: silence.start):
+
+    silences = [silence for silence in silences if silence not in throttled and _is_unexplained(case, silence)]
+    if sum(silence.unanswered for silence in silences) < FEW - 1:  # Only the vitals tell a short one from a stall.
+        silences = [silence for silence in silences if silence.length >= _LONG]
+    unseen_time = sum(silence.length for silence in silences if not silence.caught)
+    is_all_bursts = mostly(case.timeline.rate * unseen_time, case.facts.count)
+    pauses = [
+        silence
+        for silence in silences
+        if silence.unanswered or not (_is_one_slow_part(case, silence, silences) if silence.caught else is_all_bursts)
+    ]
+    if pauses:
         measured = any(silence.unanswered for silence in pauses)
         yield _candidate(case, pauses, "stopped", Proof.MEASURED if measured else Proof.PATTERN)
 
@@ -89,10 +93,11 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
     caught = [pause for pause in pauses if pause.caught]
     longest = max(caught or pauses, key=lambda pause: pause.length)
     length = float(np.median([pause.length for pause in caught or pauses]))
-    missed = timeline.rate * sum(pause.length for pause in pauses if pause.held_back)
+    # Empty calls sample the window, so as large a share of the requests met a pause.
+    sampled = sum(pause.unanswered for pause in pauses) / max(len(facts.readings[Vital.EMPTY_CALL].at), 1)
+    missed = max(timeline.rate * sum(pause.length for pause in pauses if pause.held_back), sampled * facts.count - len(hit))
     held_back = min(round(missed), facts.count - len(hit))
-    # A loop has one thread, so code that leaves no events, or a wait for another process, is as silent.
-    untraced = facts.unit == "step" and not any(pause.inside for pause in pauses)
+    is_slight = longest.length < _LONG and len(pauses) < FEW
     counted = facts.server.throttling if facts.server else None
     return Candidate(
         form=form,
@@ -100,7 +105,7 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
         hit=hit,
         added=timeline.during(during)[hit],
         subject="cpu_limit" if form == "throttled" else None,
-        has_lookalike=proof is Proof.PATTERN and (untraced or not caught),
+        has_lookalike=(proof is Proof.PATTERN and not caught) or (proof is Proof.MEASURED and is_slight),
         during=during,
         unseen=held_back,
         hides=longest.length,
@@ -108,6 +113,7 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
         figures={
             "process": "server" if serves(case) else "process",
             "times": len(pauses),
+            "at_least": "at least " if proof is Proof.MEASURED and length < _LONG else "",
             "length": length,
             "delayed": len(hit) + held_back,
             "count": facts.count,
@@ -125,37 +131,37 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
 def _silences(case: Case) -> Iterator[_Silence]:
     """Yield those that stretched the rounds that were open, or with none open, that held back calls."""
     timeline, ticks = case.timeline, case.facts.source.ticks
-    gaps = np.flatnonzero(np.diff(ticks) * TICK_NS > _SHORTEST_THROTTLED)
+    gaps = np.flatnonzero(np.diff(ticks) * TICK_NS > RESOLUTION)
     gaps = gaps[np.argsort(ticks[gaps] - ticks[gaps + 1], kind="stable")]
     starts, ends = (ticks[gaps] + 1) * TICK_NS, ticks[gaps + 1] * TICK_NS
-    unanswered, answered = _empty_calls(case, starts, ends)
-    opened = np.searchsorted(timeline.start, starts) - np.searchsorted(np.sort(timeline.end), starts)
     stretching = timeline.cover(timeline.slow).within(starts, ends) > 0
-    held_back = (unanswered | _ends_in_a_burst(case, starts, ends)) & serves(case)
-    for index in np.flatnonzero((stretching | (held_back & (opened == 0))) & ~answered)[:_MOST_SILENCES].tolist():
+    none_open = np.searchsorted(timeline.start, starts) == np.searchsorted(np.sort(timeline.end), starts)
+    burst = _ends_in_a_burst(case, starts, ends) & serves(case)
+
+    calls = case.facts.readings[Vital.EMPTY_CALL]
+    waiting, replies = Cover.of(calls.at, calls.at + calls.values), np.sort(calls.at + calls.values)
+    unanswered = waiting.within(starts, ends) > RESOLUTION
+    margin = RESOLUTION / 2  # The two clocks, and a silence's edges, are no more exact.
+    answered = np.searchsorted(replies, ends - margin) > np.searchsorted(replies, starts + margin)
+
+    telling = (stretching & ~answered) | (none_open & (unanswered | (burst & ~answered)))
+    for index in np.flatnonzero(telling)[:_MOST_SILENCES].tolist():
         start, end = int(starts[index]), int(ends[index])
+        if none_open[index] and unanswered[index]:  # Until that call was made, the server may only have been idle.
+            piece = np.argmax(np.minimum(waiting.end, end) - np.maximum(waiting.start, start))
+            start, end = int(max(waiting.start[piece], start)), int(min(waiting.end[piece], end))
         rounds = timeline.open_during(start, end).tolist()
         inside = _stretched_parts(case, rounds, start, end) if rounds else frozenset()
         if inside is not None:
-            yield _Silence(start, end, rounds, inside, bool(unanswered[index]), bool(held_back[index]))
-
-
-def _empty_calls(case: Case, starts: Column, ends: Column) -> tuple[Column, Column]:
-    """Return masks of the silences through which an empty call waited, and of those in which one was answered."""
-    calls = case.facts.readings[Vital.EMPTY_CALL]
-    margin = _SHORTEST_THROTTLED / 2  # The two clocks, and a silence's edges, are no more exact.
-    waiting = Cover.of(calls.at, calls.at + calls.values).within(starts, ends)
-    replies = np.sort(calls.at + calls.values)
-    answered = np.searchsorted(replies, ends - margin) > np.searchsorted(replies, starts + margin)
-    return (waiting > np.minimum((ends - starts) / 2, PREEMPTION)) & ~answered, answered
+            yield _Silence(start, end, rounds, inside, bool(unanswered[index]), bool(unanswered[index] or burst[index]))
 
 
 def _ends_in_a_burst(case: Case, starts: Column, ends: Column) -> Column:
-    """Whether random arrivals are unlikely ever to leave such a gap, and then to come so close together."""
+    """Whether Poisson arrivals are unlikely ever to leave such a gap, and then to bring a few so close together."""
     timeline = case.timeline
-    last = np.searchsorted(timeline.start, ends) + _BURST - 1
+    last = np.searchsorted(timeline.start, ends) + FEW - 1
     expected = timeline.rate * np.maximum(timeline.start[np.minimum(last, case.facts.count - 1)] - ends, TICK_NS)
-    burst = expected ** (_BURST - 1) / math.factorial(_BURST - 1)  # The first term of the Poisson tail.
+    burst = expected ** (FEW - 1) / math.factorial(FEW - 1)  # The first term of the Poisson tail.
     gap = np.exp(-timeline.rate * (ends - starts))
     unlikely: Column = (case.facts.count * gap * burst < _UNLIKELY) & (burst < 0.1)
     unlikely &= (starts > timeline.start[0]) & (last < case.facts.count)
@@ -165,18 +171,18 @@ def _ends_in_a_burst(case: Case, starts: Column, ends: Column) -> Column:
 def _stretched_parts(case: Case, rounds: Sequence[int], start: int, end: int) -> frozenset[Key] | None:
     """Return the ops and spans that a silence stretched by about its length, or None if it did not slow them."""
     length, inside, waits = end - start, set(), set()
-    if np.mean(2 * case.timeline.extra[rounds] > length) < 0.5:
+    if not mostly(np.median(case.timeline.extra[rounds]), length):
         return None
-    for excess in map(case.explainer.excess, rounds[:_BURST]):
+    for excess in map(case.explainer.excess, rounds[:FEW]):
         part = _part_at(excess, start, end)
         if part in _WAITS:
             waits.add(part)
-        elif length / 2 <= excess.grown[part] <= 2 * length:
+        elif mostly(excess.grown[part], length) and mostly(length, excess.grown[part]):
             inside.add(part)
         else:
             return None
     # Before any round has ended, they can be waiting for an op that began before the window, and is not in it.
-    others_op = 2 * case.facts.busy.within(np.array([start]), np.array([end]))[0] > length
+    others_op = mostly(case.facts.busy.between(start, end), length)
     if not inside and (others_op or start < case.timeline.end.min() or waits == {("wait", BATCH_WAIT)}):
         return None
     return frozenset(inside)
@@ -185,7 +191,7 @@ def _stretched_parts(case: Case, rounds: Sequence[int], start: int, end: int) ->
 def _part_at(excess: Excess, start: int, end: int) -> Key:
     breakdown = excess.breakdown
     for name, cover in breakdown.waits.items():
-        if 2 * cover.within(np.array([start]), np.array([end]))[0] > end - start:
+        if mostly(cover.between(start, end), end - start):
             return "wait", name
     ops = breakdown.ops[(breakdown.ops["start"] <= start) & (breakdown.ops["end"] >= end)]
     label = ops["label"][np.argmax(ops["start"])] if len(ops) else -1
@@ -194,24 +200,29 @@ def _part_at(excess: Excess, start: int, end: int) -> Key:
 
 def _throttled(case: Case, silences: Sequence[_Silence]) -> list[_Silence]:
     """Return those that the container's own count accounts for. A period of its quota holds one at most."""
-    silences = [silence for silence in silences if silence.length <= _QUOTA_PERIOD * SLOW]
+    silences = [silence for silence in silences if RESOLUTION * SLOW < silence.length <= _QUOTA_PERIOD * SLOW]
     start, end = np.array([(silence.start, silence.end) for silence in silences]).reshape(-1, 2).T
     if series := case.facts.readings[Vital.THROTTLED]:
-        counted = 2 * series.rise(*series.around(start, end)) >= end - start
+        counted = mostly(series.rise(*series.around(start, end)), end - start)
         return [silence for silence, is_counted in zip(silences, counted, strict=True) if is_counted]
     total = case.facts.server.throttling if case.facts.server else None
-    if total and 2 * total.throttled_periods >= len(silences) and 2 * total.throttled_ms >= ms((end - start).sum()):
+    if total and mostly(total.throttled_periods, len(silences)) and mostly(total.throttled_ms, ms((end - start).sum())):
         return list(silences)
     return []
 
 
-def _used_no_cpu(case: Case, silence: _Silence) -> bool:
-    """A thread that computes, or waits for a core, is silent too. True where that was not read."""
+def _is_unexplained(case: Case, silence: _Silence) -> bool:
+    """A thread that computes, or waits for a core, is silent too. So is a loop's one thread, in code with no events."""
+    if case.facts.unit == "step" and not (silence.inside or silence.unanswered):
+        return False
     if not case.cores.measured:
         return True
-    start, end = np.array([silence.start]), np.array([silence.end])
-    ready = sum(case.facts.readings[name].rise(start, end)[0] for name in (Vital.ON_CORE, Vital.WAITING_FOR_CORE))
-    return bool(2 * ready < silence.length) or case.facts.readings[Vital.ON_CORE].pace > silence.length
+    when, on_core = Cover.of(np.array([silence.start]), np.array([silence.end])), case.facts.readings[Vital.ON_CORE]
+    if on_core.pace < silence.length and mostly(on_core.rise(when.start, when.end)[0], silence.length):
+        return False
+    contention, waiting = case.cores.contention(when), case.facts.readings[Vital.WAITING_FOR_CORE]
+    waited = waiting.rise(*waiting.around(when.start, when.end))[0]
+    return bool(silence.length > min(waited, _QUOTA_PERIOD)) or contention.fault is Fault.NONE
 
 
 def _is_one_slow_part(case: Case, silence: _Silence, silences: Sequence[_Silence]) -> bool:
@@ -221,7 +232,7 @@ def _is_one_slow_part(case: Case, silence: _Silence, silences: Sequence[_Silence
     part, recurs = Counter(key for other in silences for key in other.inside & silence.inside).most_common(1)[0]
     silent = {round_ for other in silences for round_ in other.caught}
     with_others_running = sum(
-        place.excess.top == part and place.excess.round not in silent and 2 * place.added > silence.length
+        place.excess.top == part and place.excess.round not in silent and mostly(place.added, silence.length)
         for place in case.places
     )
     if with_others_running >= recurs:
@@ -235,7 +246,7 @@ def _is_one_slow_part(case: Case, silence: _Silence, silences: Sequence[_Silence
     if by_chance < _UNLIKELY and (recurs > 1 or part[0] != "op"):
         return True
     had_a_free_thread = len(silence.caught) < case.timeline.most_in_flight
-    return not (had_a_free_thread and case.timeline.rate * silence.length >= _MISSED_ARRIVALS)
+    return not (had_a_free_thread and case.timeline.rate * silence.length >= -math.log(_UNLIKELY))
 
 
 RULE = Rule(code="paused", name="a pause", applies=has_rounds, needs=[A_USUAL_ROUND], find=_find, words=_WORDS)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from profsync.analysis.columns import Cover
+from profsync.analysis.columns import Cover, mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import (
     Candidate,
@@ -21,7 +21,6 @@ from profsync.analysis.diagnose.rule import (
 from profsync.analysis.measure.cores import FULL
 from profsync.analysis.read import frameworks
 from profsync.analysis.results import IDLE
-from profsync.vitals import Vital
 
 _UNSEEN = "any queue before the runtime is in no trace, so clients may have waited far longer"
 _WORDS = {
@@ -36,11 +35,11 @@ _WORDS = {
     ),
     "cores": Words(
         "the server is saturated: {in_flight:.1f} requests at a time used {used:.1f} of its {available:g} cores",
-        ["it had no CPU to spare for the whole window", _UNSEEN],
+        ["over the whole window, {waiting:.1f} of its threads waited for a core", _UNSEEN],
     ),
     "request_threads": Words(
         "the server is saturated: the {threads:request thread} seen had work {busy:share} of the time",
-        ["each took its next request at once, as it would in a load test with as many clients", _UNSEEN],
+        ["each took its next request at once, as it would also in a load test with as many clients", _UNSEEN],
     ),
     "bursts": Words(
         "{some} queued for a thread in bursts of up to {most}, and took {took}",
@@ -105,11 +104,11 @@ def _cores(case: Case) -> Candidate | None:
     timeline, available = case.timeline, case.cores.count
     if not case.cores.measured or not available or timeline.most_in_flight == 1:
         return None
-    used = case.facts.readings[Vital.ON_CORE].rise(timeline.start[:1], timeline.end.max(keepdims=True))[0]
-    used = min(used / timeline.extent, available)
-    if used < FULL * available:
+    use = case.cores.contention(Cover.of(timeline.start[:1], timeline.end.max(keepdims=True)))
+    wants_all = min(use.in_flight, use.used + use.waiting) >= FULL * available
+    if use.used < FULL * available and not (wants_all and mostly(use.used, available)):
         return None
-    figures = {"used": used, "available": available, "in_flight": timeline.latency.sum() / timeline.extent}
+    figures = {"used": use.used, "available": available, "in_flight": use.in_flight, "waiting": use.waiting}
     return replace(_throughout(case, "cores", figures), lost=timeline.latency.sum() / 2)
 
 
@@ -121,7 +120,9 @@ def _request_threads(case: Case) -> Candidate | None:
     if busy < _ALWAYS_BUSY:
         return None
     found = _throughout(case, "request_threads", {"threads": threads, "busy": busy})
-    return replace(found, subject=_thread_setting(case), has_lookalike=True)
+    setting, server = _thread_setting(case), case.facts.server
+    are_all = bool(setting and server and server.number(setting) == threads)  # Or these were all the clients.
+    return replace(found, subject=setting, has_lookalike=not are_all)
 
 
 def _thread_setting(case: Case) -> str | None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import (
     A_USUAL_ROUND,
+    FEW,
     OPS,
     Candidate,
     Proof,
@@ -22,11 +25,11 @@ from profsync.analysis.diagnose.rule import (
 from profsync.analysis.measure.breakdown import Key
 from profsync.analysis.measure.places import Place, by_place
 from profsync.analysis.read import frameworks
-from profsync.vitals import Vital
 
 _ADDED = " added {extra:time} to {some}, which took {took}"
 _SEEN = [
-    "it usually takes {usual:time}, and the rest did not grow with it",
+    "{usual:if}it usually takes {usual:time}, and the rest did not grow with it",
+    "{usual:unless}the usual {unit} does not run it",
     "{same_shapes:if}its inputs had the usual shapes",
     "{blocked:if}it used little CPU meanwhile, so it was waiting for something",
     "{computing:if}it was computing, and did not wait for a core",
@@ -38,7 +41,7 @@ _WORDS = {
     "type": Words("the {subject} ops" + _ADDED, _SEEN),
     "always_blocked": Words(
         "{some} are blocked for {extra:time} in op {subject:op}",
-        ["while ops ran, the server's threads were on a core or waiting for one only {ready:share} of the time"],
+        ["the median one computed for only {computed:time} of its {median:time}, and did not wait for a core"],
     ),
 }
 _ONE_OP = 0.7  # Of its layer's extra time. With less, the layer is named.
@@ -49,7 +52,8 @@ def _find(case: Case) -> Iterator[Candidate]:
         if places[0].kind != "wait":
             yield _in_a_few(case, places)
     if case.cores.measured and serves(case) and not has_device(case):
-        yield from _always_blocked(case)
+        for group in range(len(case.facts.groups)):
+            yield from _always_blocked(case, group)
 
 
 def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
@@ -63,10 +67,9 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
     hit = np.array([place.excess.round for place in places])
     added = np.array([min(place.grown.get(op, 0), place.added) if is_one else place.added for place in places])
 
-    share = usual / max(usual_round.running, 1)
     same_shapes = any(growth.same_shapes for growth in case.growths if growth.excess is worst.excess)
-    blocked = case.cores.measured and 2 * np.median(case.cores.blocked[hit] / np.maximum(added, 1)) > 1
-    main_op = share > 0.5 and not blocked and not same_shapes
+    blocked = case.cores.were_blocked(hit, added)
+    main_op = mostly(usual, usual_round.running) and not blocked and not same_shapes
     label = next(place.excess.breakdown.labels[op] for place in places if op in place.grown)
     return Candidate(
         form="op" if is_one else worst.kind,
@@ -74,28 +77,26 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
         hit=hit,
         added=added,
         subject=op[1] if is_one else worst.name,
-        chance=share,
+        chance=replace(worst, usual=usual).chance(usual_round.running),
         has_lookalike=main_op,
         figures={
             "usual": usual,
             "same_shapes": same_shapes,
             "blocked": blocked,
-            "computing": case.cores.measured and not blocked,
+            "computing": mostly(case.cores.computing[hit].sum(), case.timeline.latency[hit].sum()),
             "main_op": main_op,
             "runs_python": frameworks.runs_python(case.facts.source.labels[label]),
         },
     )
 
 
-def _always_blocked(case: Case) -> Iterator[Candidate]:
-    """No request stands out, but the ops take far more time than they take CPU."""
-    facts, usual = case.facts, case.explainer.usual(0)
+def _always_blocked(case: Case, group: int) -> Iterator[Candidate]:
+    """No request stands out, but one op takes far more time than the usual request takes CPU."""
+    facts, usual, members = case.facts, case.explainer.usual(group), case.facts.groups[group].members
     op = max(usual.parts, key=usual.parts.__getitem__)
-    ready = (facts.readings[Vital.ON_CORE].rate + facts.readings[Vital.WAITING_FOR_CORE].rate) * case.timeline.extent
-    ready /= max(facts.rounds["running"].sum() + facts.batches["running"].sum(), 1)
-    hit = facts.groups[0].members
-    blocked = min(float(np.median(case.cores.blocked[hit])), usual.parts[op])
-    if op[0] == "op" and ready < 0.5 and 2 * blocked > usual.latency:
+    blocked = min(float(np.median(case.cores.blocked[members])), usual.parts[op])
+    hit = members[mostly(case.cores.blocked[members], blocked)]
+    if op[0] == "op" and len(hit) >= FEW and blocked > case.stall and mostly(blocked, usual.latency):
         label = facts.source.labels[usual.nearest.labels.get(op, 0)]
         yield Candidate(
             form="always_blocked",
@@ -104,7 +105,7 @@ def _always_blocked(case: Case) -> Iterator[Candidate]:
             added=np.full(len(hit), blocked),
             share=blocked / usual.latency,
             subject=op[1],
-            figures={"ready": ready, "blocked": True, "runs_python": frameworks.runs_python(label)},
+            figures={"computed": np.median(case.cores.computing[hit]), "blocked": True, "runs_python": frameworks.runs_python(label),},
         )
 
 
