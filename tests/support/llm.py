@@ -96,8 +96,11 @@ class Clients:
 
         for _ in range(count):
             self._start(send_in_turn)
-        wait_until(lambda: any(stream.tokens for stream in self.streams), "a token")
+        self.wait_for_tokens()
         return self
+
+    def wait_for_tokens(self, streams=1):
+        wait_until(lambda: sum(bool(stream.tokens) for stream in self.streams) >= streams, "tokens")
 
     def send(self, *, prompt=8, tokens=8, **options):
         """Start one request. `options` go into its body."""

@@ -25,7 +25,7 @@ class StandInLlm:
     may_write = None  # An event for which a stop waits.
     key = None
     has_profiler = has_metrics = writes_files = is_busy = True
-    front_end_has_stacks = tokens_are_late = is_frozen = False
+    tokens_are_late = is_frozen = False
     is_balanced = False  # Each page is then another server's.
     error_page = None  # The status with which a proxy answers in its place.
 
@@ -100,8 +100,7 @@ class StandInLlm:
         if self._window:
             self._write()
         if self._is_claimed and self.writes_files:
-            category = "python_function" if self.front_end_has_stacks else "Trace"
-            events = [{"ph": "X", "cat": category, "name": "f", "pid": 2, "tid": 2, "ts": 0, "dur": 1}]
+            events = [{"ph": "X", "cat": "Trace", "name": "Record Window End", "pid": 2, "tid": 2, "ts": 0, "dur": 1}]
             name = f"{self.body.get('profile_prefix', '')}host_1.async_llm.{time.time_ns()}.pt.trace.json.gz"
             _save(self.folder / name, {"traceEvents": events})
         self._is_claimed = False

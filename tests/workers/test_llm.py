@@ -126,8 +126,8 @@ def test_stacks_are_off_unless_asked_for(serve, capture):
     assert sglang.body["with_stack"] is True
 
 
-def test_a_front_end_with_stacks_is_not_asked_for_its_whole_page_while_it_traces(serve, capture):
-    llm = serve("0.36", front_end_has_stacks=True)
+def test_vllm_is_not_asked_for_its_whole_page_while_it_traces(serve, capture):
+    llm = serve("0.36")
 
     capture(llm)
 

@@ -31,6 +31,29 @@ def test_the_server_is_found_beside_a_proxy(container, ports):
     assert find_server(spec, expected=False) == ServerContainer("model", *ports)
 
 
+@pytest.mark.parametrize(
+    ("container", "found"),
+    [
+        ({"image": "vllm/vllm-openai:v0.36.0", "args": ["--model", "m"]}, ("vllm", 8000)),
+        ({"image": "llm", "command": ["sh", "-c", "vllm serve m --port 9000"]}, ("vllm", 9000)),
+        (
+            {"command": ["python", "-m", "vllm.entrypoints.openai.api_server"], "ports": [port(80, "http")]},
+            ("vllm", 80),
+        ),
+        ({"image": "lmsysorg/sglang:v1", "command": ["python", "-m", "sglang.launch_server"]}, ("sglang", 30000)),
+        ({"image": "lmsysorg/sglang:v1", "command": ["python", "-m", "sglang_router.launch_router"]}, None),
+        ({"image": "vllm/vllm-openai", "command": ["ray", "start"]}, None),
+        ({"image": "vllm/vllm-openai", "command": ["vllm", "serve", "m", "--headless"]}, None),
+        ({"image": "example.com/vllm-router:1", "args": ["--backend", "http://vllm:8000"]}, None),
+        ({"image": "chat", "args": ["--backend", "http://sglang:30000", "--engine", "vllm"]}, None),
+    ],
+)
+def test_an_llm_server_is_told_from_what_else_its_image_runs(container, found):
+    server = find_server({"containers": [PROXY, {"name": "model", **container}]}, expected=False)
+
+    assert (server and (server.kind.name, server.port)) == found
+
+
 def test_weak_signs_count_only_where_a_server_is_expected():
     consul = {"name": "consul", "image": "hashicorp/consul", "ports": [port(8500, "http")]}
 

@@ -14,9 +14,11 @@ from typing import Any
 from profsync.errors import UsageError
 from profsync.manifests import resources, yaml_text
 from profsync.manifests.resources import PREFIX
+from profsync.units import parse_time
 from profsync.workers.address import SIDECAR_PORT, Address, parse_address
+from profsync.workers.base import Command, Kind
 from profsync.workers.kinds import tensorflow_metrics as metrics
-from profsync.workers.podspec import SIDECAR, ServerContainer, flag_of
+from profsync.workers.podspec import SIDECAR, ServerContainer, command_line, flag_of, probe_risk, probe_seconds
 
 Part = dict[str, Any]
 
@@ -24,6 +26,8 @@ _SPOOL = "profsync-spool"
 _LOGS = "profsync-logs"
 _EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _SHARING = "profsync-added/share-process-namespace"  # Tells that field from a user's own, which must stay.
+_KEY = "PROFSYNC_API_KEY"
+_FOR_TRACES = re.compile(r"(/[\w.-]+)*/[\w.-]*(prof|trace)[\w.-]*")
 _FEW_THREADS = 16
 _SECONDS_TO_SPARE = 2  # For the hook to start, within the pod's grace period.
 
@@ -79,6 +83,9 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
             options["logdir"] = "/logs"
     if not sees_server and (growth := resources.max_growth(main)):
         options = {"max-growth": growth} | options
+    command = Command((command_line(main),))
+    if (folder := server.kind.own_folder(command)) and _can_be_spool(folder, main):
+        options = {"worker-spool": folder} | options
     flags = _flags(sidecar["args"][1:], server, spec, options)
     written = [f"--{name}={value}" if value != "true" else f"--{name}" for name, value in flags.items()]
     sidecar["args"][1:] = [flag.replace("$", "$$") for flag in written]  # Or the kubelet expands $(NAME).
@@ -88,6 +95,7 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     assert spool
     spool["mountPath"] = flags["spool"]
     _mount_spool(main, flags.get("worker-spool", flags["spool"]))
+    sidecar["env"] += _key_variable(main, server.kind.key_flag)
     for key, ours in (("env", "name"), ("volumeMounts", "mountPath")):
         taken = [each[ours] for each in sidecar[key]]
         theirs = [each for each in earlier.get(key) or [] if each["name"] not in owned]
@@ -102,6 +110,7 @@ def add(template: Part, server: ServerContainer, settings: Mapping[str, str]) ->
     warnings += resources.disk_warnings(spec, flags.get("spool-cap"), settings.get("spool-cap"))
     if shares_processes:
         warnings += _share_processes(template)
+    warnings += _lacking(server.kind, main, sidecar, flags)
     return Added(flags["host"], written, [*warnings, *_warnings(spec, main, sidecar, flags)])
 
 
@@ -203,8 +212,9 @@ def _flags(of_patch: list[str], server: ServerContainer, spec: Part, options: di
     flags = {name: value or "true" for name, _, value in (flag[2:].partition("=") for flag in of_patch)}
     port = options.pop("port", None) or server.port
     if not port:
-        raise UsageError("its gRPC port is in a variable from elsewhere", f"give the number as {PREFIX}port")
-    flags["host"] = str(parse_address(f"localhost:{port}", f"with {PREFIX}port, the server's address"))
+        raise UsageError("its port is in a variable from elsewhere", f"give the number as {PREFIX}port")
+    address = parse_address(f"localhost:{port}", f"with {PREFIX}port, the server's address")
+    flags["host"] = str(address) if server.kind.scheme == "grpc" else f"http://{address}"
     if server.rest_port not in (None, metrics.DEFAULT_PORT):
         flags["metrics-url"] = f"http://localhost:{server.rest_port}{metrics.DEFAULT_PATH}"
     if (period := spec.get("terminationGracePeriodSeconds")) is not None and period - _SECONDS_TO_SPARE < 20:
@@ -238,6 +248,23 @@ def _mount_spool(server: Part, path: str) -> None:
     server["volumeMounts"] = [*mounts, {"name": _SPOOL, "mountPath": path}]
 
 
+def _can_be_spool(folder: str, server: Part) -> bool:
+    """A mount hides what lay there, so the folder's name must say that it is for traces alone."""
+    is_taken = any(posixpath.normpath(each["mountPath"]) == folder for each in server.get("volumeMounts") or [])
+    return bool(_FOR_TRACES.fullmatch(folder)) and not is_taken
+
+
+def _key_variable(server: Part, flag: str | None) -> list[Part]:
+    """The sidecar's key comes from the Secret that the server's own does. A key in plain text is not copied."""
+    value = flag and flag_of(server, flag)
+    used = value and re.fullmatch(r"\$[({]?(\w+)[)}]?", value)
+    variable = used and _named(server.get("env") or [], used[1])
+    if not (variable and "secretKeyRef" in variable.get("valueFrom", {})):
+        return []
+    # Optional, as the server does not start until its sidecar has.
+    return [{"name": _KEY, "valueFrom": {"secretKeyRef": variable["valueFrom"]["secretKeyRef"] | {"optional": True}}}]
+
+
 def _fit_user(context: Part, spec: Part, server: Part, given: str | None) -> None:
     """With the server's uid, it can remove what that writes for TensorBoard's button. Root is left to the user."""
     theirs = (spec.get("securityContext") or {}) | (server.get("securityContext") or {})
@@ -269,14 +296,29 @@ def _stop_sharing_processes(template: Part) -> None:
             del template["spec"]["shareProcessNamespace"]
 
 
+def _lacking(kind: Kind, server: Part, sidecar: Part, flags: dict[str, str]) -> Iterator[str]:
+    """What stands between this kind of server and a harmless capture. The server's own flags are never changed."""
+    command, spool = Command((command_line(server),)), flags.get("worker-spool", flags["spool"])
+    yield from kind.lacks(command, spool)
+    if (folder := kind.own_folder(command)) and folder != spool:
+        yield f"it writes its traces to {folder}, which the sidecar cannot see. Have it write to {spool}"
+    has_key = "api-key-file" in flags or _named(sidecar["env"], _KEY)
+    if kind.key_flag and flag_of(server, kind.key_flag) and not has_key:
+        yield f"the sidecar needs the value of --{kind.key_flag}. Give its container {_KEY}, from a Secret"
+    lacks_page = "monitoring_config_file" in kind.file_flags and not flag_of(server, "monitoring_config_file")
+    if lacks_page and "trigger" in flags and "metrics-url" not in flags:
+        yield "the trigger reads the server's metrics page, which TF Serving has only with --monitoring_config_file"
+    allowed = parse_time(flags["max-pause"], f"{PREFIX}max-pause") if "max-pause" in flags else None
+    if risk := probe_risk(kind, probe_seconds(server), allowed):
+        yield f"{risk}. Lower {PREFIX}max-pause, or raise the probe's failureThreshold"
+
+
 def _warnings(spec: Part, server: Part, sidecar: Part, flags: dict[str, str]) -> Iterator[str]:
     threads = flag_of(server, "grpc_max_threads") or ""
     if re.fullmatch("[0-9]{1,9}", threads) and int(threads) <= _FEW_THREADS:
         yield f"a capture holds one of its {threads} gRPC threads, so calls may be rejected. Raise --grpc_max_threads"
     if spec.get("hostNetwork"):
         yield f"it has hostNetwork, so the sidecar takes the node's port {sidecar['ports'][0]['containerPort']}"
-    if "trigger" in flags and "metrics-url" not in flags and not flag_of(server, "monitoring_config_file"):
-        yield "the trigger reads the server's metrics page, which TF Serving has only with --monitoring_config_file"
     mounted = [each["mountPath"].rstrip("/") + "/" for each in sidecar["volumeMounts"]]
     if "://" not in (logdir := flags.get("logdir", "://")) and not f"{logdir}/".startswith(tuple(mounted)):
         yield f"the logdir {logdir} is on no volume, so traces will wait in the spool. Set {PREFIX}logdir-claim"

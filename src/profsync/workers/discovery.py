@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from profsync.errors import CaptureError, Code, Problem, UsageError, missing_extra
-from profsync.units import format_time
 from profsync.workers import kinds
 from profsync.workers.address import SIDECAR_PORT, Address
 from profsync.workers.base import Command, Kind
@@ -22,6 +21,7 @@ from profsync.workers.podspec import (
     find_server,
     limit_of,
     ports_of,
+    probe_risk,
     probe_seconds,
     quantity,
 )
@@ -49,15 +49,9 @@ class Pod:
     probe_seconds: float | None = None  # How long its server can stand still before its liveness probe has it killed.
 
     def probe_risk(self, max_pause: float | None) -> Problem | None:
-        """Whether a capture's freeze could outlast that."""
-        pause = self.kind.max_pause and (max_pause or self.kind.max_pause)
-        if not (pause and self.probe_seconds and pause >= self.probe_seconds):
-            return None
-        message = (
-            f"the liveness probe of {self.name} may restart its server after {format_time(self.probe_seconds)} "
-            f"without an answer, and a capture may freeze it for {format_time(pause)}"
-        )
-        return Problem(Code.LIMIT_EXCEEDED, message, "lower --max-pause, or raise the probe's failureThreshold")
+        risk = probe_risk(self.kind, self.probe_seconds, max_pause)
+        fix = "lower --max-pause, or raise the probe's failureThreshold"
+        return Problem(Code.LIMIT_EXCEEDED, f"in {self.name}, {risk}", fix) if risk else None
 
 
 @dataclass(frozen=True)
@@ -165,8 +159,7 @@ def target_in(pod: Spec, port: int | None, container: str | None) -> Target:
         raise CaptureError(Code.UNREACHABLE, f"the pod {name} has no server", "name the container with --container")
     server = next(each for each in spec["containers"] if each["name"] == found.name)
     command = Command((command_line(server),))
-    kind = kinds.named_in(f"{server.get('image')} {command_line(server)}") or kinds.KINDS[0]
-    usual_port = found.port or kind.port
+    kind, usual_port = found.kind, found.port or found.kind.port
     if kinds.UNNAMED.port in ([port] if port else ports_of(server)):
         kind, usual_port = kinds.UNNAMED, kinds.UNNAMED.port
     port = port or usual_port

@@ -9,7 +9,10 @@ from decimal import Decimal
 from typing import Any
 
 from profsync.errors import UsageError
+from profsync.units import format_time
+from profsync.workers import kinds
 from profsync.workers.address import WORKER_PORT
+from profsync.workers.base import Kind
 
 SIDECAR = "profsync"  # The name of the sidecar's container, and of its port.
 
@@ -23,6 +26,7 @@ _MESH = ("istio-proxy", "linkerd-proxy", "queue-proxy", "kuma-sidecar", "consul-
 _REST_PORT = 8501
 _DISK = "ephemeral-storage"
 _COMMAND = re.compile(r"tensorflow_model_server|tf_serving_entrypoint|--model_base_path|--model_config_file")
+_NOT_THE_SERVER = re.compile(r"--headless|--node-rank[= ]+[1-9]")
 _COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|(?<!\S)#.*""")  # The group is a quoted text, which stays.
 _UNITS: dict[str, int | Decimal] = {"": 1, "m": Decimal("0.001")}
 _UNITS |= {unit: 1000**power for power, unit in enumerate("kMGTPE", 1)}
@@ -31,12 +35,13 @@ _UNITS |= {f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)}
 
 @dataclass(frozen=True)
 class ServerContainer:
-    """`port` is for gRPC, and None if the spec takes it from elsewhere. `rest_port` is None with no such flag."""
+    """`port` is its profiler's, and None if the spec takes it from elsewhere. `rest_port` is None with no such flag."""
 
     name: str
     port: int | None
     rest_port: int | None
     image: str = field(default="", compare=False)
+    kind: Kind = field(default=kinds.KINDS[0], compare=False)
 
 
 def find_server(
@@ -45,16 +50,17 @@ def find_server(
     """Unless a server is `expected`, only good evidence counts: other programs use port 8500 too."""
     containers = [each for each in spec.get("containers") or [] if each["name"] != SIDECAR]
     containers = [each for each in containers if each["name"] == container or each["name"] not in _MESH]
-    tests: list[Callable[[Spec], object]] = [_is_tf_serving, lambda each: _serves_like_it(each, workload)]
+    tests: list[Callable[[Spec], object]] = [_is_tf_serving, _runs_llm_server]
+    tests += [lambda each: _serves_like_it(each, workload)]
     if container:
         tests = [lambda each: each["name"] == container]
     elif expected:
-        tests += [lambda each: WORKER_PORT in ports_of(each), lambda each: True]
+        tests += [_kind_named, lambda each: WORKER_PORT in ports_of(each), lambda each: True]
     found = next(filter(None, (list(filter(test, containers)) for test in tests)), [])
     if len(found) == 1:
         (server,) = found
-        rest_port = _port_number(flag_of(server, "rest_api_port"))
-        return ServerContainer(server["name"], _grpc_port(server), rest_port, server.get("image") or "")
+        kind, rest_port = _kind_named(server) or kinds.KINDS[0], _port_number(flag_of(server, "rest_api_port"))
+        return ServerContainer(server["name"], _port(server, kind), rest_port, server.get("image") or "", kind)
     if not found and not container:
         return None
     cause = f"there is no container {container}" if container else "several containers could be the server"
@@ -104,8 +110,34 @@ def probe_seconds(container: Spec) -> float | None:
     return float(later_tries * (probe.get("periodSeconds") or 10) + (probe.get("timeoutSeconds") or 1))
 
 
+def probe_risk(kind: Kind, patience: float | None, max_pause: float | None) -> str | None:
+    """Say so if a capture's freeze could outlast a liveness probe that has this `patience`."""
+    pause = kind.max_pause and (max_pause or kind.max_pause)
+    if not (pause and patience and pause >= patience):
+        return None
+    return (
+        f"its liveness probe may restart the server after {format_time(patience)} without an answer, and a capture "
+        f"may freeze that for {format_time(pause)}"
+    )
+
+
 def _is_tf_serving(container: Spec) -> object:
     return _IMAGE.search(container.get("image") or "") or _COMMAND.search(command_line(container))
+
+
+def _kind_named(container: Spec) -> Kind | None:
+    return _kind_run(container) or kinds.named_in(container.get("image") or "")
+
+
+def _kind_run(container: Spec) -> Kind | None:
+    """An address, as in http://vllm:8000, looks like an image's name."""
+    return kinds.named_in(" ".join(word for word in command_line(container).split() if not re.search("[:@]", word)))
+
+
+def _runs_llm_server(container: Spec) -> bool:
+    """Their images also run routers, benchmarks and other nodes' ranks, each by a command of its own."""
+    kind = _kind_run(container) if container.get("command") else _kind_named(container)
+    return bool(kind and kind.max_pause) and not _NOT_THE_SERVER.search(command_line(container))
 
 
 def _serves_like_it(container: Spec, workload: str) -> bool:
@@ -129,9 +161,9 @@ def _port_number(text: str | None) -> int | None:
     return int(text) if text and re.fullmatch("[0-9]{1,5}", text) and 0 < int(text) < 65536 else None
 
 
-def _grpc_port(container: Spec) -> int | None:
+def _port(container: Spec, kind: Kind) -> int | None:
     flag, ports = flag_of(container, "port"), ports_of(container)
-    named = next((number for number, name in ports.items() if "grpc" in name), None)
+    named = next((number for number, name in ports.items() if kind.scheme in name), None)
     if flag:
         return _port_number(flag) or named
-    return WORKER_PORT if WORKER_PORT in ports else named or WORKER_PORT
+    return kind.port if kind.port in ports else named or kind.port

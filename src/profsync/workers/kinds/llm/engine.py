@@ -20,10 +20,10 @@ def busy(name: str) -> CaptureError:
 
 
 class Engine(ABC):
-    """`brief_page` is the cheapest path that has the steps and the profiler's calls."""
+    """`page` is the cheapest path that has the metrics."""
 
     metrics: EngineMetrics
-    brief_page = PAGE
+    page = PAGE
     dies_of_second_stop = False
     cheaper = ""  # A setting that would shorten the freeze, if there may be one.
 

@@ -16,8 +16,7 @@ from profsync.limits import MIB
 from profsync.workers.base import Endpoint
 
 _TRACE = re.compile(r"(?:\.pt)?\.trace\.json(?:\.gz)?$")
-_TABLE = re.compile(r"profiler_out(_\d+)?\.txt$")
-_FRONT_END = ".async_llm."
+_OTHER = re.compile(r"profiler_out(_\d+)?\.txt$|\.async_llm\.")
 _RANK = re.compile(r"rank-?(\d+)\.\d+\.pt\.|-(TP-\d+(?:-[DPE]P-\d+)*)\.trace\.")
 
 _EVENT = re.compile(rb'"ph": ?"X"')
@@ -64,27 +63,22 @@ class LocalDisk:
 
 @dataclass(frozen=True)
 class Written:
-    """One window's files and their sizes, by the server's paths. `tables` are the summaries that vLLM adds."""
+    """One window's files and their sizes, by the server's paths. The `others` are vLLM's tables and front ends."""
 
     ranks: dict[str, int]
-    front_ends: dict[str, int]
-    tables: tuple[str, ...]
+    others: tuple[str, ...]
 
     @classmethod
     def between(cls, before: Mapping[str, int], after: Mapping[str, int], prefix: str) -> Written:
         """Only a newer server puts the `prefix` in its names, which tells them apart in a folder that others share."""
         new = {path: size for path, size in after.items() if path not in before}
         new = {path: size for path, size in new.items() if basename(path).startswith(prefix)} or new
-        traces = {path: size for path, size in sorted(new.items()) if _TRACE.search(path)}
-        return cls(
-            ranks={path: size for path, size in traces.items() if _RANK.search(basename(path))},
-            front_ends={path: size for path, size in traces.items() if _FRONT_END in basename(path)},
-            tables=tuple(path for path in new if _TABLE.search(path)),
-        )
+        ranks = {path: new[path] for path in sorted(new) if _TRACE.search(path) and _RANK.search(basename(path))}
+        return cls(ranks, tuple(path for path in new if _OTHER.search(basename(path))))
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return (*self.ranks, *self.front_ends, *self.tables)
+        return (*self.ranks, *self.others)
 
     def hosts(self, host: str) -> dict[str, str]:
         """The path of each rank's trace, by the name that it gets in the run."""
@@ -110,19 +104,17 @@ class Outline:
     steps: int
     seconds: float
     ranks: int
-    has_stacks: bool
 
 
 def outline(chunks: Iterable[bytes], *, packed: bool) -> Outline:
     """Search the text without parsing it. Whether the trace is whole is checked later."""
-    events, steps, seconds, ranks, has_stacks = 0, [0] * len(_STEPS), 0.0, 1, False
+    events, steps, seconds, ranks = 0, [0] * len(_STEPS), 0.0, 1
     for text in _whole_events(_unpacked(chunks) if packed else chunks):
         events += len(_EVENT.findall(text))
         steps = [count + len(mark.findall(text)) for count, mark in zip(steps, _STEPS, strict=True)]
         seconds = max([seconds, *(int(micros) / 1e6 for micros in _SPAN.findall(text))])
         ranks = max([ranks, *map(int, _WORLD.findall(text))])
-        has_stacks = has_stacks or b'"python_function"' in text
-    return Outline(events, steps[0] or steps[1], seconds, ranks, has_stacks)
+    return Outline(events, steps[0] or steps[1], seconds, ranks)
 
 
 def _unpacked(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -22,7 +22,8 @@ _MEASURES = {
     LATENCY: "e2e_request_latency_seconds",
 }
 _SERVING = re.compile(r"/v1/(chat/)?completions|/v1/(responses|messages)|/generate")
-_BORN = re.compile(r"(?m)^process_start_time_seconds ([0-9]+(?:\.[0-9]*)?(?:e\+[0-9]{1,2})?)$")
+_START_TIME = "process_start_time_seconds"
+_BORN = re.compile(rf"(?m)^{_START_TIME} ([0-9]+(?:\.[0-9]*)?(?:e\+[0-9]{{1,2}})?)$")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class EngineMetrics(Dialect):
     sources: Mapping[Vital, Source]
     calls: Calls
     buckets: Mapping[str, tuple[float, ...]]
+
+    @property
+    def names(self) -> list[str]:
+        """All that `figures` reads."""
+        return [*(self.prefix + source.metric for source in self.sources.values()), self.calls.metric, _START_TIME]
 
     def check(self, page: str) -> None:
         if f"\n{self.prefix}" not in f"\n{page}":

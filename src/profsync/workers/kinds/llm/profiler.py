@@ -56,9 +56,9 @@ class Profiler:
     def is_open(self) -> bool:
         return bool(self._entry and self._entry.is_open)
 
-    def read(self, page: str = PAGE) -> Figures:
+    def read(self) -> Figures:
         """Empty if the server has no metrics."""
-        reply = self._connection.get(page, self._timeout)
+        reply = self._connection.get(self._engine.page, self._timeout)
         if reply.status >= 500:
             raise self._connection.refusal(reply, PAGE)
         figures = self._engine.metrics.figures(reply.text())
@@ -77,7 +77,7 @@ class Profiler:
         if not self.is_open:
             return None
         try:
-            return self.stop(self._engine.brief_page)
+            return self.stop()
         except CaptureError as error:
             if error.code is not Code.BUSY:  # Else it has ended in some other way.
                 raise
@@ -107,12 +107,12 @@ class Profiler:
         self.has_started = True
         reply.text()
 
-    def stop(self, page: str) -> float:
-        """Read that page one last time, close the window if it is still profsync's, and return how long that took."""
+    def stop(self) -> float:
+        """Read the page one last time, close the window if it is still profsync's, and return how long that took."""
         assert self._entry
         tally = self._entry.tally
         if tally:
-            self._raise_unless_own(tally, page)
+            self._raise_unless_own(tally)
         self._connection.open()
         # Before it is sent: if this process dies now, no other may send it again.
         self._closed(tally and replace(tally, stops=tally.stops + 1))
@@ -124,17 +124,17 @@ class Profiler:
             reply.text()
         return time.monotonic() - sent
 
-    def _raise_unless_own(self, own: Tally, page: str) -> None:
+    def _raise_unless_own(self, own: Tally) -> None:
         """A stop is counted only once it has ended, and the engine stands still until then. So wait for a step."""
         deadline, pause = time.monotonic() + self._timeout, _FIRST_WAIT
-        self.read(page)
+        self.read()
         while self._may_be_stopping() and _tally(self.latest) == own:
             if time.monotonic() > deadline:
                 message = f"{self._name} has stopped making steps, so its profiler was left running"
                 raise CaptureError(Code.TIMED_OUT, message, "see its log; the next capture will stop the profiler")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_WAIT)
-            self.read(page)
+            self.read()
         found = _tally(self.latest)
         if found != own:
             self._write(None)

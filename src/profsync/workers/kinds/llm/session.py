@@ -17,7 +17,7 @@ from profsync.units import format_count, format_size, format_time
 from profsync.vitals import Vital
 from profsync.workers.base import Collected, Disk, Kind, Session, Window, Worker
 from profsync.workers.kinds.llm.cost import DEFAULT_MAX_PAUSE, FEWEST_STEPS, Cost, server_limit
-from profsync.workers.kinds.llm.engine import PAGE, Engine
+from profsync.workers.kinds.llm.engine import Engine
 from profsync.workers.kinds.llm.files import LocalDisk, Outline, Written, outline, suffix_of
 from profsync.workers.kinds.llm.guard import guarded
 from profsync.workers.kinds.llm.metrics import account
@@ -35,14 +35,13 @@ _STORED = frozenset(Vital)
 
 
 class LlmWorker(Worker):
-    """`cost` is what the last window showed. With `spares_front_end`, the whole page is not read while it traces."""
+    """`cost` is what the last window showed."""
 
     def __init__(self, kind: Kind, engine: Engine) -> None:
         self.kind = kind
         self.name = engine.endpoint.name
         self.engine = engine
         self.cost: Cost | None = None
-        self.spares_front_end = True
 
     def start(self, window: Window) -> Session:
         return LlmSession(self, window)
@@ -155,11 +154,8 @@ class LlmSession(Session):
             trace = self._trace(folder, _TRIAL_STEPS, 0.0)
             try:
                 ranks = [self._outline(*file) for file in trace.written.ranks.items()]
-                front_ends = [self._outline(*file) for file in trace.written.front_ends.items()]
             finally:
                 self._remove(trace.written)
-            # Each read of the whole page would put tens of thousands of Python calls into the front end's trace.
-            self._worker.spares_front_end = any(seen.has_stacks for seen in front_ends)
             if self._learn(trace, ranks):
                 self._settle(trace.ended - trace.began)
                 return True
@@ -211,20 +207,19 @@ class LlmSession(Session):
     def _trace(self, folder: str, steps: int, length: float) -> _Trace:
         """Whatever goes wrong once the window is open, it is closed."""
         prefix, before = f"profsync-{random_id(8)}", self._disk.list(folder)
-        page = self._engine.brief_page if self._worker.spares_front_end else PAGE
         body = self._engine.start_body(folder, prefix, server_limit(steps), stacks=self._window.levels.python > 0)
         try:
             self._profiler.start(body)
             began = time.monotonic()
             if length:
-                self._let_steps_pass(page, steps, length)
+                self._let_steps_pass(steps, length)
         except BaseException:
             with suppress(CaptureError):
                 self._profiler.finish()
             raise
-        took = self._profiler.stop(page)
+        took = self._profiler.stop()
         ended = time.monotonic()
-        if length and page == PAGE:
+        if length:
             self._keep(ended - took, self._profiler.latest)
 
         written = Written.between(before, self._disk.list(folder), prefix)
@@ -236,7 +231,7 @@ class LlmSession(Session):
             raise CaptureError(Code.LEFT_ON_WORKER, message, "give each server a folder of its own")
         return _Trace(written, began, ended - took, ended)
 
-    def _let_steps_pass(self, page: str, steps: int, length: float) -> None:
+    def _let_steps_pass(self, steps: int, length: float) -> None:
         """The count on the page corrects the pace. An engine that is slow, but at work, gets up to twice the time."""
         began, first = time.monotonic(), self._profiler.latest.get(Vital.STEPS)
         step_seconds, done = length / steps, 0.0
@@ -252,7 +247,7 @@ class LlmSession(Session):
                 return
             if self._hurry.wait(POLL_SECONDS):
                 return
-            done = self._read(page).get(Vital.STEPS, first) - first
+            done = self._read().get(Vital.STEPS, first) - first
             if done:
                 step_seconds = min(step_seconds, (time.monotonic() - began) / done)
 
@@ -310,10 +305,9 @@ class LlmSession(Session):
         shown = account(self._readings)
         return CaptureError(error.code, f"{error.message}; {shown}" if shown else error.message, error.fix)
 
-    def _read(self, page: str = PAGE) -> Figures:
-        figures = self._profiler.read(page)
-        if page == PAGE:
-            self._keep(time.monotonic(), figures)
+    def _read(self) -> Figures:
+        figures = self._profiler.read()
+        self._keep(time.monotonic(), figures)
         return figures
 
     def _keep(self, at: float, figures: Figures) -> None:

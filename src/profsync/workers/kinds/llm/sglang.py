@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from profsync.errors import CaptureError, Code
@@ -53,7 +54,7 @@ _GIVE_ADMIN_KEY = "put the value of its --admin-api-key in PROFSYNC_API_KEY, or 
 class Sglang(LlmKind):
     name = "sglang"
     port = 30000
-    program = re.compile(r"(?<![a-z])sglang([:@]| serve\b|\.launch_server\b|$)")
+    program = re.compile(r"(?<![a-z])sglang([:@]| serve\b|\.launch_server\b)|/sglang$")
     key_flag = "admin-api-key"
     metrics = METRICS
     flags = (
@@ -85,14 +86,16 @@ class Sglang(LlmKind):
 
 class _Engine(Engine):
     metrics = METRICS
-    _slots: object = None
+    _slots = 0
 
     def check(self, window: Window, figures: Mapping[str, float]) -> None:
         reply = self.connection.call("PUT", START)  # It checks the key, and does nothing. A GET would start it.
         if reply.status != 405:
             raise self.refusal(reply)
         reply.text()
-        self._slots = self.connection.get("/server_info", window.timeout).json().get("max_running_requests")
+        with suppress(KeyError, TypeError):  # An older release has no such page.
+            loads = self.connection.get("/v1/loads?include=core").json()["loads"]
+            self._slots = sum(load["max_running_requests"] for load in loads)
 
     def folder(self, window: Window) -> str:
         """SGLang dies if it cannot make the folder, so there must be a reason to think that it can."""
@@ -126,4 +129,4 @@ class _Engine(Engine):
         return "share a folder with it, and name that with --spool and --worker-spool; or use --pod or a sidecar"
 
     def constants(self) -> dict[str, float]:
-        return {Vital.SLOTS: self._slots} if isinstance(self._slots, int) else {}
+        return {Vital.SLOTS: self._slots} if self._slots else {}

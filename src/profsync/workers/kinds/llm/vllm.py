@@ -43,12 +43,6 @@ METRICS = EngineMetrics(
 )
 
 _SURVIVES_SECOND_STOP, _LIMITS_STEPS, _DROPS_STACKS = (0, 30), (0, 32), (0, 36)
-_BRIEF = (
-    "http_requests_total",
-    "process_start_time_seconds",
-    "vllm:iteration_tokens_total_count",
-    "vllm:num_requests_running",
-)
 _CHEAP = '"torch_profiler_with_stack":false,"ignore_frontend":true'
 _MAKE_CHEAP = f"have {_CHEAP} in its --profiler-config"
 # An entry of --profiler-config, in its JSON, perhaps escaped within a script, or as a flag of its own.
@@ -75,7 +69,7 @@ def _has_stacks(command: Command) -> bool:
 class Vllm(LlmKind):
     name = "vllm"
     port = 8000
-    program = re.compile(r"(?<![a-z])vllm(-openai|-cpu|-tpu|-rocm|[:@]| serve\b|\.entrypoints\.|$)")
+    program = re.compile(r"(?<![a-z])vllm(-openai|-cpu|-tpu|-rocm|[:@]| serve\b|\.entrypoints\.[\w.]*server\b)|/vllm$")
     metrics = METRICS
     flags = (
         "max-num-seqs",
@@ -140,10 +134,10 @@ class _Engine(Engine):
         if self._version < _DROPS_STACKS and self._has_stacks and window.max_pause is None:
             message = f"{name} records Python stacks, with which even one step can freeze every stream for seconds"
             raise CaptureError(Code.LIMIT_EXCEEDED, message, f"{self.cheaper}; or take that risk with --max-pause 2s")
-        # With several API servers, it answers this with nothing.
-        brief = f"{PAGE}/?" + "&".join(f"name[]={metric}" for metric in _BRIEF)
-        if Vital.STEPS in METRICS.figures(self.connection.get(brief).text()):
-            self.brief_page = brief
+        # Each read of the whole page would put tens of thousands of Python calls into the front end's trace.
+        brief = f"{PAGE}/?" + "&".join(f"name[]={metric}" for metric in METRICS.names)
+        if Vital.STEPS in METRICS.figures(self.connection.get(brief).text()):  # Not with several API servers.
+            self.page = brief
 
     def folder(self, window: Window) -> str:
         if self._folder and "://" in self._folder:
