@@ -33,7 +33,7 @@ def vllm(new=0, prompt=0, decoding=0):
         ("execute_32_context_0(sq0sk0)_generation_32(sq32sk550)", EngineStep("decode", 32, 32, 32)),
         ("execute_new_2_cached_5", EngineStep("prefill", 7, None, 5)),
         ("step[EXTEND bs=15 toks=15360]", EngineStep("prefill", 15, 15360, 0)),
-        ("step[VERIFY bs=4]", EngineStep("verify", 4, None, 0)),
+        ("step[VERIFY bs=4]", EngineStep("decode", 4, None, 4)),
         ("execute_model", None),
     ],
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from profsync.analysis.columns import ms
+from profsync.analysis.measure.engine import is_engine
 from profsync.analysis.measure.facts import Facts, open_facts
 from profsync.analysis.measure.totals import batching_of
 from profsync.analysis.present import wording
@@ -203,7 +204,7 @@ def _rounds(facts: Facts) -> Iterator[Finding]:
     if plan.open_ended and plan.unit == "step":
         message = f"no steps are marked, so they were inferred from '{wording.shorten(plan.name or '')}'"
         yield Finding("no_step_marks", message, f'{_MARK_STEPS}, or each request in `annotate.span("request")`')
-    if count < 100:
+    if count < 100 and not is_engine(facts):  # A longer capture of an engine traces no more steps.
         percentile = "p90 and p99" if count < 10 else "p99"
         yield Finding(
             "few_requests",

@@ -17,7 +17,7 @@ from profsync.analysis.diagnose.arbiter import Judgement, Ruling, judge
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.measure import scopes
 from profsync.analysis.measure.breakdown import Explainer, group_by_cause
-from profsync.analysis.measure.engine import batch_sizes
+from profsync.analysis.measure.engine import batch_sizes, tokens_of
 from profsync.analysis.measure.facts import Facts, open_facts
 from profsync.analysis.measure.ranks import Rank, ranks_of
 from profsync.analysis.measure.readings import cpu_use
@@ -113,6 +113,7 @@ def _totals(host: str, path: Path, facts: Facts, judgement: Judgement, top: int)
         op_types=totals.largest_types(max(top, _FEW)),
         checked=tuple(judgement.checked),
         cpu=cpu_use(facts.readings, facts.server),
+        tokens=tokens_of(facts),
     )
 
 

@@ -206,6 +206,27 @@ class BatchSize:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """What an LLM server's clients saw. `p50_gap_ms`, the median time between tokens, is of the traced steps.
+
+    The rest is from its metrics, over `seconds`, and null without them. Times are means, and the last four are peaks
+    and a count. `cached_share` is the part of the prompts that the prefix cache held.
+    """
+
+    p50_gap_ms: float | None = None
+    per_second: float | None = None  # From the trace, if there are no metrics.
+    seconds: float | None = None
+    first_ms: float | None = None
+    gap_ms: float | None = None
+    queue_ms: float | None = None
+    cached_share: float | None = None
+    running: int | None = None
+    waiting: int | None = None
+    kv_cache_share: float | None = None
+    preemptions: int | None = None
+
+
+@dataclass(frozen=True)
 class GroupReport:
     """A model, a version, a function or a kind of step."""
 
@@ -321,6 +342,7 @@ class HostReport:
     op_types: tuple[TypeTime, ...] = ()
     checked: tuple[Check, ...] = ()
     cpu: CpuUse = CpuUse()
+    tokens: Tokens | None = None
 
     @property
     def latency(self) -> Latency:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from profsync import limits
+from profsync.analysis.read.frameworks.engines import is_front_end
 from profsync.errors import Code, ProfsyncError, UsageError
 from profsync.logdir import layout, receipts
 from profsync.logdir.copies import Copies
@@ -93,7 +94,8 @@ def _traces_in(folder: Path) -> dict[str, Path]:
         for name in reversed(names)  # Of two files for one host, the first.
         if (match := _MAY_BE_TRACE.fullmatch(name)) and _is_trace(folder / name)
     }
-    return {host: folder / name for host, name in sorted(traces.items())}
+    judged = {host: name for host, name in traces.items() if not is_front_end(host)} or traces
+    return {host: folder / name for host, name in sorted(judged.items())}
 
 
 def _is_trace(path: Path) -> bool:

@@ -143,6 +143,8 @@ def _summary(report: Report, host: HostReport) -> Iterator[str]:
         yield f"  mean      {time(latency.mean_ms)}: {split}"
     if host.batching:
         yield f"  batching  {wording.batching_line(host.batching)}"
+    if load := captions.load_line(host.tokens):
+        yield f"  load      {load}"
     if cpu := captions.cpu_line(host.cpu):
         yield f"  cpu       {cpu}"
     if host.steps.device_ms:

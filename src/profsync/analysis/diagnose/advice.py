@@ -37,6 +37,9 @@ _ADD_SIZES = (
     "add {new} to allowed_batch_sizes{now:allowed_batch_sizes}, in rising order, and keep the sizes that are there: "
     "the last must stay equal to max_batch_size"
 )
+_FULL_KV_CACHE = "preempted queued/kv_cache"
+_IF_MEMORY = "for a bigger KV cache, if memory is free, "
+_VLLM_CAP = "{now:gpu-memory-utilization} up to 0.95"
 
 TABLE = (
     # Too little CPU.
@@ -84,7 +87,7 @@ TABLE = (
         "{limit_was_read:unless}look for CPU throttling (nr_throttled in its cpu.stat), which capture --pod counts",
     ),
     Advice("paused/stopped", ANY, "look for swapping, a stopped or frozen process, or a starved node"),
-    Advice("saturated queued", ANY, "add replicas"),
+    Advice("saturated queued", ~Kind.LLM, "add replicas"),
     Advice("saturated/cores", ANY, "or give this one more cores: more threads would not help"),
     Advice("saturated/batch_threads", ANY, _MORE_THREADS + "raise num_batch_threads{now:num_batch_threads}"),
     Advice(
@@ -272,8 +275,36 @@ TABLE = (
         "host_sync", Kind.PYTORCH, "each .item(), .cpu() and synchronize() waits, as does a copy from unpinned memory"
     ),
     # LLM servers.
-    Advice("prefill_stall", Kind.VLLM, "lower --max-num-batched-tokens"),
-    Advice("prefill_stall", Kind.SGLANG, "lower --chunked-prefill-size and set --enable-mixed-chunk"),
+    Advice("queued/slots", Kind.VLLM, "raise --max-num-seqs{now:max-num-seqs}"),
+    Advice("queued/slots", Kind.SGLANG, "raise --max-running-requests{now:max-running-requests}"),
+    Advice("queued/slots", ANY, "that lengthens the time between tokens, which more replicas would not"),
+    Advice("queued/prompts", Kind.VLLM, "raise --max-num-batched-tokens{now:max-num-batched-tokens}"),
+    Advice("queued/prompts", Kind.SGLANG, "raise --chunked-prefill-size{now:chunked-prefill-size}"),
+    Advice("preempted", Kind.VLLM, "admit fewer at once: set --max-num-seqs{now:max-num-seqs} to {fitting}"),
+    Advice(
+        "preempted",
+        Kind.SGLANG,
+        "admit fewer at once: raise --schedule-conservativeness{now:schedule-conservativeness}, as to 1.3 from 1",
+    ),
+    Advice(_FULL_KV_CACHE, Kind.VLLM, _IF_MEMORY + "{kv_cache_flag:unless}raise --gpu-memory-utilization" + _VLLM_CAP),
+    Advice(
+        _FULL_KV_CACHE,
+        Kind.SGLANG,
+        _IF_MEMORY + "{kv_cache_flag:unless}raise --mem-fraction-static{now:mem-fraction-static} a little",
+    ),
+    Advice(_FULL_KV_CACHE, ANY, _IF_MEMORY + "raise --{kv_cache_flag}, which caps it"),
+    Advice(_FULL_KV_CACHE + " queued/prompts", ANY, "or add replicas"),
+    Advice(
+        "prefill_stall",
+        Kind.VLLM,
+        "set --long-prefill-token-threshold{now:long-prefill-token-threshold} to {chunk}, so that a step reads less",
+    ),
+    Advice("prefill_stall", Kind.VLLM, "{chunk:unless}lower --max-num-batched-tokens{now:max-num-batched-tokens}"),
+    Advice("prefill_stall", Kind.SGLANG, "set --chunked-prefill-size{now:chunked-prefill-size} to {chunk}"),
+    Advice("prefill_stall", Kind.SGLANG, "{chunk:unless}lower --chunked-prefill-size{now:chunked-prefill-size}"),
+    Advice(
+        "prefill_stall", Kind.SGLANG, "{speculates:unless}set --enable-mixed-chunk, or decoding waits for all chunks"
+    ),
     Advice(
         "prefill_stall", ANY, "that delays a prompt's own first token, which prefilling on other replicas would not"
     ),

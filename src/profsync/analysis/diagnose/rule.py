@@ -10,6 +10,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import Case
+from profsync.analysis.measure.engine import has_metrics, is_engine
 from profsync.analysis.results import Experiment
 from profsync.trace.model import Column
 
@@ -88,6 +89,10 @@ def serves(case: Case) -> bool:
     return case.facts.unit == "request"
 
 
+def generates(case: Case) -> bool:
+    return is_engine(case.facts)
+
+
 def batches(case: Case) -> bool:
     return len(case.facts.tasks) > 0
 
@@ -99,4 +104,5 @@ def has_device(case: Case) -> bool:
 A_USUAL_ROUND = Need(lambda case: case.facts.count >= _FEWEST_TO_COMPARE, "a longer capture")
 OPS = Need(lambda case: bool(case.facts.running.any()), "a trace with ops")
 BATCHES = Need(lambda case: bool(case.queues), "a longer capture")
+ENGINE_METRICS = Need(lambda case: has_metrics(case.facts), "the server's metrics, which profsync capture stores")
 VITALS = "vitals: capture with --pod, or on the server's machine"

@@ -17,6 +17,7 @@ from profsync.vitals import Vital
 from profsync.workers.server import Server
 
 _OP_POOLS = ("tensorflow_intra_op_parallelism", "tensorflow_inter_op_parallelism")
+_KV_CACHE_CAPS = ("num-gpu-blocks-override", "kv-cache-memory-bytes", "max-total-tokens")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
@@ -87,6 +88,7 @@ def setup_of(case: Case, rounds: Column) -> Setup:
         "has_config_file": "platform_config_file" in server.flags,
         "has_session_flag": bool(server.number("tensorflow_session_parallelism")),
         "flags_are_known": bool(server.flags),
+        "kv_cache_flag": next((flag for flag in _KV_CACHE_CAPS if flag in server.flags), None),
         "warmup_is_off": server.flags.get("enable_model_warmup") == "false",
     }
     return Setup(kind_of(case, rounds), server, figures)

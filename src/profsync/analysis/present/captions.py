@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from profsync.analysis.results import CpuUse, Report, RunAbout
+from profsync.analysis.present.wording import listed, share, time
+from profsync.analysis.results import CpuUse, Report, RunAbout, Tokens
 from profsync.logdir.layout import PROFILE
+from profsync.units import format_count
 
 
 def run_names(report: Report) -> tuple[str, str]:
@@ -35,3 +37,28 @@ def cpu_line(cpu: CpuUse) -> str:
     )
     known = [phrase.format(cores(count)) for count, phrase in figures if count is not None]
     return f"in cores: {', '.join(known)}" if known else ""
+
+
+def tokens_line(tokens: Tokens | None) -> str:
+    """Return `136 ms to the first token, 68 ms between tokens and 41 tokens a second`, as far as each is known."""
+    if tokens is None:
+        return ""
+    gap = tokens.gap_ms or tokens.p50_gap_ms
+    known = [
+        tokens.first_ms and f"{time(tokens.first_ms)} to the first token",
+        gap and f"{time(gap)} between tokens",
+        tokens.per_second and f"{tokens.per_second:,.0f} tokens a second",
+    ]
+    return listed([part for part in known if part], len(known))
+
+
+def load_line(tokens: Tokens | None) -> str:
+    """Return what else an LLM server's metrics showed, if the run has them."""
+    if tokens is None or tokens.seconds is None:
+        return ""
+    parts = [f"up to {tokens.running} running and {tokens.waiting} waiting"]
+    parts.append(f"the KV cache up to {share(tokens.kv_cache_share or 0)} full")
+    parts.append(format_count(tokens.preemptions or 0, "preemption"))
+    if tokens.cached_share is not None:
+        parts.append(f"{share(tokens.cached_share)} of prompts from the prefix cache")
+    return f"over {time(tokens.seconds * 1000)}: {', '.join(parts)}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from profsync.analysis.columns import ms
 from profsync.analysis.diagnose.case import PREEMPTION
+from profsync.analysis.present.captions import tokens_line
 from profsync.analysis.present.wording import (
     MAIN_SHARE,
     device_line,
@@ -22,6 +23,7 @@ from profsync.analysis.present.wording import (
 )
 from profsync.analysis.results import SPAN_WAIT, HostReport, RankTime, SlowRequest
 
+_LATE_TOKEN = 3  # Times the median step. Less is the usual spread over sizes of batch.
 _WASTED = 0.3  # Of a device's time.
 _STANDS_OUT = 0.2  # Of the time in ops. If no layer takes this much, the ops' types say more.
 
@@ -31,6 +33,8 @@ def host_verdict(host: HostReport) -> str:
     if not host.unit:
         return " ".join([*first, _without_rounds(host), *([] if first else _device(host))])
     failures = [sentence(finding.message) for finding in host.findings if finding.code == "failed_requests"]
+    if tokens := tokens_line(host.tokens):
+        return " ".join(_of_an_engine(host, tokens))
     if first:
         groups = [f"There are {_groups(host)}."] if len(host.groups) > 1 else []
         return " ".join([*first, *failures, *groups, *_slowest(host)])
@@ -41,6 +45,18 @@ def host_verdict(host: HostReport) -> str:
     else:
         usual = [sentence(f"{lead}: {_usual(host)}")]
     return " ".join([*usual, *failures, *_device(host), *_slowest(host)])
+
+
+def _of_an_engine(host: HostReport, tokens: str) -> Iterator[str]:
+    if host.diagnoses:
+        yield f"{host.diagnoses[0].summary} Clients saw {tokens}."
+    else:
+        yield f"No cause of slowness stands out: clients saw {tokens}."
+        yield from _device(host)
+        if host.slowest[0].latency_ms > _LATE_TOKEN * (host.latency.p50_ms or 0):
+            yield from _slowest(host)
+        if any(check.code == "queued" and check.needs for check in host.checked):
+            yield "A queue or preemption would not show, since this run has no metrics."
 
 
 def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary: bool, *, named: bool) -> str:

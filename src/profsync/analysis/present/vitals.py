@@ -78,6 +78,8 @@ _KINDS = (
     ),
     _Kind("An empty call", ((Vital.EMPTY_CALL, "its time", "op"),), _peak, lambda top: wording.time(ms(top))),
     _Kind("Empty calls", ((Vital.REJECTED, "rejected", "slow"),), _peak, lambda top: "", shown_idle=False),
+    _Kind("Requests", ((Vital.RUNNING, "running", "op"), (Vital.WAITING, "waiting", "slow")), _peak, "{:,.0f}".format),
+    _Kind("The KV cache", ((Vital.KV_CACHE, "in use", "op"),), _peak, wording.share),
     _Kind("The server's memory", ((Vital.RESIDENT, "resident", "op"),), _peak, lambda top: format_size(round(top))),
 )
 

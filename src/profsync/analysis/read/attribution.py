@@ -7,7 +7,7 @@ up from what a request left behind at the window's edge ends nowhere, so that ha
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from profsync.analysis.read.events import Events
 from profsync.analysis.read.frameworks import Role
 from profsync.analysis.read.frameworks.kernels import Purpose
 from profsync.analysis.read.reading import ROW, Source
-from profsync.analysis.read.rounds import Basis, Plan, Rounds, find_requests, find_rounds
+from profsync.analysis.read.rounds import Basis, Plan, Rounds, find_requests, find_rounds, stretch_engine_steps
 from profsync.trace.model import Column
 
 # Which round waited for which batch, from when until when, and with how many rows.
@@ -77,6 +77,7 @@ def _attribute(events: Events, plan: Plan | None, marks: bool, until: int | None
     up, cut = _ways_up(events)
     requests = find_requests(events, up)
     rounds = find_rounds(events, up, requests, plan, marks=marks)
+    is_engine = stretch_engine_steps(events, rounds.rows, until)
     count = len(rounds.rows)
     heads = np.concatenate((rounds.rows, _batches(events, rounds)))
     end = events.end[heads]
@@ -87,7 +88,7 @@ def _attribute(events: Events, plan: Plan | None, marks: bool, until: int | None
     if count and rounds.plan and rounds.plan.unit == "request" and rounds.plan.basis is Basis.SPANS:
         _own_by_turn(events, rounds, owner, up)
     if count and rounds.plan and (rounds.plan.unit == "step" or events.source.unlinked):
-        _own_by_time(events, rounds, owner, up, cut)
+        _own_by_time(events, rounds, owner, up, cut, (*frameworks.WORK, Role.COMPILE) if is_engine else frameworks.WORK)
 
     work = events.rows(*frameworks.WORK)
     open_ended = work[owner[work] >= (0 if rounds.plan and rounds.plan.open_ended else count)]
@@ -215,9 +216,9 @@ def _own_by_turn(events: Events, rounds: Rounds, owner: Column, up: Column) -> N
     owner[:] = at(owner, nearest(up, owner >= 0))
 
 
-def _own_by_time(events: Events, rounds: Rounds, owner: Column, up: Column, cut: Column) -> None:
+def _own_by_time(events: Events, rounds: Rounds, owner: Column, up: Column, cut: Column, roles: Sequence[Role]) -> None:
     """Give work with no link, such as PyTorch's backward pass, to the one step in which it began or was launched."""
-    loose = np.flatnonzero((events.having(*frameworks.WORK) | events.for_purpose(Purpose.COLLECTIVE)) & (owner < 0))
+    loose = np.flatnonzero((events.having(*roles) | events.for_purpose(Purpose.COLLECTIVE)) & (owner < 0))
     if not len(loose):
         return
     ahead = np.array([frameworks.prepares_input(track.name) for track in events.source.trace.tracks], bool)

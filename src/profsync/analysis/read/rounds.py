@@ -94,6 +94,26 @@ def find_rounds(events: Events, up: Column, requests: Column, plan: Plan | None,
     return Rounds(plan, requests[:0], requests[:0])
 
 
+def stretch_engine_steps(events: Events, rows: Column, until: int | None) -> bool:
+    """Make each of an LLM engine's steps last until the next begins, since its mark leaves out the sampling.
+
+    Unless the next one goes on decoding, the engine may have been idle, so then a step gets the usual time after its
+    mark. The last in a slice stays open `until` that ends. Return whether these rounds are an engine's.
+    """
+    if not len(rows) or not engine_step(events.labels[events.label[rows[0]]]):
+        return False
+    for track in np.unique(events.track[rows]):
+        own = rows[events.track[rows] == track]
+        following = (engine_step(events.labels[label]) for label in events.label[own[1:]].tolist())
+        goes_on = np.array([bool(step and step.decoding != 0) for step in following], bool)
+        gaps = np.maximum(events.start[own[1:]] - events.end[own[:-1]], 0)
+        usual = int(np.median(gaps[goes_on])) if goes_on.any() else 0
+        events.end[own] += np.append(np.where(goes_on, gaps, np.minimum(gaps, usual)), usual)
+        if until is not None:
+            events.end[own[-1]] = max(events.end[own[-1]], until)
+    return True
+
+
 def pattern(label: str) -> str:
     """Make `step 7` and `step 8` one name, and `forward[bs=4]` and `forward[bs=8]`."""
     if step := engine_step(label):
@@ -113,7 +133,8 @@ def _marked_steps(events: Events, up: Column, requests: Column) -> Rounds:
         marks = marks[:0]
     engines = {label: engine_step(events.labels[label]) for label in np.unique(events.label[marks]).tolist()}
     if any(engines.values()):  # The profiler's own marks can be around an engine's, or out of step with them.
-        marks = marks[np.isin(events.label[marks], [label for label, step in engines.items() if step])]
+        own = [label for label, step in engines.items() if step and step.is_own_step]
+        marks = marks[np.isin(events.label[marks], own)]
     # Marks beside a server's requests, and not around them, are some side job's.
     if len(marks) and 2 * np.isin(events.track[requests], events.track[marks]).sum() >= len(requests):
         marks = _in_order(events, marks[at(nearest(up, mask_of(marks, len(events))), up[marks]) < 0])

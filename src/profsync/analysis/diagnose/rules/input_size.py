@@ -15,6 +15,7 @@ from profsync.analysis.diagnose.rule import (
     Proof,
     Rule,
     Words,
+    generates,
     has_rounds,
 )
 from profsync.analysis.measure.breakdown import ORDINARY, Excess
@@ -120,7 +121,7 @@ def _by_rows(case: Case, members: Column) -> Iterator[Candidate]:
 RULE = Rule(
     code="input_size",
     name="a bigger input",
-    applies=has_rounds,
+    applies=lambda case: has_rounds(case) and not generates(case),  # Its steps tell their tokens.
     needs=[A_USUAL_ROUND, OPS],
     find=_find,
     words=_WORDS,

@@ -12,8 +12,9 @@ from profsync.analysis.diagnose.rule import (
     Proof,
     Rule,
     Words,
+    generates,
 )
-from profsync.analysis.measure.engine import engine_steps, is_engine
+from profsync.analysis.measure.engine import engine_steps, noticed_delay
 from profsync.analysis.measure.timeline import SLOW
 
 _WORDS = {
@@ -33,6 +34,7 @@ def _find(case: Case) -> Iterator[Candidate]:
         usual = np.median(tokens)
         slower = (timeline.latency / np.maximum(timeline.median, 1))[group.members]
         bigger = (slower > SLOW) & (tokens / usual > np.maximum(slower / 2, SLOW))
+        bigger &= timeline.extra[group.members] > noticed_delay(facts)  # Batches of all sizes are its daily work.
         if bigger.any():
             hit = group.members[bigger]
             yield Candidate(
@@ -45,6 +47,4 @@ def _find(case: Case) -> Iterator[Candidate]:
             )
 
 
-RULE = Rule(
-    code="input_size", name="a bigger input", applies=lambda case: is_engine(case.facts), find=_find, words=_WORDS
-)
+RULE = Rule(code="input_size", name="a bigger input", applies=generates, find=_find, words=_WORDS)

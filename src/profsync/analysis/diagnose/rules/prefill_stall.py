@@ -2,71 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-)
-from profsync.analysis.measure.engine import engine_steps, is_engine
-from profsync.analysis.read.frameworks.engines import DECODE, PREFILL, SGLANG, VLLM, engine_of
+from profsync.analysis.diagnose.rule import Candidate, Figures, Proof, Rule, Words, generates
+from profsync.analysis.measure.engine import LONG_PROMPT, engine_steps, noticed_delay, standstills, usual_step
+from profsync.analysis.measure.facts import Facts
+from profsync.analysis.read.frameworks import Sign
+from profsync.analysis.read.frameworks.engines import DECODE, PREFILL, SGLANG, VLLM, EngineStep, engine_of
+from profsync.trace.model import Column
 
+_WAITED = "{waiting:other request} waited for a next token"
 _WORDS = {
     "prefill": Words(
-        "prefill stalled decoding in {hit:,} of {count:unit}, which took {prefill:time} against {decode:time} for a "
-        "step that only decodes",
-        ["about {waiting:other request} waited for a next token", "such a step read {tokens:,.0f} tokens"],
-    )
+        "prefill stalled decoding in {hit:,} of {count:unit}: the time between tokens rose from {decode:time} to "
+        "{prefill:time}",
+        [
+            _WAITED,
+            "such a step read {tokens:,.0f} tokens",
+            "its metrics show {untraced:,} more before the traced steps",
+        ],
+    ),
+    "untraced": Words(
+        "prefill stalled decoding {untraced:often}: the time between tokens rose from {decode:time} to about "
+        "{prefill:time}",
+        [_WAITED, "it read {tokens:,.0f} tokens of prompts each time", "only its metrics show that, before the trace"],
+    ),
 }
-_STALL = 3  # Times a step that only decodes. A reader notices a token that is this late.
-_FEWEST_DECODES = 2
+_FAR_LONGER = 3  # Times the delay that is noticed. Then one stall is enough to be sure.
+_SMALLEST_CHUNK = 64
 _SETTINGS = {VLLM: "max_num_batched_tokens", SGLANG: "chunked_prefill_size"}
 
 
 def _find(case: Case) -> Iterator[Candidate]:
     facts = case.facts
-    steps = engine_steps(facts, np.arange(facts.count))
-    decodes = np.flatnonzero([step.kind == DECODE for step in steps])
-    if len(steps) != facts.count or len(decodes) < _FEWEST_DECODES:
+    steps, engine = engine_steps(facts, np.arange(facts.count)), engine_of(facts.source.labels)
+    if len(steps) != facts.count:
         return
-    usual, engine = float(np.median(facts.latency[decodes])), engine_of(facts.source.labels)
-    hit, waiting = [], []
-    for number, step in enumerate(steps):
-        if step.kind == PREFILL and facts.latency[number] >= _STALL * usual:
-            # SGLang does not decode during a prefill, so those that waited are those that the next decode has more.
-            after, others = int(np.searchsorted(decodes, number)), 0
-            if engine == SGLANG and 0 < after < len(decodes):
-                joined = sum(each.requests for each in steps[decodes[after - 1] + 1 : decodes[after]])
-                others = min(steps[decodes[after - 1]].requests, steps[decodes[after]].requests - joined)
-                others = others if others > 0 or step.decoding is not None else 1
-            if max(step.decoding or 0, others) > 0:
-                hit.append(number)
-                waiting.append(max(step.decoding or 0, others))
-    if not hit:
+    usual, noticed = usual_step(facts), noticed_delay(facts)
+    waiting = _waiting(steps, engine)
+    read_much = [step.kind == PREFILL and (step.tokens or math.inf) >= LONG_PROMPT for step in steps]
+    compiling = case.timeline.during(Cover.of_rows(facts.signs[Sign.COMPILE]))
+    hit = np.flatnonzero(np.array(read_much) & (waiting > 0) & (facts.latency - compiling >= noticed))
+    untraced = [still for still in standstills(facts) if still.prompt_tokens >= LONG_PROMPT]
+    # How long each stall took, how many waited, and the tokens that were read.
+    stalls = [(float(facts.latency[each]), int(waiting[each]), steps[each].tokens or 0) for each in hit]
+    stalls += [(still.length, still.streams, still.prompt_tokens) for still in untraced]
+    if not stalls:
         return
-    took, tokens = float(np.median(facts.latency[hit])), [steps[number].tokens or 0 for number in hit]
+    added = (facts.latency - compiling)[hit] - usual
+    took = np.median([length for length, _, _ in stalls])
     yield Candidate(
-        form="prefill",
+        form="prefill" if len(hit) else "untraced",
         proof=Proof.RECORDED,
-        hit=np.array(hit),
-        added=facts.latency[hit] - usual,
+        hit=hit,
+        added=added,
+        share=None if len(hit) else 1,
         subject=_SETTINGS[engine],
-        has_lookalike=len(hit) == 1 and took <= 3 * _STALL * usual,
-        figures={
-            "count": facts.count,
-            "prefill": took,
-            "decode": usual,
-            "waiting": int(np.median(waiting)),
-            "tokens": np.median(tokens) if all(tokens) else None,
-        },
+        has_lookalike=len(stalls) == 1 and took <= _FAR_LONGER * noticed,
+        unseen=len(untraced),
+        lost=sum((length - usual) * streams for length, streams, _ in stalls) - added.sum(),
+        figures={"untraced": len(untraced) or None, **_figures(facts, steps, stalls)},
     )
 
 
-RULE = Rule(
-    code="prefill_stall", name="a long prompt", applies=lambda case: is_engine(case.facts), find=_find, words=_WORDS
-)
+def _waiting(steps: Sequence[EngineStep], engine: str) -> Column:
+    """Return how many requests waited for a next token through each step."""
+    waiting = np.array([step.decoding or 0 for step in steps])
+    decodes = np.flatnonzero([step.kind == DECODE for step in steps]).tolist()
+    # SGLang does not decode during a prefill, so those that waited are those that decode both before and after.
+    for before, after in itertools.pairwise(decodes) if engine == SGLANG else ():
+        prefills = steps[before + 1 : after]
+        joined = max((step.requests for step in prefills), default=0)  # A prompt in chunks is in several.
+        is_mixed = any(step.decoding is None for step in prefills)
+        waiting[before + 1 : after] = max(min(steps[before].requests, steps[after].requests - joined), is_mixed)
+    return waiting
+
+
+def _figures(facts: Facts, steps: Sequence[EngineStep], stalls: Sequence[tuple[float, int, int]]) -> Figures:
+    took, waiting, tokens = np.median(stalls, axis=0)
+    fitting = tokens * noticed_delay(facts) / took  # So many tokens are read before a reader notices.
+    chunk = max(2 ** int(math.log2(max(fitting, 1))), _SMALLEST_CHUNK)
+    return {
+        "count": facts.count,
+        "prefill": took,
+        "decode": usual_step(facts),
+        "waiting": int(waiting),
+        "tokens": tokens or None,
+        "chunk": chunk if chunk < tokens else None,
+        "speculates": any(step.kind == DECODE and step.tokens is None for step in steps),
+    }
+
+
+RULE = Rule(code="prefill_stall", name="a long prompt", applies=generates, find=_find, words=_WORDS)

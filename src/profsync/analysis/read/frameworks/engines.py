@@ -25,6 +25,16 @@ class EngineStep:
     tokens: int | None
     decoding: int | None
 
+    @property
+    def is_own_step(self) -> bool:
+        """An idle step only ends a busy period, and a draft model's passes are part of the step that they serve."""
+        return not self.kind.startswith(("idle", "draft"))
+
+
+def is_front_end(host: str) -> bool:
+    """vLLM's API server writes a trace too, in which there is no step."""
+    return ".async_llm." in host
+
 
 def stage_of(host: str) -> str:
     """SGLang can write each rank's prefills and decodes as two files, which then are hosts that cannot be compared."""
@@ -53,6 +63,8 @@ def engine_step(label: str) -> EngineStep | None:
         mode, size = match[1], int(match[2])
         if mode == "DECODE":
             return EngineStep(DECODE, size, size, size)
+        if mode.endswith("VERIFY"):  # Speculative decoding, which gives each request any number of tokens.
+            return EngineStep(DECODE, size, None, size)
         kind = PREFILL if mode in ("EXTEND", "MIXED", "SPLIT_PREFILL") else mode.lower()
         return EngineStep(kind, size, int(match[3]) if match[3] else None, None if mode == "MIXED" else 0)
     return None
