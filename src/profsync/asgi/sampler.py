@@ -113,7 +113,7 @@ class Sampler:
                 runs.add(name(where), code, missed.request, max(missed.start, since), missed.end)
             elif stacks.get(thread):
                 code, where = _function(stacks[thread])
-                runs.add(name(where), code, turn and turn.request, max(since, turn.start if turn else 0), now)
+                runs.add(name(where), code, turn.request if turn else None, max(since, turn.start if turn else 0), now)
 
         if not self._was_collecting(now):
             if holder and holding and holding not in loops:

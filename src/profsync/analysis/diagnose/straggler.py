@@ -10,10 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profsync.analysis.diagnose.case import PREEMPTION
-from profsync.analysis.diagnose.rule import (
-    Figures,
-    Words,
-)
+from profsync.analysis.diagnose.rule import Figures, Words
 from profsync.analysis.measure.cores import RESOLUTION
 from profsync.analysis.measure.ranks import Rank
 from profsync.analysis.measure.timeline import DOUBLED

@@ -9,11 +9,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    has_device,
-    has_rounds,
-)
+from profsync.analysis.diagnose.rule import Candidate, has_device, has_rounds
 from profsync.analysis.measure.facts import Facts
 from profsync.trace.model import Column
 

@@ -96,7 +96,9 @@ class Cores:
         """Say whose fault any waiting was in some stretches of time."""
         read = Cover.of(*self._waiting.around(when.start, when.end))
         length = max(read.total, 1)
-        used, waiting = (float(curve.rise(read.start, read.end).sum()) / length for curve in (self._on_core, self._waiting))
+        used, waiting = (
+            float(curve.rise(read.start, read.end).sum()) / length for curve in (self._on_core, self._waiting)
+        )
         in_flight = float(self._timeline.during(read).sum()) / length
         others = None
         if node := self._facts.readings[Vital.NODE_BUSY]:

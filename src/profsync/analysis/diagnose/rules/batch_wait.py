@@ -9,14 +9,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS, ms
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    BATCHES,
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    batches,
-)
+from profsync.analysis.diagnose.rule import BATCHES, Candidate, Proof, Rule, Words, batches
 from profsync.analysis.measure.batching import FEWEST_BATCHES, Queue
 from profsync.analysis.results import Experiment
 

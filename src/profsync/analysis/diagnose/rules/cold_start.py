@@ -8,14 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS, Cover
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    has_device,
-    has_rounds,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device, has_rounds
 from profsync.analysis.measure.first_runs import set_ups
 from profsync.analysis.read.frameworks import Sign
 from profsync.trace.model import Column

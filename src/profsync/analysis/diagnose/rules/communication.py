@@ -9,12 +9,7 @@ import numpy as np
 
 from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words
 from profsync.analysis.diagnose.waits import commonest, idled, waited
 from profsync.analysis.measure.ranks import in_collectives
 from profsync.analysis.measure.timeline import FASTEST
@@ -46,7 +41,9 @@ def _find(case: Case) -> Iterator[Candidate]:
     if facts.count:
         wait = in_collectives(facts)
         # On a CPU, the ranks share cores with whatever else runs, and a short, uneven wait is often for a peer's turn.
-        short = not device and np.median(wait) < PREEMPTION and not mostly(np.percentile(wait, FASTEST), np.median(wait))
+        short = (
+            not device and np.median(wait) < PREEMPTION and not mostly(np.percentile(wait, FASTEST), np.median(wait))
+        )
         yield from waited(case, wait, replace(found, has_lookalike=found.has_lookalike or bool(short)))
     elif device:
         yield idled(case, device.communication, found)

@@ -9,16 +9,7 @@ import numpy as np
 
 from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    FEW,
-    VITALS,
-    Candidate,
-    Need,
-    Proof,
-    Rule,
-    Words,
-    has_rounds,
-)
+from profsync.analysis.diagnose.rule import FEW, VITALS, Candidate, Need, Proof, Rule, Words, has_rounds
 from profsync.analysis.measure.cores import FULL, RESOLUTION, Contention, Fault
 from profsync.analysis.measure.timeline import DOUBLED, SLOW
 from profsync.vitals import Vital

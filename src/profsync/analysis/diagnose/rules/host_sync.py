@@ -8,13 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS, Cover
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    has_device,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device
 from profsync.analysis.diagnose.waits import idled
 
 _WORDS = {

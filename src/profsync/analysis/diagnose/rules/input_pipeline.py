@@ -5,12 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words
 from profsync.analysis.diagnose.waits import commonest, idled, loops, waited
 from profsync.analysis.measure.engine import is_engine
 from profsync.analysis.read import frameworks, steps

@@ -8,16 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    A_USUAL_ROUND,
-    OPS,
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    generates,
-    has_rounds,
-)
+from profsync.analysis.diagnose.rule import A_USUAL_ROUND, OPS, Candidate, Proof, Rule, Words, generates, has_rounds
 from profsync.analysis.measure.breakdown import ORDINARY, Excess
 from profsync.analysis.measure.growth import Growth
 from profsync.analysis.measure.timeline import DOUBLED, FASTEST

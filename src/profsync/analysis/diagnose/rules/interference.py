@@ -8,14 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover, mostly
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    FEW,
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    serves,
-)
+from profsync.analysis.diagnose.rule import FEW, Candidate, Proof, Rule, Words, serves
 from profsync.analysis.measure.timeline import DOUBLED, SLOW
 from profsync.trace.model import Column
 

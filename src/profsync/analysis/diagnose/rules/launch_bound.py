@@ -5,13 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    has_device,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device
 from profsync.analysis.diagnose.waits import idled
 
 _WORDS = {

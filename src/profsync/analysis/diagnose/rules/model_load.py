@@ -9,13 +9,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    serves,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, serves
 from profsync.analysis.measure.first_runs import loaded_version, loads_of, set_ups
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks import Sign

@@ -7,13 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    generates,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, generates
 from profsync.analysis.measure.engine import engine_steps, noticed_delay
 from profsync.analysis.measure.timeline import SLOW
 

@@ -8,14 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    A_USUAL_ROUND,
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    serves,
-)
+from profsync.analysis.diagnose.rule import A_USUAL_ROUND, Candidate, Proof, Rule, Words, serves
 from profsync.analysis.measure.breakdown import Key
 from profsync.analysis.measure.first_runs import loaded_version, loads_of
 from profsync.analysis.measure.groups import Group

@@ -8,15 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    has_device,
-    has_rounds,
-    serves,
-)
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device, has_rounds, serves
 from profsync.analysis.measure.places import Place, by_place
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks.kernels import host_purpose

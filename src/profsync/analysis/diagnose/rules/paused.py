@@ -11,16 +11,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS, Cover, mostly, ms
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import (
-    A_USUAL_ROUND,
-    FEW,
-    Candidate,
-    Proof,
-    Rule,
-    Words,
-    has_rounds,
-    serves,
-)
+from profsync.analysis.diagnose.rule import A_USUAL_ROUND, FEW, Candidate, Proof, Rule, Words, has_rounds, serves
 from profsync.analysis.measure.breakdown import Excess, Key
 from profsync.analysis.measure.cores import RESOLUTION, Fault
 from profsync.analysis.measure.timeline import SLOW
@@ -95,7 +86,9 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
     length = float(np.median([pause.length for pause in caught or pauses]))
     # Empty calls sample the window, so as large a share of the requests met a pause.
     sampled = sum(pause.unanswered for pause in pauses) / max(len(facts.readings[Vital.EMPTY_CALL].at), 1)
-    missed = max(timeline.rate * sum(pause.length for pause in pauses if pause.held_back), sampled * facts.count - len(hit))
+    missed = max(
+        timeline.rate * sum(pause.length for pause in pauses if pause.held_back), sampled * facts.count - len(hit)
+    )
     held_back = min(round(missed), facts.count - len(hit))
     is_slight = longest.length < _LONG and len(pauses) < FEW
     counted = facts.server.throttling if facts.server else None

@@ -8,14 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Need,
-    Proof,
-    Rule,
-    Words,
-    serves,
-)
+from profsync.analysis.diagnose.rule import Candidate, Need, Proof, Rule, Words, serves
 from profsync.analysis.read import frameworks
 from profsync.vitals import Vital
 

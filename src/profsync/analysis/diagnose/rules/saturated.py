@@ -10,14 +10,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover, mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import (
-    Candidate,
-    Need,
-    Proof,
-    Rule,
-    Words,
-    serves,
-)
+from profsync.analysis.diagnose.rule import Candidate, Figures, Need, Proof, Rule, Words, serves
 from profsync.analysis.measure.cores import FULL
 from profsync.analysis.read import frameworks
 from profsync.analysis.results import IDLE
@@ -133,7 +126,7 @@ def _thread_setting(case: Case) -> str | None:
     return "rest_api_num_threads" if by_rest else "grpc_max_threads"
 
 
-def _throughout(case: Case, form: str, figures: dict[str, object]) -> Candidate:
+def _throughout(case: Case, form: str, figures: Figures) -> Candidate:
     """The wait is before the runtime, so the trace cannot say what it added."""
     count = case.facts.count
     return Candidate(

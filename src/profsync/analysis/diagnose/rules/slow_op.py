@@ -105,7 +105,11 @@ def _always_blocked(case: Case, group: int) -> Iterator[Candidate]:
             added=np.full(len(hit), blocked),
             share=blocked / usual.latency,
             subject=op[1],
-            figures={"computed": np.median(case.cores.computing[hit]), "blocked": True, "runs_python": frameworks.runs_python(label),},
+            figures={
+                "computed": np.median(case.cores.computing[hit]),
+                "blocked": True,
+                "runs_python": frameworks.runs_python(label),
+            },
         )
 
 
