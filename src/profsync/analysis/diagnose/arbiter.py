@@ -234,7 +234,8 @@ class _Hearing:
         timeline, own_extra = self._timeline, self._case.cores.own_extra
         sizes = np.minimum(own_extra[candidate.hit], candidate.added)
         own = self._episodes(candidate.hit, sizes)
-        others = np.setdiff1d(timeline.slow[self._charged[timeline.slow] < 0], candidate.hit)
+        looked_into = self._case.explainer.looked_into
+        others = np.setdiff1d(looked_into[self._charged[looked_into] < 0], candidate.hit)
         # Only a stall in its own ops counts, if the pattern is one of ops, or if it can have waited for a hit.
         is_of_ops = mostly(self._in_ops[candidate.hit].sum(), sizes.sum())
         can_have_waited = self._is_near(timeline.cover(candidate.hit), others)
@@ -280,7 +281,7 @@ class _Hearing:
         timeline = self._timeline
         start, end = timeline.start[rounds], timeline.end[rounds]
         aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
-        queued = (aftermath.within(start, end) > 0) & (timeline.beside[rounds] > 0)
+        queued = (aftermath.within(start, end) > 0) & mostly(timeline.beside[rounds], 1)
         near: Column = (trouble.within(start, end) > 0) | queued
         return near
 
@@ -297,6 +298,16 @@ class _Hearing:
         victims: Column = slow[self._is_near(trouble, slow) & held_up & fits & has_no_cause_of_its_own]
         return victims
 
+    def _made_slow(self, steady: Candidate) -> Column:
+        """Return a mask of the slow rounds that a cause of the usual round's slowness accounts for too."""
+        timeline, hit = self._timeline, steady.hit
+        added = np.bincount(hit, steady.added, len(self._charged))
+        accounted = mostly(added - timeline.usual(added), self._to_explain)
+        if mostly(timeline.is_slow[hit].sum(), len(hit)):  # It has a usual round of its own, as a new version has.
+            accounted[hit] |= timeline.latency[hit] < DOUBLED * np.median(timeline.latency[hit])
+        slow: Column = timeline.is_slow & accounted
+        return slow
+
     def _accept(self, rule: Rule, candidate: Candidate, confidence: Confidence) -> None:
         timeline, number, hit = self._timeline, len(self.accepted), candidate.hit
         victims = hit[:0]
@@ -310,9 +321,7 @@ class _Hearing:
                 np.append(self._troubles.start, began), np.append(self._troubles.end, timeline.end[hit])
             )
         else:
-            added = np.bincount(hit, candidate.added, len(self._charged))
-            beyond_usual = added - timeline.usual(added)
-            self._charged[(self._charged < 0) & timeline.is_slow & (2 * beyond_usual >= self._to_explain)] = number
+            self._charged[(self._charged < 0) & self._made_slow(candidate)] = number
             self._steady.add((rule.code, candidate.subject))
             self._slowed_by[hit[self._slowed_by[hit] < 0]] = number
         self._explained[hit] += candidate.added

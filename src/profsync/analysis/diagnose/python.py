@@ -38,7 +38,7 @@ def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool =
         yield replace(cause, proof=Proof.RECORDED, hit=steady, added=waited[steady], share=share)
         return
     recurs = cause.during is not None and len(cause.during.start) >= _RECURS
-    least: Column | float = PREEMPTION if recurs else 2 * PREEMPTION
+    least: Column | float = case.stall if recurs else 2 * PREEMPTION
     if is_ordinary:
         least = np.maximum(2 * PREEMPTION, 3 * timeline.median)
     if np.any(timeline.is_slow & (waited > least)):

@@ -8,7 +8,6 @@ from enum import Flag, auto
 
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import Figures
-from profsync.analysis.measure.cores import FULL
 from profsync.analysis.measure.engine import is_engine
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks.engines import SGLANG, engine_of
@@ -81,7 +80,7 @@ def setup_of(case: Case, rounds: Column) -> Setup:
         "limit_was_read": bool(server.throttling),
         "wanted_cores": wanted,
         "request_fits": bool(wanted and (server.cpu_request or 0) >= wanted),
-        "cores_are_full": throttled or bool(on_core and cores and on_core.rate >= FULL * cores),
+        "cores_are_full": throttled or case.cores.are_full,
         "pools_fit": bool(whole_cores and 0 < _largest_pool(server) <= whole_cores),
         "has_shapes": any("[" in text for text in facts.source.texts),
         "has_middleware": facts.source.has_middleware,

@@ -88,6 +88,11 @@ class Cores:
         known = [cores for cores in (server.cpus, server.cpu_limit) if cores] if server else []
         return min(known, default=None)
 
+    @property
+    def are_full(self) -> bool:
+        """Whether the server itself used nearly all of its cores, over the whole window."""
+        return bool(self._on_core and self.count and self._on_core.rate >= FULL * self.count)
+
     def were_blocked(self, rounds: Column, added: Column) -> bool:
         """Whether some rounds spent most of the time that was added to them off a core, and not waiting for one."""
         return self.measured and bool(mostly(np.minimum(self.blocked[rounds], added).sum(), added.sum()))

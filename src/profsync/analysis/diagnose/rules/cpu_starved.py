@@ -12,6 +12,7 @@ from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import FEW, VITALS, Candidate, Need, Proof, Rule, Words, has_rounds
 from profsync.analysis.measure.cores import FULL, RESOLUTION, Contention, Fault
 from profsync.analysis.measure.timeline import DOUBLED, SLOW
+from profsync.trace.model import Column
 from profsync.vitals import Vital
 
 _WAITED = "{some} waited {extra:time} for a core"
@@ -42,15 +43,29 @@ _OFTEN = 0.15  # Of all the rounds' time. Every machine takes a core away now an
 def _find(case: Case) -> Iterator[Candidate]:
     if not case.cores.measured:
         yield from _by_pressure(case)
-    elif found := _for_a_while(case) or _now_and_then(case):
+    elif found := _for_a_while(case, _stretches(case)) or _now_and_then(case) or _unevenly(case):
         yield found
 
 
-def _for_a_while(case: Case) -> Candidate | None:
-    """Most rounds waited, all through the window or in some stretches of it."""
+def _stretches(case: Case) -> Column:
+    """Return a mask of the rounds around which most were slowed by waiting."""
+    latency = case.timeline.latency
+    during: Column = case.timeline.around(latency / np.maximum(latency - case.cores.most_starved, 1)) >= SLOW
+    return during
+
+
+def _unevenly(case: Case) -> Candidate | None:
+    """Beside steady neighbours, a short round often fits into one time slice, and the next waits for several."""
+    latency = case.timeline.latency.sum()
+    if latency < SLOW * (latency - case.cores.most_starved.sum()):
+        return None
+    return _for_a_while(case, np.ones(case.facts.count, bool))
+
+
+def _for_a_while(case: Case, during: Column) -> Candidate | None:
+    """Rounds waited all through the window, or in some stretches of it."""
     timeline, waited = case.timeline, case.cores.most_starved
     had_a_core = timeline.latency - waited
-    during = timeline.around(timeline.latency / np.maximum(had_a_core, 1)) >= SLOW
     # One that would have been slow anyway has another cause.
     hit = np.flatnonzero(during & (waited > 0) & (had_a_core < DOUBLED * timeline.median))
     if waited[hit].sum() <= _OFTEN * np.minimum(timeline.latency, DOUBLED * timeline.median + waited).sum():
@@ -76,8 +91,11 @@ def _now_and_then(case: Case) -> Candidate | None:
     hit = np.flatnonzero(timeline.is_slow & mostly(waited, timeline.extra) & (waited > PREEMPTION))
     if not len(hit):
         return None
-    found = Candidate(form="", proof=Proof.SYMPTOM, hit=hit, added=waited[hit], has_lookalike=len(hit) < FEW)
-    return _blamed(case, found, case.cores.contention(timeline.cover(hit)))
+    contention, recurs = case.cores.contention(timeline.cover(hit)), len(hit) >= FEW
+    # Any trouble of its own can make a server's threads wait for each other, but it brings no neighbours.
+    proof = Proof.MEASURED if recurs and contention.fault is Fault.NEIGHBOUR else Proof.SYMPTOM
+    found = Candidate(form="", proof=proof, hit=hit, added=waited[hit], has_lookalike=not recurs)
+    return _blamed(case, found, contention)
 
 
 def _blamed(case: Case, found: Candidate, contention: Contention) -> Candidate | None:

@@ -84,7 +84,8 @@ def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> 
     found = _candidate("growth_or_version" if could_be_version else "growth", Proof.PATTERN, growths, figures)
     # The call that grew the most is left out, so most of the others must each have met a stall of their own.
     chance = _STALLED ** float(np.median([growth.witnesses for growth in growths]))
-    return replace(found, chance=chance, has_lookalike=could_be_version)
+    # On full cores, the requests beside one stretch all its ops too.
+    return replace(found, chance=chance, has_lookalike=could_be_version or case.cores.are_full)
 
 
 def _by_rows(case: Case, members: Column) -> Iterator[Candidate]:

@@ -48,8 +48,10 @@ def _held_up(case: Case, members: Column, by: str, running: Cover) -> Iterator[C
     }
     waited["op_threads"] = timeline.extra - waited["batch_threads"] - waited["cores"]
     threads = len(np.unique(facts.batches["track"]))
+    form = max(waited, key=lambda form: waited[form][hit].sum())
     yield Candidate(
-        form=max(waited, key=lambda form: waited[form][hit].sum()),
+        form=form,
+        has_lookalike=form == "cores" and not case.cores.measured,  # Another process may have had them.
         proof=Proof.PATTERN,
         hit=hit,
         added=np.minimum(timeline.extra, shared)[hit],

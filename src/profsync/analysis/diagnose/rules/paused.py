@@ -14,7 +14,8 @@ from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import A_USUAL_ROUND, FEW, Candidate, Proof, Rule, Words, has_rounds, serves
 from profsync.analysis.measure.breakdown import Excess, Key
 from profsync.analysis.measure.cores import RESOLUTION, Fault
-from profsync.analysis.measure.timeline import SLOW
+from profsync.analysis.measure.timeline import DOUBLED, SLOW
+from profsync.analysis.read.frameworks import Sign
 from profsync.analysis.read.reading import TICK_NS
 from profsync.analysis.results import BATCH_WAIT, EXECUTOR, IDLE
 from profsync.trace.model import Column
@@ -37,6 +38,7 @@ _LONG = 40 * NS_PER_MS  # A busy machine seldom leaves a whole process without a
 _QUOTA_PERIOD = 100 * NS_PER_MS  # Linux lets a throttled cgroup go on at the start of the next period.
 _MOST_SILENCES = 300
 _UNLIKELY = 0.02
+_PYTHONS_STALLS = (Sign.GC, Sign.GIL_HELD, Sign.LOOP_HELD)
 _WAITS = {("wait", IDLE), ("wait", EXECUTOR), ("wait", BATCH_WAIT)}
 
 
@@ -73,8 +75,10 @@ def _find(case: Case) -> Iterator[Candidate]:
         if silence.unanswered or not (_is_one_slow_part(case, silence, silences) if silence.caught else is_all_bursts)
     ]
     if pauses:
-        measured = any(silence.unanswered for silence in pauses)
-        yield _candidate(case, pauses, "stopped", Proof.MEASURED if measured else Proof.PATTERN)
+        # Stalls of single threads, which a pattern is weighed against, say nothing against long silences that recur.
+        recurs = sum(bool(pause.caught) and pause.length >= DOUBLED * _LONG for pause in pauses) > 1
+        is_proved = recurs or any(pause.unanswered for pause in pauses)
+        yield _candidate(case, pauses, "stopped", Proof.MEASURED if is_proved else Proof.PATTERN)
 
 
 def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) -> Candidate:
@@ -112,7 +116,7 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
             "count": facts.count,
             "began": longest.start,
             "ended": longest.end,
-            "measured": proof is Proof.MEASURED,
+            "measured": form == "stopped" and any(pause.unanswered for pause in pauses),
             "none_open": proof is Proof.PATTERN and not caught,
             "period": np.median(np.diff(during.start)) if len(during.start) > 2 else None,
             "throttled_periods": counted.throttled_periods if counted else None,
@@ -207,6 +211,9 @@ def _throttled(case: Case, silences: Sequence[_Silence]) -> list[_Silence]:
 def _is_unexplained(case: Case, silence: _Silence) -> bool:
     """A thread that computes, or waits for a core, is silent too. So is a loop's one thread, in code with no events."""
     if case.facts.unit == "step" and not (silence.inside or silence.unanswered):
+        return False
+    held = (Cover.of_rows(case.facts.signs[sign]).between(silence.start, silence.end) for sign in _PYTHONS_STALLS)
+    if mostly(sum(held), silence.length):
         return False
     if not case.cores.measured:
         return True
