@@ -3,9 +3,8 @@
 import json
 
 import pytest
-import yaml
 
-from tests.manifests.test_inject import inject, sidecar_of, spec_of, workload  # noqa: F401
+from tests.manifests.test_inject import inject, sidecar_of, spec_of, without_aliases, workload  # noqa: F401
 
 CHEAP = {"profiler": "torch", "torch_profiler_with_stack": False}
 
@@ -23,7 +22,7 @@ def sglang(key, **more):
 @pytest.fixture
 def injected(inject):  # noqa: F811
     def run(server, **settings):
-        before = yaml.safe_dump(workload(server, **settings))
+        before = without_aliases(workload(server, **settings))
         after = inject(before)
         warnings = "\n".join(line for line in inject.said.splitlines() if "the sidecar is beside" not in line)
         assert spec_of(after)["containers"][0]["args"] == server["args"]

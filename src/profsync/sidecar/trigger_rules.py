@@ -14,7 +14,7 @@ from profsync.names import printable
 from profsync.units import format_time, parse_share, parse_time
 from profsync.workers import kinds
 from profsync.workers.address import Address
-from profsync.workers.metrics import LATENCY, Dialect, bound_at_or_above
+from profsync.workers.metrics import LATENCY, Dialect, bound_at_or_above, gains
 
 FAILED = "failed"
 
@@ -118,12 +118,11 @@ class Judge:
     def add(self, tallies: Mapping[tuple[str, str], Tally], now: float) -> None:
         # The first reading, like one after a long gap, counts requests of unknown age.
         if now - self._last_at <= self._seconds:
-            for (model, series), (good, bad) in tallies.items():
-                good_before, bad_before = self._last.get((model, series), (0.0, 0.0))
-                if good < good_before or bad < bad_before:  # The server has restarted.
-                    good_before = bad_before = 0.0
-                if self._is_for(model) and (requests := good - good_before + bad - bad_before):
-                    self._steps.append((now, model, requests, bad - bad_before))
+            for (model, series), tally in tallies.items():
+                before = self._last.get((model, series), ())
+                good, bad = gains(dict(enumerate(before)), dict(enumerate(tally))).values()
+                if self._is_for(model) and good + bad:
+                    self._steps.append((now, model, good + bad, bad))
         # A series that is missing from one page must not count from zero on the next.
         self._last, self._last_at = {**self._last, **tallies}, now
 

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -21,6 +21,7 @@ from profsync.limits import MIB
 RECEIPT_KEY = "server_metrics"
 LATENCY = "latency"  # The measure that every dialect has: a request's whole time.
 
+K = TypeVar("K")
 Labels = frozenset[tuple[str, str]]
 Samples = dict[str, dict[Labels, float]]
 
@@ -199,6 +200,12 @@ def histograms(samples: Samples, name: str) -> dict[Labels, dict[float, float]]:
     return {labels: buckets for labels, buckets in series.items() if math.inf in buckets}
 
 
+def gains(old: Mapping[K, float], new: Mapping[K, float]) -> dict[K, float]:
+    """What each count gained. If any fell, the server has restarted, and all count from zero."""
+    has_restarted = any(count < old.get(key, 0) for key, count in new.items())
+    return {key: count - (0 if has_restarted else old.get(key, 0)) for key, count in new.items()}
+
+
 @dataclass(frozen=True)
 class Change:
     """The samples of two pages. `to_ms` turns the unit of their times into milliseconds."""
@@ -215,9 +222,7 @@ class Change:
         )
 
     def rises(self, name: str) -> Iterator[tuple[dict[str, str], float]]:
-        for labels, value in self.new[name].items():
-            if rise := value - self.old[name].get(labels, 0):
-                yield dict(labels), rise
+        return ((dict(labels), rise) for labels, rise in gains(self.old[name], self.new[name]).items() if rise)
 
     def timings(self, name: str) -> Iterator[tuple[dict[str, str], Total, Counter[tuple[float, float]]]]:
         """For each series of a histogram that rose: its labels, its total, and its counts by range."""
@@ -225,8 +230,8 @@ class Change:
         for labels, buckets in histograms(self.new, name).items():
             counts: Counter[tuple[float, float]] = Counter()
             low = 0.0
-            for high in sorted(buckets):
-                counts[low, high] = round(buckets[high] - earlier.get(labels, {}).get(high, 0)) - counts.total()
+            for high, up_to in sorted(gains(earlier.get(labels, {}), buckets).items()):
+                counts[low, high] = round(up_to) - counts.total()
                 low = high
             if counts := +counts:
                 sums = (samples[f"{name}_sum"].get(labels, 0.0) for samples in (self.old, self.new))

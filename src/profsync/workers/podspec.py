@@ -13,6 +13,7 @@ from profsync.units import format_time
 from profsync.workers import kinds
 from profsync.workers.address import WORKER_PORT
 from profsync.workers.base import Kind
+from profsync.workers.server import parse_flags
 
 SIDECAR = "profsync"  # The name of the sidecar's container, and of its port.
 
@@ -69,9 +70,9 @@ def find_server(
 
 def flag_of(container: Spec, name: str) -> str | None:
     """The last value of a flag, also within a shell's script, with the variables that the spec itself defines."""
-    values = re.findall(rf"""(?:^|[\s"'])--{name}[= ]["']?([^\s"';&|]+)""", command_line(container))
+    value = parse_flags([command_line(container)], [name]).get(name)
     known = {each["name"]: str(each["value"]) for each in container.get("env") or [] if "value" in each}
-    return re.sub(r"\$[({]?(\w+)[)}]?", lambda use: known.get(use[1], use[0]), values[-1]) if values else None
+    return value and re.sub(r"\$[({]?(\w+)[)}]?", lambda use: known.get(use[1], use[0]), value)
 
 
 def command_line(container: Spec) -> str:

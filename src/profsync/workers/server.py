@@ -16,7 +16,8 @@ from profsync.units import format_time
 
 RECEIPT_KEY = "server"
 
-_NUMBER = r"-?[0-9]{1,12}(?:\.[0-9]{1,6})?"
+_FLAG = re.compile(r"""(?<![^\s"'])--([\w-]+)(?:(?:=|[ ]+(?!--|\\))["']?([^\s"';&|]+)|(?![\w=-]))""")
+_STORABLE = re.compile(r"-?[0-9]{1,15}(\.[0-9]{1,6})?|true|false")
 _THREADS_PER_CPU = 4
 
 
@@ -95,6 +96,12 @@ def stored_server(capture: Mapping[str, Any]) -> Server | None:
 
 
 def parse_flags(words: Iterable[str], names: Iterable[str]) -> dict[str, str]:
-    """Those flags of a command line or a shell's script. Any value but a number or a truth value may be a secret."""
-    flag = rf"""(?<![^\s"'])--({"|".join(names)})(?:=["']?({_NUMBER}|true|false))?(?![^\s"';])"""
-    return {name: value or "true" for name, value in re.findall(flag, " ".join(words))}
+    """The last value of each of those flags, also within a shell's script. One with no value is "true"."""
+    by_spelling = {name.replace("_", "-"): name for name in names}  # LLM servers take either.
+    found = ((name.replace("_", "-"), value) for name, value in _FLAG.findall(" ".join(words)))
+    return {by_spelling[name]: value or "true" for name, value in found if name in by_spelling}
+
+
+def storable_flags(words: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """Any value but a number or a truth value may be a secret."""
+    return {name: value for name, value in parse_flags(words, names).items() if _STORABLE.fullmatch(value)}

@@ -17,7 +17,7 @@ from profsync.units import format_time
 from profsync.workers.address import WORKER_PORT, why_unreachable
 from profsync.workers.base import Collected, Command, Disk, Endpoint, Kind, Session, Window, Worker, out_of_threads
 from profsync.workers.kinds.tensorflow_metrics import DEFAULT_PATH, DEFAULT_PORT, TensorFlowMetrics
-from profsync.workers.server import Server, parse_flags
+from profsync.workers.server import Server, parse_flags, storable_flags
 
 _MESSAGES = messages.declare(
     "profsync.profiler",
@@ -120,10 +120,9 @@ class TensorFlow(Kind):
         return memory * _CONVERTING if is_old else memory
 
     def settings(self, command: Command) -> Server:
-        line = " ".join(command.words)
-        given = {name: "true" for name in _FILES_THAT_OVERRIDE if re.search(rf"--{name}=\S", line)}
+        given = dict.fromkeys(parse_flags(command.words, _FILES_THAT_OVERRIDE), "true")
         batching = _parse_batching(command.files.get("batching_parameters_file", "").splitlines())
-        return Server(flags=parse_flags(command.words, _FLAGS) | given, batching=batching)
+        return Server(flags=storable_flags(command.words, _FLAGS) | given, batching=batching)
 
     def page(self, command: Command, port: int) -> tuple[int, str]:
         monitoring = command.files.get("monitoring_config_file", "")

@@ -23,7 +23,7 @@ def guarded(endpoint: Endpoint) -> Iterator[None]:
     described = msgspec.json.encode(replace(endpoint, command=Command()), enc_hook=str).decode()
     try:
         shell = subprocess.Popen(
-            ["sh", "-c", 'read -r never; exec "$@"', "sh", sys.executable, "-m", __name__],
+            ["sh", "-c", 'read -r never; exec "$@"', "sh", sys.executable, "-m", "profsync.workers.kinds"],
             env={**os.environ, _VARIABLE: described},
             cwd="/",
             stdin=subprocess.PIPE,
@@ -41,12 +41,6 @@ def guarded(endpoint: Endpoint) -> Iterator[None]:
             shell.kill()
 
 
-def main() -> None:
-    from profsync.workers import kinds
-
-    endpoint = msgspec.json.decode(os.environ[_VARIABLE], type=Endpoint, dec_hook=lambda _, path: Path(path))
-    kinds.finish_abandoned(endpoint)
-
-
-if __name__ == "__main__":
-    main()
+def guarded_endpoint() -> Endpoint:
+    """What `guarded` was given, in the process that it leaves behind."""
+    return msgspec.json.decode(os.environ[_VARIABLE], type=Endpoint, dec_hook=lambda _, path: Path(path))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from profsync.workers.base import Command, Endpoint, Kind, Worker
 from profsync.workers.connection import Connection
 from profsync.workers.kinds.llm.cost import BYTES_PER_EVENT, DEFAULT_MAX_PAUSE
 from profsync.workers.kinds.llm.engine import PAGE, Engine
-from profsync.workers.server import Server
+from profsync.workers.server import Server, storable_flags
 
 _FILE_BYTES_PER_EVENT = 18
 
@@ -44,15 +43,7 @@ class LlmKind(Kind):
         return events * BYTES_PER_EVENT
 
     def settings(self, command: Command) -> Server:
-        return Server(flags=read_flags(command, self.flags))
+        return Server(flags=storable_flags(command.words, self.flags))
 
     def page(self, command: Command, port: int) -> tuple[int, str] | None:
         return port, PAGE
-
-
-def read_flags(command: Command, names: tuple[str, ...]) -> dict[str, str]:
-    """Both servers take a flag's words with dashes or underscores. It may stand within a shell's script."""
-    spellings = "|".join(name.replace("-", "[-_]") for name in names)
-    number = r"""[= ]+["']?(-?[0-9]{1,15}(?:\.[0-9]{1,6})?)(?![^\s"';])"""
-    found = re.findall(rf"""(?<![^\s"'])--({spellings})(?:{number}|(?=\s+-|\s*$))""", " ".join(command.words))
-    return {name.replace("_", "-"): value or "true" for name, value in found}

@@ -11,9 +11,10 @@ from profsync.vitals import Vital
 from profsync.workers.base import Command, Endpoint, Window
 from profsync.workers.connection import Connection, Reply
 from profsync.workers.kinds.llm.engine import PAGE, START, Engine, busy
-from profsync.workers.kinds.llm.kind import LlmKind, read_flags
+from profsync.workers.kinds.llm.kind import LlmKind
 from profsync.workers.kinds.llm.metrics import ITL, STARTS, STOPS, TTFT, Calls, EngineMetrics, Source
 from profsync.workers.metrics import LATENCY
+from profsync.workers.server import parse_flags
 
 METRICS = EngineMetrics(
     fix="start vLLM without --disable-log-stats",
@@ -117,7 +118,7 @@ class _Engine(Engine):
         self._version = version
         self._folder = _profiler_dir(endpoint.command)
         self._has_stacks = _has_stacks(endpoint.command)
-        self._slots = read_flags(endpoint.command, ("max-num-seqs",)).get("max-num-seqs", "")
+        self._slots = parse_flags(endpoint.command.words, ["max-num-seqs"]).get("max-num-seqs", "")
         self.dies_of_second_stop = version < _SURVIVES_SECOND_STOP
         if self._has_stacks or not self._folder:
             self.cheaper = _MAKE_CHEAP
