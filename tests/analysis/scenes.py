@@ -1,13 +1,22 @@
 """Traces with known answers, in the shape that TensorFlow gives them. Times are in milliseconds."""
 
+import dataclasses
+import json
 import random
+import re
+
+from pytest import approx
 
 from profsync.analysis.report import report
+from profsync.logdir.layout import RECEIPT, VITALS
+from profsync.vitals import Series, Vitals
+from profsync.workers.server import Server
 from tests.support.traces import Span, xspace_of
 
 EXECUTOR, SCHEDULER = 2, 4  # TensorFlow's numbers for these sorts of link.
 SCRIPT = "<script>alert(1)</script>"
 MODEL = {"embed": 0.5, "dense_0": 1.0, "dense_1": 1.0, "dense_2": 1.0, "softmax": 0.5}
+LAYERS = {f"net/layer_{index}/{op}": 0.4 for index in range(4) for op in ("expand", "project")}
 
 
 def span(name, start, length, track="python", plane="/host:CPU", **args):
@@ -47,6 +56,33 @@ def traffic(count=120, ops=MODEL, *, seed=0, jitter=0.03, wait=0.1, slow=None, s
     return spans
 
 
+def served(ops=lambda index: LAYERS, count=150, every=20):
+    """Requests at about even times, each on a thread that is free."""
+    dice, spans = random.Random(0), []
+    for index in range(count):
+        lengths = {name: length * dice.lognormvariate(0, 0.05) for name, length in ops(index).items()}
+        spans += request(index + 1, index * every + dice.uniform(0, every / 4), lengths, client=index % 16)
+    return spans
+
+
+def grown(factor, ops=LAYERS):
+    return {name: factor * length for name, length in ops.items()}
+
+
+def told(host):
+    return [(each.code, each.confidence) for each in host.diagnoses]
+
+
+def stopped(spans, times, length):
+    """Stop the process at each of these times: what is running is stretched, and what follows is put off."""
+
+    def moved(picoseconds):
+        return picoseconds + round(length * 1e9) * sum(picoseconds > time * 1e9 for time in times)
+
+    edges = ((moved(each.start_ps), moved(each.start_ps + each.duration_ps)) for each in spans)
+    return [each._replace(start_ps=a, duration_ps=b - a) for each, (a, b) in zip(spans, edges, strict=True)]
+
+
 def batch(id_, start, ops, *, rows, padded, track="batch_threads_"):
     """TF Serving runs a batch."""
     length = sum(ops.values())
@@ -73,9 +109,28 @@ def write(path, spans, **options):
 
 
 def host_of(folder, spans, **options):
-    (host,) = report(write(folder, spans, **options)).hosts
-    assert "rule_failed" not in codes(host)
-    return host
+    result = report(write(folder, spans, **options))
+    assert_possible(result)
+    return result.hosts[0]
+
+
+def write_run(folder, spans, vitals=None, **server):
+    """A capture that saw its server. `vitals` has a function of the time for each, which is read every 20 ms."""
+    trace = write(folder, spans)
+    receipt = {"version": 1, "origin": "", "time": "", "capture": Server(**server).for_receipt()}
+    trace.with_name("pod" + RECEIPT).write_text(json.dumps(receipt))
+    if vitals:
+        times = tuple(range(0, max(event.start_ps + event.duration_ps for event in spans) // 10**9 + 40, 20))
+        series = {name.value: Series(times, tuple(map(value_at, times))) for name, value_at in vitals.items()}
+        stored = Vitals(start_ns=0, seconds=times[-1] / 1000, seen="process", series=series)
+        trace.with_name("pod" + VITALS).write_bytes(stored.encode())
+    return trace
+
+
+def host_in(folder, spans, vitals=None, **server):
+    result = report(write_run(folder, spans, vitals, **server))
+    assert_possible(result)
+    return result.hosts[0]
 
 
 def cause_of(slow):
@@ -84,3 +139,26 @@ def cause_of(slow):
 
 def codes(result):
     return [finding.code for finding in result.findings]
+
+
+def assert_possible(result):
+    """What must hold of any report, whatever its trace."""
+    json.dumps(dataclasses.asdict(result), allow_nan=False)
+    assert "rule_failed" not in codes(result)
+    for host in result.hosts:
+        words = " ".join([host.verdict, *(f"{d.summary} {d.evidence} {d.advice}" for d in host.diagnoses)])
+        assert not re.search(r"\b(nan|inf|None)\b|[{}]| -\d", words), words
+        assert all(float(share.replace(",", "")) <= 100 for share in re.findall(r"([\d.,]+)% of", words)), words
+        assert all(int(some) <= int(whole) for some, whole in re.findall(r"\b(\d+) of (\d+) (?:req|step)", words))
+        found = {check.code for check in host.checked if check.outcome == "found"}
+        assert found ^ {diagnosis.code for diagnosis in host.diagnoses} <= {"straggler"}  # It may be another host.
+        if any(check.outcome == "not_checked" for check in host.checked):
+            assert "nothing is wrong" not in words.lower()
+        for diagnosis in host.diagnoses:
+            assert diagnosis.summary and diagnosis.advice
+            assert diagnosis.count <= host.latency.count or host.tokens
+            assert host.unit != "request" or (diagnosis.extra_ms or 0) <= host.latency.max_ms
+        for slow in host.slowest:
+            assert 0 <= slow.cause.extra_ms <= slow.cause.total_ms <= slow.latency_ms
+            parts = (slow.computing_ms, slow.waiting_for_core_ms, slow.blocked_ms)
+            assert None in parts or (min(parts) >= 0 and sum(parts) == approx(slow.latency_ms, abs=1e-3))

@@ -1,33 +1,25 @@
 """Each rule on a trace whose truth is known, and on its look-alike. test_accuracy.py runs them on real workers."""
 
-import json
-import random
-
 import pytest
 from pytest import approx
 
 from profsync.analysis.report import report
-from profsync.workers.server import Server, Throttling
-from tests.analysis.scenes import MODEL, batch, batched_request, host_of, request, span, write
-
-LAYERS = {f"net/layer_{index}/{op}": 0.4 for index in range(4) for op in ("expand", "project")}
-
-
-def served(ops=lambda index: LAYERS, count=150, every=20):
-    """Requests at about even times, each on a thread that is free."""
-    dice, spans = random.Random(0), []
-    for index in range(count):
-        lengths = {name: length * dice.lognormvariate(0, 0.05) for name, length in ops(index).items()}
-        spans += request(index + 1, index * every + dice.uniform(0, every / 4), lengths, client=index % 16)
-    return spans
-
-
-def grown(factor, ops=LAYERS):
-    return {name: factor * length for name, length in ops.items()}
-
-
-def told(host):
-    return [(each.code, each.confidence) for each in host.diagnoses]
+from profsync.workers.server import Throttling
+from tests.analysis.scenes import (
+    LAYERS,
+    MODEL,
+    batch,
+    batched_request,
+    grown,
+    host_in,
+    host_of,
+    request,
+    served,
+    span,
+    stopped,
+    told,
+    write,
+)
 
 
 def test_healthy_trace_gets_no_diagnosis_and_says_where_its_time_goes(tmp_path):
@@ -89,16 +81,6 @@ def test_one_stall_that_catches_several_requests_in_the_main_op_is_not_firm(tmp_
 def test_one_stall_while_other_requests_go_on_is_firm_if_no_machine_would_cause_it(tmp_path, stall, confidence):
     host = host_of(tmp_path, served(lambda index: LAYERS | ({"net/layer_1/expand": stall} if index == 70 else {})))
     assert told(host) == [("slow_op", confidence)]
-
-
-def stopped(spans, times, length):
-    """Stop the process at each of these times: what is running is stretched, and what follows is put off."""
-
-    def moved(picoseconds):
-        return picoseconds + round(length * 1e9) * sum(picoseconds > time * 1e9 for time in times)
-
-    edges = ((moved(each.start_ps), moved(each.start_ps + each.duration_ps)) for each in spans)
-    return [each._replace(start_ps=a, duration_ps=b - a) for each, (a, b) in zip(spans, edges, strict=True)]
 
 
 def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
@@ -194,15 +176,6 @@ def test_top_makes_the_lists_longer(tmp_path):
     path = write(tmp_path, served(lambda _: {f"op_{index}": 0.02 for index in range(120)}, count=12))
     usual, longer = (report(path, top=top).hosts[0] for top in (0, 110))
     assert (len(usual.ops), len(usual.slowest), len(longer.ops), len(longer.slowest)) == (100, 5, 110, 12)
-
-
-def host_in(folder, spans, **server):
-    """The report of a capture that saw its server."""
-    trace = write(folder, spans)
-    receipt = {"version": 1, "origin": "", "time": "", "capture": Server(**server).for_receipt()}
-    trace.with_name(f"{trace.name.partition('.')[0]}.profsync.json").write_text(json.dumps(receipt))
-    (host,) = report(trace).hosts
-    return host
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from profsync.analysis.read.frameworks.engines import EngineStep, engine_step
 from profsync.analysis.read.rounds import pattern
 from profsync.analysis.report import report
+from profsync.vitals import Series, Vitals
+from tests.analysis.scenes import assert_possible
 from tests.support.gpu_loops import Loop
 
 
@@ -130,3 +133,58 @@ def test_the_layers_of_one_pass_are_not_steps(tmp_path):
             with loop.span("aten::add", "cpu_op"):
                 loop.spend(1000)
     assert report(loop.write(tmp_path)).hosts[0].unit is None
+
+
+def with_metrics(folder, **gauges):
+    """Twenty ordinary steps, after two seconds of readings. A gauge is a number, or its first and last."""
+    loop = Loop()
+    for _ in range(20):
+        with loop.span(vllm(decoding=4)):
+            loop.launch("gemm", 20_000)
+            loop.item()
+    trace, times = loop.write(folder / "pod.pt.trace.json"), tuple(range(-2000, 400, 200))
+    usual = {"running_requests": 4, "waiting_requests": 0, "kv_cache_used": 0.2, "preemptions": 0, "steps": (0, 110)}
+    usual |= {"generated_tokens": (0, 440), "first_tokens": (0, 4), "first_token_ms": (0, 200)}
+    ends = {name: value if isinstance(value, tuple) else (value, value) for name, value in (usual | gauges).items()}
+    series = {name: Series(times, tuple(np.linspace(*pair, len(times)).tolist())) for name, pair in ends.items()}
+    (folder / "pod.vitals.json").write_bytes(Vitals(start_ns=0, seconds=2.4, series=series).encode())
+    result = report(trace)
+    assert_possible(result)
+    return result.hosts[0]
+
+
+@pytest.mark.parametrize(
+    ("gauges", "cause", "setting"),
+    [
+        ({"waiting_requests": 6, "slots": 4}, ("queued", "slots"), "raise --max-num-seqs"),
+        ({"waiting_requests": 2, "slots": 64, "kv_cache_used": 0.95}, ("queued", "kv_cache"), "--gpu-memory"),
+        ({"waiting_requests": 1, "preemptions": (3, 5), "kv_cache_used": 1}, ("preempted", "kv_cache"), "seqs to 3"),
+    ],
+    ids=["slots", "kv cache", "preempted"],
+)
+def test_the_metrics_tell_why_requests_waited_though_every_step_is_normal(tmp_path, gauges, cause, setting):
+    (found,) = with_metrics(tmp_path, **gauges).diagnoses
+    assert ((found.code, found.subject), found.confidence, setting in found.advice) == (cause, "high", True)
+
+
+def test_a_healthy_engine_is_told_in_tokens_and_its_queue_is_ruled_out(tmp_path):
+    host = with_metrics(tmp_path)
+    assert (host.diagnoses, host.tokens.first_ms, host.tokens.per_second) == ((), 50, 200)
+    assert {check.outcome for check in host.checked if check.code in ("queued", "preempted")} == {"ruled_out"}
+
+
+def test_a_step_lasts_until_the_next_one_starts(tmp_path):
+    loop = Loop()
+    for _ in range(10):
+        with loop.span(vllm(decoding=2)), loop.span("aten::mm", "cpu_op"):
+            loop.spend(32_000)
+        with loop.span("aten::argmax", "cpu_op"):
+            loop.spend(40_000)
+    assert report(loop.write(tmp_path)).hosts[0].tokens.p50_gap_ms == pytest.approx(72, abs=0.1)
+
+
+def test_a_prompt_stalls_speculative_decoding_too(tmp_path):
+    decoding = [("step[DRAFT bs=4]", 1), ("step[VERIFY bs=4]", 4)] * 5
+    host = engine(tmp_path, [*decoding, ("step[EXTEND bs=1 toks=900]", 80), *decoding])
+    assert [found.code for found in host.diagnoses] == ["prefill_stall"]
+    assert "--enable-mixed-chunk" not in host.diagnoses[0].advice

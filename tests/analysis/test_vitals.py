@@ -1,0 +1,82 @@
+"""The causes that only the vitals tell, each beside its look-alike."""
+
+import pytest
+from pytest import approx
+
+from profsync.vitals import Vital
+from tests.analysis.scenes import LAYERS, grown, host_in, served, told
+
+BUSY = (1000, 2000)  # The second in which requests take four times as long.
+
+
+def count(usually, while_busy):
+    """A count of milliseconds that rises by so many cores."""
+    start, end = BUSY
+    return lambda now: usually * now + (while_busy - usually) * (min(max(now, start), end) - start)
+
+
+def slow_for_a_second():
+    return served(lambda index: grown(4) if BUSY[0] <= index * 20 < BUSY[1] else LAYERS)
+
+
+QUIET = {Vital.ON_CORE: count(0.16, 0.16), Vital.WAITING_FOR_CORE: count(0, 0), Vital.NODE_BUSY: count(0.2, 0.2)}
+WAITING = QUIET | {Vital.WAITING_FOR_CORE: count(0, 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("vitals", "subject", "advice"),
+    [
+        (WAITING | {Vital.NODE_BUSY: count(0.2, 2)}, "neighbour", "off this node"),
+        (WAITING | {Vital.THROTTLED: count(0, 0.5)}, "cpu_limit", "raise the CPU limit"),
+        (
+            {Vital.ON_CORE: count(0.16, 1.9), Vital.WAITING_FOR_CORE: count(0, 12), Vital.NODE_BUSY: count(0.2, 2)},
+            "threads",
+            "fewer requests at once",
+        ),
+    ],
+    ids=["neighbour", "limit", "threads"],
+)
+def test_waiting_for_a_core_is_named_with_whose_fault_it_is(tmp_path, vitals, subject, advice):
+    host = host_in(tmp_path, slow_for_a_second(), vitals, cpus=2)
+    (found,) = host.diagnoses
+    assert (found.code, found.confidence, found.subject) == ("cpu_starved", "high", subject)
+    assert (found.count, advice in found.advice) == (approx(50, abs=4), True)
+    assert host.slowest[0].waiting_for_core_ms > host.slowest[0].latency_ms / 2
+
+
+def test_the_same_trace_on_a_quiet_machine_rules_it_out(tmp_path):
+    host = host_in(tmp_path, slow_for_a_second(), QUIET, cpus=2)
+    assert [check.outcome for check in host.checked if check.code == "cpu_starved"] == ["ruled_out"]
+
+
+def test_a_sidecar_that_sees_only_the_node_is_unsure_and_says_how_to_know(tmp_path):
+    host = host_in(tmp_path, slow_for_a_second(), {Vital.NODE_PRESSURE: count(0.02, 0.95)})
+    assert (told(host), "--pod" in host.diagnoses[0].advice) == ([("cpu_starved", "low")], True)
+
+
+def test_an_op_that_uses_no_cpu_while_it_is_slow_is_blocked(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index % 30 == 15 else {}))
+    host = host_in(tmp_path, spans, QUIET, cpus=2)
+    assert told(host) == [("slow_op", "high")]
+    assert host.slowest[0].blocked_ms > 50
+
+
+def test_growth_all_over_proves_no_bigger_input_while_the_cores_are_full(tmp_path):
+    spans = served(lambda index: grown(5) if index % 20 == 7 else LAYERS)
+    full = QUIET | {Vital.ON_CORE: count(1.9, 1.9), Vital.NODE_BUSY: count(2, 2)}
+    assert ("input_size", "high") in told(host_in(tmp_path, spans, QUIET, cpus=2))
+    assert ("input_size", "high") not in told(host_in(tmp_path, spans, full, cpus=2))
+
+
+@pytest.mark.parametrize(
+    ("took", "rejected", "expected"),
+    [
+        (lambda now: 1, lambda now: 0, []),
+        (lambda now: 1, lambda now: int(now % 500 == 0), [("queued", "high")]),
+        (lambda now: 300 if now else 1, lambda now: 0, [("queued", "high")]),
+    ],
+    ids=["answered", "rejected", "late"],
+)
+def test_empty_calls_show_a_queue_before_the_runtime(tmp_path, took, rejected, expected):
+    spans = [event._replace(track=event.track.replace("python", "grpcpp_sync_ser")) for event in served(every=6)]
+    assert told(host_in(tmp_path, spans, {Vital.EMPTY_CALL: took, Vital.REJECTED: rejected})) == expected
