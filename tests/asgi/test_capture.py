@@ -9,6 +9,7 @@ import pytest
 
 import profsync
 from tests.support.asgi import PythonServer, spans
+from tests.support.pods import StandInPod
 from tests.support.processes import answers, free_port, http_client, run_profsync, wait_until
 
 WAYS = [f"POST /{way}" for way in ("loop", "task", "anyio", "to_thread", "executor", "thread", "stream")]
@@ -168,6 +169,15 @@ def test_the_sidecar_captures_from_it(plain, start_sidecar, tmp_path):
     with plain.traffic("POST /anyio"):
         run_profsync("capture", "--sidecar", sidecar.url, "--duration", "1s")
     assert [group.name for group in report(tmp_path / "logs").groups] == ["POST /anyio"]
+
+
+def test_pod_finds_it_on_a_port_that_nothing_says_speaks_http(plain, tmp_path, monkeypatch):
+    pod, port = StandInPod(tmp_path, plain, ["uvicorn", "app:app", "--port=1"]), int(plain.url.rpartition(":")[2])
+    monkeypatch.setenv("PATH", pod.path)
+    pod.write_kubectl()
+    with plain.traffic("POST /anyio"):
+        profsync.capture(pod="serving-0", port=port, duration="500ms", **pod.options)
+    assert [group.name for group in report(pod.options["logdir"]).groups] == ["POST /anyio"]
 
 
 def test_the_example_on_the_page_works(starter, tmp_path):

@@ -1,7 +1,6 @@
 """`--pod`, with a script in kubectl's place. tests/deploy/test_kubectl.py has the real one."""
 
 import json
-import os
 import shutil
 import signal
 
@@ -28,7 +27,7 @@ def pod(tmp_path, monkeypatch):
     """One whose server writes its trace to disk."""
     with StandInWorker(lambda request, context: write_trace(request, xplane_bytes(9)) or Reply()) as worker:
         pod, others = StandInPod(tmp_path, worker), set(psutil.Process().children())
-        monkeypatch.setenv("PATH", f"{pod.kubectl.parent}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.setenv("PATH", pod.path)
         yield pod
         assert (set(psutil.Process().children()) - others, files(pod.disk)) == (set(), [])
 

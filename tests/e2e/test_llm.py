@@ -7,6 +7,7 @@ import pytest
 
 import profsync
 from tests.support.llm import Clients, LlmServer
+from tests.support.pods import StandInPod
 from tests.support.processes import PROFSYNC, answers, run_profsync
 
 SLOTS = 2
@@ -55,3 +56,21 @@ def test_a_killed_capture_leaves_the_server_up_and_free_for_the_next(server, log
 
         run_profsync(*command(server, logs, "--duration", "1s"))
     assert answers(server.http, "/health")
+
+
+def test_the_sidecars_rest_call_captures_from_it(server, logs, start_sidecar):
+    sidecar = start_sidecar(server.spool, logs, "--max-pause", "20s", "--remove-shipped", host=server.url)
+    with Clients(server.url) as clients:
+        clients.keep_busy(1)
+        result = run_profsync("capture", "--sidecar", sidecar.url, "--duration", "1s", "--json").json
+    assert profsync.report(logs / "plugins/profile" / result["run"]).hosts[0].steps.count >= 2
+
+
+def test_pod_finds_its_kind_port_and_folder_on_its_command_line(server, tmp_path, monkeypatch):
+    pod, before = StandInPod(tmp_path, server, server.command), set(server.spool.rglob("*.gz"))
+    monkeypatch.setenv("PATH", pod.path)
+    with Clients(server.url) as clients:
+        clients.keep_busy(1)
+        result = pod.capture(duration="1s", max_pause="20s")
+    (host,) = profsync.report(pod.options["logdir"] / "plugins/profile" / result.run).hosts
+    assert (result.hosts[0].via, host.tokens.running, set(server.spool.rglob("*.gz"))) == ("kubectl", 1, before)

@@ -1,6 +1,8 @@
 """A pod with a script in kubectl's place, for the faults and sizes that a real one cannot give."""
 
 import json
+import os
+import shlex
 
 import profsync
 
@@ -18,15 +20,18 @@ case "$*" in
 esac
 """
 # What the server's real command line says, in the place of /proc.
-LOOKS = r"""*lacks*) {first}; printf '/proc/7/status Name: server\n/proc/7/cmdline --port={port}\n'
+LOOKS = r"""*lacks*) {first}; echo /proc/7/status Name: server; printf '/proc/7/cmdline %s\n' {words}
   printf 'folder ext4 {free} 1 0 %s\nend .\n' "$last";;"""
 
 
 class StandInPod:
-    def __init__(self, folder, worker):
+    """`words` are the server's command line, if it has more than a port. Put `path` in PATH."""
+
+    def __init__(self, folder, worker, words=None):
         self.worker, self.disk, self.kubectl = worker, folder / "disk", folder / "bin/kubectl"
         self.options = {"logdir": folder / "logs", "spool": folder / "spool", "worker_spool": str(self.disk)}
-        self.free = 2**40
+        self.free, self.words = 2**40, words
+        self.path = f"{self.kubectl.parent}{os.pathsep}{os.environ['PATH']}"
         self.disk.mkdir()
         self.kubectl.parent.mkdir()
 
@@ -36,12 +41,11 @@ class StandInPod:
 
     def write_kubectl(self, pod="serving-0", port=None, first=":", before=""):
         """`port` is the one in the spec, and `first` runs before the look into the container."""
-        server = {"name": "serving", "args": [f"--port={port or self.worker.port}", "--rest_api_port=1"]}
+        args = self.words or [f"--port={port or self.worker.port}", "--rest_api_port=1"]
+        server, words = {"name": "serving", "args": args}, shlex.join(self.words or [f"--port={self.worker.port}"])
         spec = {"kind": "Pod", "metadata": {"name": pod}, "spec": {"containers": [server]}}
         self.kubectl.with_suffix(".json").write_text(json.dumps(spec | {"status": {"phase": "Running"}}))
-        self.kubectl.write_text(
-            KUBECTL.format(before=before + LOOKS.format(first=first, free=self.free, port=self.worker.port))
-        )
+        self.kubectl.write_text(KUBECTL.format(before=before + LOOKS.format(first=first, free=self.free, words=words)))
         self.kubectl.chmod(0o755)
 
     def calls(self):

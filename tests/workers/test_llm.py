@@ -401,6 +401,13 @@ def test_the_trigger_fires_on_the_time_between_tokens_and_takes_one_window(serve
     assert len(llm.freezes) == 2
 
 
+def test_a_fleet_of_servers_is_one_run_with_a_host_for_each(tmp_path, logs):
+    with ExitStack() as stack:
+        servers = [stack.enter_context(StandInLlm("sglang", tmp_path)) for _ in range(2)]
+        result = profsync.capture(host=[llm.url for llm in servers], spool=tmp_path, logdir=logs, duration=300)
+    assert (result.state, len({host.host for host in result.hosts})) == ("succeeded", 2)
+
+
 def test_doctor_proves_a_capture_or_names_the_flag(serve, spool):
     working, off = serve("0.36"), serve("0.36", has_profiler=False)
 
