@@ -62,7 +62,7 @@ def big_copy():
         pod.write_kubectl()
         places = ["--logdir", f"{top}/logs", "--spool", f"{top}/spool", "--worker-spool", pod.disk]
         command = [*PROFSYNC, "capture", "--pod", "serving-0", "--duration", "50ms", *places]
-        cost = harness.measure(command, env={"PATH": f"{pod.kubectl.parent}{os.pathsep}{os.environ['PATH']}"})
+        cost = harness.measure(command, env={"PATH": pod.path})
         note = f"of {trace.stat().st_size / harness.MIB:.0f} MiB"
     harness.report("--pod, peak memory for a big trace", cost.peak_mib, "MiB", at_most=100, note=note)
 

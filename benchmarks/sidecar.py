@@ -20,6 +20,9 @@ from tests.support.processes import Sidecar, run_profsync, wait_until
 from tests.support.workers import Worker
 
 
+IDLE_SECONDS = 60
+
+
 def percentile(values, rank):
     return statistics.quantiles(values, n=100)[rank - 1]
 
@@ -29,26 +32,29 @@ def is_drained(sidecar):
     return status["spool"]["last_scan"] and not status["backlog"]["files"]
 
 
-def report_idle(sidecar, kind):
+def report_idle(sidecar, kind, most_mib):
     sidecar.wait_until(lambda: is_drained(sidecar), timeout=600)
     before = harness.cpu_seconds(sidecar.pid)
-    time.sleep(90)
-    share, name = (harness.cpu_seconds(sidecar.pid) - before) / 90 * 100, f"idle with 1,000 runs shipped to {kind}"
+    time.sleep(IDLE_SECONDS)
+    share, name = (
+        (harness.cpu_seconds(sidecar.pid) - before) / IDLE_SECONDS * 100,
+        f"idle with 1,000 runs shipped to {kind}",
+    )
     harness.report(f"{name}, share of a core", share, "%", at_most=0.5)
-    harness.report(f"{name}, memory", harness.resident_mib(sidecar.pid), "MiB", at_most=80)
+    harness.report(f"{name}, memory", harness.resident_mib(sidecar.pid), "MiB", at_most=most_mib)
 
 
 def idle_with_a_bucket(spool, logs):
     spools.many_small_runs(spool, 1_000)
     logs.mkdir()
     with services.seaweedfs(logs) as bucket, Sidecar(spool, bucket.url, env=bucket.env) as sidecar:
-        report_idle(sidecar, "S3")
+        report_idle(sidecar, "S3", 80)
 
 
 def idle_and_prompt(spool, logs):
     spools.many_small_runs(spool, 1_000)
     with Sidecar(spool, logs) as sidecar:
-        report_idle(sidecar, "a folder")
+        report_idle(sidecar, "a folder", 72)
         data, delays = b"".join(spools.repeated(harness.small_trace(), 5_000_000)), []
         for number in range(60):
             key = f"plugins/profile/prompt{number}/h.xplane.pb"
@@ -57,6 +63,10 @@ def idle_and_prompt(spool, logs):
             wait_until((logs / key).exists, interval=0.002)
             delays.append((time.perf_counter() - closed) * 1000)
             sidecar.wait_until(lambda: is_drained(sidecar))
+            if number == 19:
+                harness.report(
+                    "idle after 20 more of 5 MB, memory", harness.resident_mib(sidecar.pid), "MiB", at_most=72
+                )
         note = f"median {statistics.median(delays):.0f} ms"
         harness.report(
             "a closed 5 MB XPlane is in the logdir, p95", percentile(delays, 95), "ms", at_most=250, note=note
