@@ -9,6 +9,8 @@ import pytest
 
 import profsync
 from profsync.shipping.imports import import_files
+from profsync.spool.ranks import hosts_in_logdir
+from profsync.store.folder import FolderStore
 from tests.support.folders import files, is_shipped, put, snapshot
 from tests.support.processes import run_profsync
 from tests.support.ranks import rank, recorded, timed
@@ -122,6 +124,27 @@ def test_what_the_files_say_of_themselves_decides_together_or_one_at_a_time(spoo
         put_all(spool / folder, {host: data})
         profsync.sync(spool, tmp_path / "apart")
     assert sorted(map(sorted, runs(tmp_path / "apart").values())) == wanted
+
+
+@pytest.mark.parametrize("remove_shipped", [False, True])
+def test_a_later_capture_under_the_same_names_is_another_run_and_is_pruned_for_good(spool, logs, remove_shipped):
+    for at in (0, 3600):
+        for number in (0, 1):
+            put(spool, f"job/rank{number}.pt.trace.json.gz", recorded(at, number))
+        profsync.sync(spool, logs, remove_shipped=remove_shipped)
+    assert list(runs(logs).values()) == [{"rank0", "rank1"}] * 2
+
+    for path in spool.rglob("*.gz"):
+        path.touch()
+    assert (profsync.sync(spool, logs).shipped, len(runs(logs))) == ((), 2)
+    run_profsync("prune", logs, "--keep", "0", "--min-age", "0s")
+    assert (profsync.sync(spool, logs).shipped, runs(logs)) == ((), {})
+
+
+def test_a_damaged_rank_belongs_to_the_run_of_those_that_were_written_with_it(logs):
+    for number, data in enumerate([recorded(0, 0, of=3), recorded(0, 1, of=3), recorded(0, 2, of=3)[:-30]]):
+        put(logs, f"{timed(f'node_{number}', 1 + number)}.pt.trace.json.gz", data)
+    assert len({host.run for host in hosts_in_logdir(FolderStore(logs), print)}) == 1
 
 
 def test_another_folders_capture_is_never_joined(spool, logs):

@@ -62,6 +62,13 @@ def test_it_is_named_beside_what_is_shipped_but_a_runs_side_file_is_not(spool, l
     assert "report.nsys-rep" in warning and "perfetto" not in warning
 
 
+def test_hundreds_of_other_json_files_do_not_hide_it(spool, logs):
+    for number in range(210):
+        put(spool, f"a/{number}.json", b"{}")
+    put(spool, "a/trace.json", trace_json_bytes())
+    assert "trace.json" in profsync.sync(spool, logs).warnings[0]
+
+
 def test_tensorflow_2_0s_format_is_read(tmp_path):
     source = put(tmp_path, "run/local.trace", TF_20)
 

@@ -81,6 +81,8 @@ def test_a_program_beside_tf_serving_is_not_taken_for_it_by_its_image():
         ("tf-serving-birds", "app", "birds-app:3", 9696, False),
         ("tf-serving-birds", "gateway", "birds:3", 8500, False),
         ("tf-serving-gateway", "app", "birds:3", 8500, False),
+        ("tf-serving-ui", "app", "birds:3", 8501, False),
+        ("tf-serving-birds", "app", "team/streamlit-app", 8501, False),
         ("tf-serving-birds", "front", "envoyproxy/envoy", 8500, False),
     ],
 )

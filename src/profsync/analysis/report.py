@@ -203,7 +203,7 @@ def _verdict(hosts: Sequence[HostReport], outliers: Sequence[Outlier], compared:
     if len(hosts) == 1:
         return hosts[0].verdict
     worst = f"On {hosts[0].host}: {hosts[0].verdict}"
-    if compared == 1:
+    if compared == 1 or len({stage_of(host.host) for host in hosts}) == len(hosts):
         return worst
     lead = f"None of the {compared:,} hosts is clearly slower than the rest."
     if quiet := sum(host.latency.count < FEWEST_ROUNDS for host in hosts):

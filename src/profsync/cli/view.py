@@ -19,6 +19,7 @@ from profsync.logdir.location import is_url, open_logdir, require_folder
 from profsync.names import command_line
 from profsync.results import SyncResult
 from profsync.spool.ranks import hosts_in_logdir
+from profsync.spool.scan import strangers_in
 from profsync.store.base import Store
 from profsync.store.folder import FolderStore
 from profsync.threads import in_background
@@ -44,7 +45,7 @@ def command(
         if found := _newest_trace(logdir):
             output.say(trace_link(viewer.url, *found))
         else:
-            output.warn(f"there is no trace yet; to learn why: {command_line('doctor', '--logdir', source)}")
+            output.warn(_why_no_trace(source))
             output.say(f"{viewer.url}/#profile")
         output.note(f"the runs and their reports are at {viewer.url}/#profsync")
         output.note(f"TensorBoard is at {viewer.url}/#profile until you press Ctrl-C")
@@ -57,6 +58,13 @@ def _newest_trace(logdir: Path) -> tuple[str, str] | None:
             if any(file.name.endswith(XPLANE) for file in host.files):
                 return run.run, host.host
     return None
+
+
+def _why_no_trace(source: str) -> str:
+    strangers = None if Path(source).is_file() else strangers_in(open_logdir(source), source)
+    if strangers:
+        return "; ".join(strangers)
+    return f"there is no trace yet; to learn why: {command_line('doctor', '--logdir', source)}"
 
 
 def _wait(viewer: tensorboard.Viewer, ending: threading.Event) -> None:

@@ -15,7 +15,7 @@ from profsync.names import command_line
 from profsync.results import Diagnosis
 from profsync.shipping.deliver import check
 from profsync.spool.ranks import hosts_in_logdir
-from profsync.spool.scan import FoundHost, Source
+from profsync.spool.scan import FoundHost, strangers_in
 from profsync.store.base import Entry, Store
 from profsync.store.folder import FolderStore
 from profsync.units import format_count
@@ -48,7 +48,10 @@ class Files:
         ]
         yield from diagnoses
         traced = any(not kinds.isdisjoint(TRACES) for kinds in suffixes.values())
-        if not traced and (strangers := self._strangers(self._store) or self._strangers(FolderStore(self._spool))):
+        if not traced and (
+            strangers := strangers_in(self._store, self._store.location)
+            or strangers_in(FolderStore(self._spool), self._store.location)
+        ):
             yield Diagnosis("no_runs", *strangers)
         elif not (traced or diagnoses or unreadable):
             fix = f"ship what the worker wrote, with: {self._ship}; or take one: profsync capture --host HOST:PORT"
@@ -60,12 +63,6 @@ class Files:
     @property
     def _ship(self) -> str:
         return command_line("sync", self._spool, self._store.location)
-
-    def _strangers(self, store: Store) -> tuple[str, str] | None:
-        source = Source(store)
-        for _ in source.scan(lambda folder, error: None):
-            pass
-        return source.explain_strangers(self._store.location)
 
     def _path(self, key: str) -> str:
         return join(self._store.location, key)

@@ -36,6 +36,7 @@ class Part:
     has_id: bool = False  # Its name alone says which capture it is of.
     job: str | None = ""  # None goes with any.
     engine: str = ""  # Each of vLLM's engines numbers its ranks from 0.
+    is_unreadable: bool = False
     outline: Outline = field(default_factory=Outline)
 
     @property
@@ -65,6 +66,10 @@ class Part:
     def knowing(self, outline: Outline | None) -> Part:
         return self if self.has_id or outline is None else replace(self, outline=outline)
 
+    def may_be(self, outline: Outline | None) -> bool:
+        """Could it be the recording that has this outline, perhaps copied or grown since?"""
+        return not _differ(self.outline.start, outline.start if outline else None)
+
     def distance(self, capture: Sequence[Part]) -> float:
         """How far this lies from a capture, in seconds. Infinite if it cannot belong there."""
         if any(map(self._excludes, capture)):
@@ -80,7 +85,8 @@ class Part:
         return (self.engine, self.outline.rank) == (other.engine, other.outline.rank)
 
     def _apart_from(self, other: Part) -> float:
-        if self.is_rank != other.is_rank or self.has_id != other.has_id:
+        is_rank = self.is_rank or (self.is_unreadable and other.is_rank)
+        if is_rank != other.is_rank or self.has_id != other.has_id:
             return math.inf
         if all(part.is_named_rank and part.written is None for part in (self, other)):
             return abs(self.began - other.began) if self.key == other.key else math.inf
@@ -90,7 +96,7 @@ class Part:
             return abs(start - other_start) if missed_by <= (_LATE_RANK if self.is_rank else 0) else math.inf
         if self.written and other.written:
             apart = abs(self.written - other.written)
-            return apart if apart <= (_WRITTEN_APART_IF_RANKS if self.is_rank else _WRITTEN_APART) else math.inf
+            return apart if apart <= (_WRITTEN_APART_IF_RANKS if is_rank else _WRITTEN_APART) else math.inf
         return math.inf
 
 

@@ -16,6 +16,7 @@ from profsync.errors import LogdirError, TraceError
 from profsync.logdir import layout, receipts
 from profsync.logdir.hostfiles import SourceFile
 from profsync.logdir.layout import JSON_TRACES, PROFILE, RECEIPT, XPLANE, Run, join
+from profsync.logdir.receipts import Receipt
 from profsync.spool.parts import Part, part_named
 from profsync.spool.scan import FoundHost, Source
 from profsync.store.base import Entry, Store
@@ -66,15 +67,15 @@ class Gatherer:
 
         # No file is read that the logdir has, or has had.
         runs.look_near(map(part_named, new), also=(host.run for host in new.values()))
-        homes = runs.holding(new)
+        homes = runs.holding(new, lambda host, receipt: _is_shipped_file(new[host], receipt))
         homes |= self._pruned([host for name, host in new.items() if name not in homes], runs)
 
         parts = {name: part for name, host in new.items() if name not in homes and (part := self._read(host))}
         if asked.host not in homes:  # Its delivery says why it cannot be read.
-            parts.setdefault(asked.host, part_named(asked.host))
+            parts.setdefault(asked.host, replace(part_named(asked.host), is_unreadable=True))
         if peers := [part for part in parts.values() if part.may_have_peers]:
             runs.look_near(peers, also=(choice.run for choice in chosen.values()))
-            homes |= runs.holding(parts)
+            homes |= runs.holding(parts, lambda host, receipt: parts[host].may_be(receipt.outline))
             homes |= runs.place([part for part in peers if part.host not in homes], chosen.values())
         for name in (*homes, *parts):
             chosen[name] = _Choice(_trace_of(new[name]), homes.get(name, new[name].run), parts.get(name))
@@ -95,7 +96,7 @@ class Gatherer:
     def _pruned(self, hosts: list[FoundHost], runs: _Runs) -> dict[str, Run]:
         """The parts that were pruned, each with its run. Sent there again, they are known and left out."""
         likely = {run for host in hosts for run in (host.run, runs.named(""), runs.named(part_named(host.host).key))}
-        buried = {digest: run for run in likely for digest in receipts.pruned_digests(self._logdir, run)}
+        buried = {digest: home for run in likely for digest, home in runs.buried(run).items()}
         found = {}
         for host in hosts if buried else ():
             with suppress(TraceError):
@@ -126,8 +127,25 @@ class _Runs:
             if name in hosts or f"{name}.".startswith(f"{self._stem}."):  # Else it is another folder's.
                 self._receipts[run] = hosts
 
-    def holding(self, hosts: Collection[str]) -> dict[str, Run]:
-        return {host: run for run, held in sorted(self._receipts.items()) for host in held if host in hosts}
+    def holding(self, hosts: Collection[str], is_same: Callable[[str, Receipt], bool]) -> dict[str, Run]:
+        """A job can write each capture under the same names, so a receipt with an outline must be of the same one."""
+        homes = {}
+        for run, held in sorted(self._receipts.items()):
+            for host in held.keys() & hosts:
+                receipt = self._receipt(held[host])
+                if not (receipt and receipt.outline) or is_same(host, receipt):
+                    homes[host] = run
+        return homes
+
+    def buried(self, first: Run) -> dict[str, Run]:
+        """The digests of what was pruned from a run and from those that are numbered after it, each with its run."""
+        found: dict[str, Run] = {}
+        for run in (Run(first.prefix, name) for name in layout.host_names(first.name)):
+            digests = receipts.pruned_digests(self._logdir, run)
+            if not (digests or self._receipts.get(run)):
+                break
+            found |= dict.fromkeys(digests, run)
+        return found
 
     def place(self, parts: list[Part], chosen: Iterable[_Choice]) -> dict[str, Run]:
         """Put each part with the nearest capture that it can belong to, or else in a new run."""
@@ -181,10 +199,13 @@ class _Runs:
         hosts = layout.split_hosts(list(filter(layout.is_profile_file, files)))
         return {host: files.get(host + RECEIPT) for host in hosts}
 
+    def _receipt(self, entry: Entry | None) -> Receipt | None:
+        return receipts.remembered(self._logdir.read, entry) if entry else None
+
     def _parts_in(self, run: Run) -> list[Part]:
         parts = []
         for host, entry in self._receipts[run].items():
-            receipt = entry and receipts.remembered(self._logdir.read, entry)
+            receipt = self._receipt(entry)
             parts.append(part_named(host).knowing(receipt.outline if receipt else None))
         return [part for part in parts if part.may_have_peers]
 
@@ -192,6 +213,10 @@ class _Runs:
 def _may_be_part(host: FoundHost) -> bool:
     is_json = not host.files.keys().isdisjoint(JSON_TRACES)
     return host.is_loose and is_json and (XPLANE not in host.files or part_named(host.host).is_named)
+
+
+def _is_shipped_file(host: FoundHost, receipt: Receipt) -> bool:
+    return any(record.stamp == _trace_of(host).stamp for record in receipt.files.values())
 
 
 def _trace_of(host: FoundHost) -> Entry:

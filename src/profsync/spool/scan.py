@@ -184,7 +184,10 @@ class Source:
         taken = {entry for host in hosts if layout.is_host(host.files) for entry in host.files.values()}
         for name, entry in files.items():
             is_suspect = strangers.SUSPECT_NAME.search(name) and not layout.known_suffix(name) and entry not in taken
-            if is_suspect and layout.is_profile_file(name) and len(self._suspects) < _MOST_SUSPECTS:
+            most = _MOST_SUSPECTS * (
+                2 if re.search("(?i)trace|prof", name) else 1
+            )  # Other JSON cannot crowd those out.
+            if is_suspect and layout.is_profile_file(name) and len(self._suspects) < most:
                 self._suspects[entry.key] = entry
 
     def _carried_receipt(self, host: FoundHost) -> Receipt | None:
@@ -228,6 +231,14 @@ class Source:
         if not self.store.remote and parent.rpartition("/")[2] == STATE:
             return is_held(Path(self.path_of(folder)), adopting=self._adopting)
         return self.is_logdir(folder)
+
+
+def strangers_in(store: Store, logdir: str) -> tuple[str, str] | None:
+    """Name the traces in a whole store that give no host, and say how to get them into the logdir."""
+    source = Source(store)
+    for _ in source.scan(lambda folder, error: None):
+        pass
+    return source.explain_strangers(logdir)
 
 
 def _run_name(name: str) -> str:

@@ -21,7 +21,8 @@ Spec = Mapping[str, Any]
 
 _IMAGE = re.compile(r"(tensorflow|tf)[-_/]?serving(?![^/:@]*(client|exporter|gateway|proxy))[^/]*$")
 _NAMED = re.compile(r"(?<![a-z])(tensorflow|tf)[-_/]?serv(ing|er)")
-_IN_FRONT = re.compile(r"client|exporter|gateway|proxy|envoy|nginx")  # In the names of what stands beside a server.
+# In the names of what stands beside a server. Streamlit's usual port is TF Serving's for REST.
+_IN_FRONT = re.compile(r"client|exporter|gateway|proxy|envoy|nginx|streamlit|front|dashboard|\b(ui|web)\b")
 # What service meshes and the like put into every pod.
 _MESH = ("istio-proxy", "linkerd-proxy", "queue-proxy", "kuma-sidecar", "consul-dataplane", "daprd", "vault-agent")
 _REST_PORT = 8501
@@ -144,14 +145,15 @@ def _runs_llm_server(container: Spec) -> bool:
 def _serves_like_it(container: Spec, workload: str) -> bool:
     """An image with the model baked in shows nothing but TF Serving's ports, and perhaps a name."""
     image, ports = container.get("image") or "", ports_of(container)
-    if _IN_FRONT.search(f"{container['name']} {image.rpartition('/')[2]}"):
+    names = f"{container['name']} {image.rpartition('/')[2]}"
+    if _IN_FRONT.search(names):
+        return False
+    is_named = _NAMED.search(f"{container['name']} {image}")
+    if not is_named and _IN_FRONT.search(workload):
         return False
     if "grpc" in ports.get(WORKER_PORT, ""):
         return True
-    is_named = _NAMED.search(f"{container['name']} {image}") or (
-        _NAMED.search(workload) and not _IN_FRONT.search(workload)
-    )
-    return bool(is_named) and (WORKER_PORT in ports or _REST_PORT in ports)
+    return bool(is_named or _NAMED.search(workload)) and (WORKER_PORT in ports or _REST_PORT in ports)
 
 
 def ports_of(container: Spec) -> dict[int, str]:

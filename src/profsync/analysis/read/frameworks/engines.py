@@ -37,8 +37,8 @@ def is_front_end(host: str) -> bool:
 
 
 def stage_of(host: str) -> str:
-    """SGLang can write each rank's prefills and decodes as two files, which then are hosts that cannot be compared."""
-    match = re.search(r"(?<![A-Za-z])(EXTEND|DECODE)(?![A-Za-z])", host)
+    """SGLang and Lightning can write a file for each stage of one process, and those cannot be compared."""
+    match = re.search(r"(?<![A-Za-z])(EXTEND|DECODE|(training|validation|test|predict)_step)(?![A-Za-z])", host)
     return match[1] if match else ""
 
 
