@@ -19,7 +19,6 @@ from tests.support.folders import files, is_shipped, put
 from tests.support.processes import Sidecar, run_profsync, wait_until
 from tests.support.workers import Worker
 
-
 IDLE_SECONDS = 60
 
 

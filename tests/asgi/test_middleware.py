@@ -194,6 +194,40 @@ def test_routes_go_by_their_templates_and_nothing_private_is_kept(tmp_path):
     assert "private" not in repr([(span.name, span.args) for span in found if "test_" not in repr(span)])
 
 
+@pytest.mark.parametrize(
+    "add", [FastAPI.mount, lambda app, prefix, inner: app.include_router(inner.router, prefix=prefix)]
+)
+@pytest.mark.parametrize(
+    ("prefix", "path"),
+    [
+        ("/u/user-{name}", "/u/user-private"),
+        ("/k/{key:uuid}", "/k/ABCDEF12-0000-0000-0000-000000000000"),
+        ("/m/{model:path}/x", "/m/private/private/x"),
+    ],
+)
+def test_a_prefix_whose_parameters_are_not_whole_segments_is_left_out(tmp_path, add, prefix, path):
+    app, inner = FastAPI(), FastAPI()
+    inner.get("/docs2/{number}")(lambda number: "")
+    add(app, prefix, inner)
+    server = Listening(app)
+    with server.window(tmp_path) as found:
+        call(server.app, "GET", f"{path}/docs2/7")
+    assert [span.name for span in requests_in(found)] in (
+        ["GET /{...}/docs2/{number}"],
+        [f"GET {prefix}/docs2/{{number}}"],
+    )
+
+
+def test_a_mounts_parameter_that_its_route_shadows_is_left_out(tmp_path):
+    app, inner = FastAPI(), FastAPI()
+    inner.get("/docs2/{number}")(lambda number: "")
+    app.mount("/t/{number}", inner)
+    server = Listening(app)
+    with server.window(tmp_path) as found:
+        call(server.app, "GET", "/t/private/docs2/7")
+    assert [span.name for span in requests_in(found)] == ["GET /{...}/docs2/{number}"]
+
+
 def test_a_request_ends_at_its_last_byte_and_is_counted_once(tmp_path):
     app, ended = FastAPI(), []
     server = Listening(app)

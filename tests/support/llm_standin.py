@@ -21,7 +21,7 @@ class StandInLlm:
     step_seconds = 0.01
     freeze_per_step = 0.002
     events_per_step = ranks = 1
-    seconds_after_writing = 0
+    seconds_after_writing = failing_pages = 0
     may_write = None  # An event for which a stop waits.
     key = None
     has_profiler = has_metrics = writes_files = is_busy = True
@@ -77,6 +77,9 @@ class StandInLlm:
             with self._engine:
                 status = self._start(body) if path == "/start_profile" else self._stop()
             return status, ""
+        if path.startswith("/metrics") and self.failing_pages:
+            self.failing_pages -= 1
+            return 503, ""
         if path.startswith("/metrics") and self.has_metrics:
             self.pages_while_tracing += [url] * self.is_tracing
             return 200, self._page()

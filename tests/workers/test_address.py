@@ -1,7 +1,7 @@
 import pytest
 
 from profsync.errors import UsageError
-from profsync.workers.address import Address, parse_address
+from profsync.workers.address import Address, parse_address, parse_host
 from profsync.workers.discovery import parse_selector
 
 
@@ -29,3 +29,9 @@ def test_a_selector_is_a_list_of_equalities():
     assert parse_selector("app.kubernetes.io/name=tf, tier==gpu") == {"app.kubernetes.io/name": "tf", "tier": "gpu"}
     with pytest.raises(UsageError):
         parse_selector("app!=tf")
+
+
+def test_a_password_in_a_host_is_refused_and_not_shown():
+    with pytest.raises(UsageError) as raised:
+        parse_host("http://user:sesame@llm:8000")
+    assert "sesame" not in repr(raised.value.problem)

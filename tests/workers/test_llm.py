@@ -236,10 +236,22 @@ def test_a_server_that_dies_in_the_window_is_named(serve, in_its_window):
     assert "died" in error.message
 
 
-def test_an_address_of_several_servers_is_refused_before_any_start(serve, failure):
+def test_a_page_that_fails_for_a_moment_does_not_leave_the_server_tracing(serve, in_its_window):
+    llm = serve("0.28")
+    control, result = in_its_window(llm)
+
+    llm.failing_pages = 3
+    control.stop()
+
+    result.result()
+    assert (llm.calls(STOP), llm.is_tracing, llm.has_died) == (2, False, False)
+
+
+@pytest.mark.parametrize("take_over", [False, True])
+def test_an_address_of_several_servers_is_refused_before_any_start(serve, failure, take_over):
     llm = serve("0.28", is_balanced=True)
 
-    assert "several servers" in failure(llm).message
+    assert "several servers" in failure(llm, take_over=take_over).message
     assert llm.calls(START) == 0
 
 
@@ -307,7 +319,7 @@ def test_a_cancel_stops_the_profiler_once_and_keeps_nothing(serve, in_its_window
     assert not (llm.is_tracing or llm.has_died or files_in(spool))
 
 
-def test_a_stop_long_before_the_end_still_gives_a_trace(serve, options):
+def test_a_stop_long_before_the_end_still_gives_a_trace_of_the_fewest_steps(serve, options):
     llm, control = serve("0.36", freeze_per_step=0.02), Control()
     result = in_background("capture", Fleet(CaptureRequest(**options(llm, duration="50s")), control).capture)
     wait_until(lambda: control.phase.text == "recording" and llm.freezes)
@@ -315,6 +327,7 @@ def test_a_stop_long_before_the_end_still_gives_a_trace(serve, options):
     control.stop()
 
     assert result.result(30).state == "succeeded"
+    assert llm.body["max_iterations"] <= 5
 
 
 def test_a_hunt_needs_the_pause_to_be_named(serve, failure):

@@ -1,4 +1,4 @@
-"""The middleware's own port. docs/start/python-servers.md has its routes.
+"""The middleware's own port. docs/reference/http.md has its routes.
 
 Of a server's processes, one gets the port. Each also listens on a numbered Unix socket, by which that one finds the
 others, and hands a connection over to the one that it is for. Every thread here blocks with no timeout while idle.

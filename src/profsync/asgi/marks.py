@@ -1,7 +1,8 @@
-"""The middleware's own events, and adding them to a framework's trace. docs/start/python-servers.md has the format."""
+"""The middleware's own events, and adding them to a framework's trace. docs/reference/formats.md has the format."""
 
 from __future__ import annotations
 
+import heapq
 import json
 import math
 import os
@@ -45,29 +46,43 @@ class Mark:
 def _on_lines(marks: Iterable[Mark]) -> dict[int | str, list[Mark]]:
     """Spread the marks that have no thread over as many lines as it takes for them to nest, as viewers need."""
     lines: defaultdict[int | str, list[Mark]] = defaultdict(list)
-    stacks: defaultdict[str, list[list[Mark]]] = defaultdict(list)
+    stacks: defaultdict[str, _Stacks] = defaultdict(_Stacks)
     for mark in sorted(marks, key=lambda mark: (mark.start, -mark.end, "_p" not in mark.args)):
         line = mark.line
         if isinstance(line, str):
-            number = _push(stacks[line], mark)
+            number = stacks[line].push(mark)
             line = f"{line} {number + 1}" if number else line
         lines[line].append(mark)
     return lines
 
 
-def _push(stacks: list[list[Mark]], mark: Mark) -> int:
-    """Open the mark inside one of its own request, or else on the first free line. Return that line's number."""
-    free = len(stacks)
-    for number, stack in enumerate(stacks):
-        while stack and stack[-1].end <= mark.start:
-            stack.pop()
-        if not stack:
-            free = min(free, number)
-        elif mark.request and stack[-1].request == mark.request and mark.end <= stack[-1].end:
-            stack.append(mark)
-            return number
-    stacks[free : free + 1] = [[mark]]
-    return free
+class _Stacks:
+    """The open marks of each of the lines that share a name. Marks must come in the order of their starts."""
+
+    def __init__(self) -> None:
+        self._stacks: list[list[Mark]] = []
+        self._lines_of: defaultdict[object, set[int]] = defaultdict(set)  # By request.
+        self._busy: list[tuple[int, int]] = []  # A heap of when each line's outermost mark ends.
+        self._free: list[int] = []  # A heap.
+
+    def push(self, mark: Mark) -> int:
+        """Open the mark inside one of its own request, or else on the first free line. Return that line's number."""
+        while self._busy and self._busy[0][0] <= mark.start:
+            _, number = heapq.heappop(self._busy)
+            self._lines_of[self._stacks[number][0].request].discard(number)
+            heapq.heappush(self._free, number)
+        for number in sorted(self._lines_of[mark.request]) if mark.request else ():
+            stack = self._stacks[number]
+            while stack[-1].end <= mark.start:
+                stack.pop()
+            if mark.end <= stack[-1].end:
+                stack.append(mark)
+                return number
+        number = heapq.heappop(self._free) if self._free else len(self._stacks)
+        self._stacks[number : number + 1] = [[mark]]
+        self._lines_of[mark.request].add(number)
+        heapq.heappush(self._busy, (mark.end, number))
+        return number
 
 
 def add_to_json(file: BinaryIO, marks: Iterable[Mark], thread_names: Mapping[int, str]) -> None:

@@ -294,5 +294,15 @@ def _route(scope: Scope) -> str:
     segments = path.split("/")
     starts = (at for at in range(1, len(segments)) if route.path_regex.match("/" + "/".join(segments[at:])))
     prefix = segments[: next(starts, len(segments) if not route.path else 0)]
-    parameters = {str(value): f"{{{name}}}" for name, value in scope.get("path_params", {}).items() if value != ""}
-    return "/".join(parameters.get(segment, segment) for segment in prefix) + str(route.path_format)
+    return _masked(prefix, scope, route) + str(route.path_format)
+
+
+def _masked(prefix: list[str], scope: Scope, route: Any) -> str:
+    """Put each parameter's name for its value. If one cannot be found as a whole segment, no segment is kept."""
+    own, given = set(route.param_convertors), scope.get("path_params", {})
+    names = {str(value): f"{{{name}}}" for name, value in given.items() if name not in own}
+    mounts = (mount for mount in getattr(scope.get("router"), "routes", ()) if hasattr(mount, "routes"))
+    is_shadowed = any(f"{{{name}}}" in getattr(mount, "path", "") for mount in mounts for name in own)
+    if prefix[1:] and (is_shadowed or not set(names) <= set(prefix)):
+        return "/{...}"
+    return "/".join(names.get(segment, segment) for segment in prefix)

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +28,7 @@ _AIM = 0.5  # Of the bound, since the pace varies with the traffic and with the 
 _MOST_MARKS = 100_000
 _LINGER_S = 2.0  # For the requests that are open at a window's end.
 _LONGEST_DRAIN_S, _SHORTEST_DRAIN_S = 5.0, 0.1
+_LONGEST_MODEL_CALL_S = 30.0  # To stop PyTorch under one that it began to record can crash the server.
 _SHORTEST_PAUSE_S, _CLEAR_PAUSE_S = 0.02, 0.1
 
 
@@ -174,10 +175,12 @@ class _Course:
 
 def _stop(profiler: Profiler, follower: Follower) -> _Pause:
     def wait_for_ops() -> None:
-        deadline = time.monotonic() + _LONGEST_DRAIN_S
+        began = time.monotonic()
         in_models = frames.model_calls()  # On any thread, whether or not it works for a request.
         time.sleep(_SHORTEST_DRAIN_S)
-        while (follower.open or in_models & frames.model_calls()) and time.monotonic() < deadline:
+        while follower.open and time.monotonic() < began + _LONGEST_DRAIN_S:
+            time.sleep(PERIOD_S)
+        while in_models & frames.model_calls() and time.monotonic() < began + _LONGEST_MODEL_CALL_S:
             time.sleep(PERIOD_S)
 
     try:
@@ -213,14 +216,16 @@ class _Pause:
         )
 
     def __enter__(self) -> _Pause:
-        self._thread.start()
+        with suppress(RuntimeError):  # A process that can have no more threads must still stop its profiler.
+            self._thread.start()
         self._cpu = -time.thread_time()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._cpu += time.thread_time()
         self._done.set()
-        self._thread.join()
+        if self._thread.ident:
+            self._thread.join()
 
     @property
     def cost(self) -> float:

@@ -117,7 +117,7 @@ class MemoryGuard:
 
     def bound(self) -> Bound | None:
         """The longest window that is expected to fit."""
-        if self.room and self._left() < _LEAST_ROOM:
+        if self.room and self.left() < _LEAST_ROOM:
             return self.out_of_room(0.0)
         bounds = self._bounds(self.pace) if self.pace else []
         return min(bounds, key=lambda bound: bound.seconds, default=None)
@@ -132,7 +132,7 @@ class MemoryGuard:
     def out_of_room(self, seconds: float) -> Bound:
         assert self.room
         why = f"tracing takes the server's memory, and {self.room.words}"
-        if (taken := self.room.size - self._left()) >= MIB:
+        if (taken := self.room.size - self.left()) >= MIB:
             why += f", of which tracing has taken {format_size(taken)}"
         return Bound(seconds, why, self.room.more)
 
@@ -156,7 +156,7 @@ class MemoryGuard:
             collecting = self._memory_pace(self.pace) * self._busier(self.pace, begins)
         else:
             collecting = _COLLECTING_PER_RECORDING * max(level - points[0][1], 0) / max(at - begins, _SLOPE_SECONDS)
-        left = self._left() - collecting * (at - begins) - min(_RESERVE, self.room.size / 5)
+        left = self.left() - collecting * (at - begins) - min(_RESERVE, self.room.size / 5)
         return at + left / max(rising + collecting, 1) - _STOP_SECONDS
 
     def begin_window(self) -> None:
@@ -188,18 +188,19 @@ class MemoryGuard:
         if self._watch.seen == "nothing":
             self._peak = max(self._peak, collecting * _MARGIN)
 
+    def left(self) -> float:
+        """Of the room."""
+        assert self.room
+        latest = self._watch.latest(self._vital)
+        grown = latest[1] - self._base if latest and self._base is not None else 0
+        return max(self.room.size - max(grown, 0), 0)
+
     def use(self) -> MemoryUse:
         return MemoryUse(round(self._peak), self.room.size if self.room else None, self._watch.seen)
 
     @property
     def _vital(self) -> Vital:
         return Vital.RESIDENT if self._watch.seen == "process" else Vital.NODE_MEMORY
-
-    def _left(self) -> float:
-        assert self.room
-        latest = self._watch.latest(self._vital)
-        grown = latest[1] - self._base if latest and self._base is not None else 0
-        return max(self.room.size - max(grown, 0), 0)
 
     def _memory_pace(self, pace: Pace) -> float:
         files = pace.files if self._space and self._space.is_memory else 0
@@ -215,7 +216,7 @@ class MemoryGuard:
     def _bounds(self, pace: Pace) -> list[Bound]:
         bounds = []
         if self.room and pace.collecting:
-            bounds.append(self.out_of_room(self._left() / self._memory_pace(pace)))
+            bounds.append(self.out_of_room(self.left() / self._memory_pace(pace)))
         if (space := self._space) and pace.files:
             why = f"the trace must be written to disk, and {space.words}"
             bounds.append(Bound(space.size / (pace.files * _MARGIN), why, space.more))

@@ -121,7 +121,7 @@ class Recorder:
             timeout=self.request.collect_timeout,
             start_at=start.at if start and start.is_told else None,
             max_pause=self.request.pause_limit,
-            room=self.guard.room.size if self.guard.room else None,
+            room=round(self.guard.left()) if self.guard.room else None,
             take_over=self.request.take_over,
             report=control.report if state is State.RECORDING else lambda text: None,
         )

@@ -121,7 +121,7 @@ class CaptureRequest:
     max_pause: Annotated[
         Time | None,
         _time(
-            "The longest that ending a window may freeze an LLM server. Default: 2s.",
+            "The longest that ending a window may freeze a server. Default: 2s for an LLM, 1s for the middleware.",
             env=True,
             sent=True,
             most=_DAY,

@@ -208,6 +208,8 @@ class Jobs:
             if self._journal.counts()["dropped_files"] > dropped:
                 message = f"the trace took the spool on {self.pod} past its cap, and was dropped"
                 raise CaptureError(Code.SPOOL_FULL, message, "use a shorter window, or raise --spool-cap") from error
+            if config.endpoint().address.is_http:  # Such a server's own settings decide where it writes.
+                raise
             fix = f"share the worker's {self.spool.worker_path} as {self.spool.path}, or set --worker-spool"
             raise CaptureError(error.code, error.message, fix) from error
         finally:

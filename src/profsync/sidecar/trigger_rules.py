@@ -87,8 +87,9 @@ def _parse_rule(text: str, worker: Address) -> Rule:
     if not match["percentile"]:
         return Rule(plain, FAILED, parse_share(match["value"], "the share in --trigger"), model=match["model"])
     measure, threshold = match["measure"] or LATENCY, parse_time(match["value"], "the time in --trigger")
-    bounds = next(filter(None, (dialect.bounds(measure) for dialect in kinds.dialects(worker))), None)
-    if bounds is None:
+    # Its kind is not yet known, so this is the least that any of them proves.
+    bounds = [bound for dialect in kinds.dialects(worker) for bound in dialect.bounds(measure) or ()]
+    if not bounds:
         message = f"--trigger has {text!r}, but a server that speaks {worker.protocol} has no measure {measure!r}"
         raise UsageError(message, "see the measures in docs/kubernetes/trigger.md, and check --host")
     share = (100 - float(match["percentile"])) / 100

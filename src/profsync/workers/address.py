@@ -74,6 +74,8 @@ def parse_address(text: str, option: str = "--host", default_port: int = WORKER_
 
 def parse_host(text: str, port: int | None = None) -> Address:
     """A worker's address, or its URL if it is profiled over HTTP. `port` is for one that has none."""
+    if "@" in text:  # The text is not shown, since it may hold a password.
+        raise UsageError("--host has a user name or a password", "leave that out, and put a key in PROFSYNC_API_KEY")
     scheme, _, rest = text.strip().partition("://")
     if scheme not in ("http", "https"):
         return parse_address(text, "--host", port or WORKER_PORT)

@@ -111,20 +111,21 @@ class PodDisk:
                 self._report(f"copying: interrupted after {format_size(copied)}; trying again")
 
     def _list(self, folders: tuple[str, ...]) -> dict[str, int]:
-        answer = self._run(_LIST, *folders).decode(errors="replace")
+        """A cancel does not end it, since what it finds must then be removed."""
+        answer = self._run(_LIST, *folders, is_unwanted=lambda: False).decode(errors="replace")
         if not answer.endswith("end .\n"):
             raise cut_short()
         return {path: int(size) for size, path in re.findall(r"(?m)^file +([0-9]+) (.+)", answer)}
 
     def _piece(self, path: str, start: int, size: int) -> bytes:
         wanted = min(self._piece_bytes, size - start)
-        digest, _, piece = self._run(_PIECE, path, start, wanted).partition(b"\n")
+        digest, _, piece = self._run(_PIECE, path, start, wanted, is_unwanted=self._unwanted.is_set).partition(b"\n")
         if len(piece) != wanted or not digest.startswith(hashlib.sha256(piece).hexdigest().encode()):
             raise cut_short()
         return piece
 
-    def _run(self, script: str, *args: object) -> bytes:
+    def _run(self, script: str, *args: object, is_unwanted: Callable[[], bool]) -> bytes:
         pod = self._container.pod
         return self._container.kubectl.run_script(
-            pod.name, pod.container, script, *args, timeout=_PIECE_SECONDS, is_unwanted=self._unwanted.is_set
+            pod.name, pod.container, script, *args, timeout=_PIECE_SECONDS, is_unwanted=is_unwanted
         )

@@ -17,6 +17,7 @@ from profsync.workers.kinds.llm.note import Entry, Note, Tally
 Figures = Mapping[str, float]
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.02, 0.25  # Between readings that wait for a step.
+_RETRIES = 8
 
 
 def is_working(before: Figures, after: Figures) -> bool:
@@ -91,8 +92,7 @@ class Profiler:
         self._closed(_tally(self.read()))
 
     def start(self, body: Mapping[str, Any]) -> None:
-        """It goes by the latest reading, which should be fresh."""
-        tally, closed = _tally(self.latest), self._entry and self._entry.tally
+        tally, closed = _tally(self.read()), self._entry and self._entry.tally
         known_surplus = closed.starts - closed.stops if closed and tally and closed.born == tally.born else 0
         if self._engine.open_windows(self.latest) > known_surplus:
             raise busy(self._name)
@@ -127,20 +127,34 @@ class Profiler:
     def _raise_unless_own(self, own: Tally) -> None:
         """A stop is counted only once it has ended, and the engine stands still until then. So wait for a step."""
         deadline, pause = time.monotonic() + self._timeout, _FIRST_WAIT
-        self.read()
+        self._read_insisting()
         while self._may_be_stopping() and _tally(self.latest) == own:
             if time.monotonic() > deadline:
                 message = f"{self._name} has stopped making steps, so its profiler was left running"
                 raise CaptureError(Code.TIMED_OUT, message, "see its log; the next capture will stop the profiler")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_WAIT)
-            self.read()
+            self._read_insisting()
         found = _tally(self.latest)
         if found != own:
             self._write(None)
-            did = "joined" if found and found.starts > own.starts else "ended"
-            message = f"someone else {did} the window on {self._name}, so profsync sent no stop"
+            message = f"someone else ended the window on {self._name}, so profsync sent no stop"
+            if found and found.starts > own.starts:
+                message = f"someone else joined the window on {self._name}, so profsync left it tracing for them"
             raise CaptureError(Code.BUSY, message, TAKE_OVER)
+
+    def _read_insisting(self) -> None:
+        """No stop is safe without a reading, so one failed page must not leave the server tracing."""
+        for _ in range(_RETRIES):
+            try:
+                self.read()
+            except CaptureError as error:
+                if error.code is not Code.UNREACHABLE:
+                    raise
+                time.sleep(_LONGEST_WAIT)
+            else:
+                return
+        self.read()
 
     def _may_be_stopping(self) -> bool:
         is_stepping = bool(self._before) and _has_stepped(self._before, self.latest)

@@ -108,13 +108,14 @@ class LlmSession(Session):
             stack.enter_context(self._profiler.claimed(_CLAIM_SECONDS))
             if not self._window.disk:  # A forwarded port ends with this process.
                 stack.enter_context(guarded(self._engine.endpoint))
-            self._free_the_profiler()
             try:
                 return self._capture()
             except CaptureError as error:
                 if error.code is Code.UNREACHABLE and self._profiler.has_started:
                     message = f"{self._worker.name} may have died during the capture: {error.message}"
                     fix = "see the end of its log; if it ran out of memory, lower --max-pause"
+                    if self._profiler.is_open:
+                        fix += "; if it lives, it may still be tracing, which the next capture ends"
                     raise CaptureError(error.code, message, fix) from error
                 if error.code not in (Code.NO_PROFILER, Code.LIMIT_EXCEEDED, Code.LEFT_ON_WORKER):
                     raise
@@ -129,6 +130,7 @@ class LlmSession(Session):
     def _capture(self) -> dict[str, Collected]:
         self._engine.check(self._window, self._read())
         self._read()  # Behind a load balancer, another server answers this one.
+        self._free_the_profiler()
         folder = self._engine.folder(self._window)
         if not (self._worker.cost or self._measure_cost(folder)):
             return {}
@@ -143,6 +145,8 @@ class LlmSession(Session):
         self._window.report("recording")
         if not self._wait_for_work(ends, not_before=ends - length):
             return {}
+        if self._hurry.is_set():  # It was told to stop before it began, perhaps for lack of memory.
+            steps, length = FEWEST_STEPS, min(FEWEST_STEPS * self._worker.cost.seconds, length)
         trace = self._trace(folder, steps, length)
         return self._collect(trace, begins, shortened if length < self._window.seconds else None)
 
@@ -235,7 +239,7 @@ class LlmSession(Session):
         """The count on the page corrects the pace. An engine that is slow, but at work, gets up to twice the time."""
         began, first = time.monotonic(), self._profiler.latest.get(Vital.STEPS)
         step_seconds, done = length / steps, 0.0
-        if self._hurry.is_set():  # It was told to stop before it began, so it keeps a short trace.
+        if self._hurry.is_set():  # It has only the fewest steps.
             self._cancelled.wait(length)
             return
         for _ in range(steps):  # A reading costs the front end about what a step costs the engine.

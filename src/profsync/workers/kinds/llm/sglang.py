@@ -105,7 +105,8 @@ class _Engine(Engine):
         if not LocalDisk(endpoint).here(folder).is_dir():
             message = f"cannot make a folder for the trace in {endpoint.spool}"
             raise CaptureError(Code.SPOOL_UNWRITABLE, message, "give a --spool that both can write to")
-        if not (endpoint.worker_spool or endpoint.command.words or folder.startswith("/tmp/")):
+        shares_tmp = endpoint.address.is_loopback and folder.startswith("/tmp/")
+        if not (endpoint.worker_spool or endpoint.command.words or shares_tmp):
             message = f"{endpoint.name} would die if it could not write to {endpoint.spool}, which is not known"
             fix = "if it has that folder, say by which path with --worker-spool; else use --pod or a sidecar"
             raise CaptureError(Code.LEFT_ON_WORKER, message, fix)

@@ -10,6 +10,7 @@ from profsync.errors import CaptureError, Code
 from profsync.vitals import Vital
 from profsync.workers.base import Command, Endpoint, Window
 from profsync.workers.connection import Connection, Reply
+from profsync.workers.kinds.llm.cost import DEFAULT_MAX_PAUSE
 from profsync.workers.kinds.llm.engine import PAGE, START, Engine, busy
 from profsync.workers.kinds.llm.kind import LlmKind
 from profsync.workers.kinds.llm.metrics import ITL, STARTS, STOPS, TTFT, Calls, EngineMetrics, Source
@@ -132,7 +133,7 @@ class _Engine(Engine):
         if self._version < _LIMITS_STEPS and Vital.STEPS not in figures:
             message = f"the freeze of {name} cannot be bounded, since it takes no step limit and shows no metrics"
             raise CaptureError(Code.LIMIT_EXCEEDED, message, f"{METRICS.fix}, and let profsync reach {PAGE}")
-        if self._version < _DROPS_STACKS and self._has_stacks and window.max_pause is None:
+        if self._version < _DROPS_STACKS and self._has_stacks and (window.max_pause or 0) < DEFAULT_MAX_PAUSE:
             message = f"{name} records Python stacks, with which even one step can freeze every stream for seconds"
             raise CaptureError(Code.LIMIT_EXCEEDED, message, f"{self.cheaper}; or take that risk with --max-pause 2s")
         # Each read of the whole page would put tens of thousands of Python calls into the front end's trace.
