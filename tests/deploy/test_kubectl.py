@@ -152,7 +152,7 @@ def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
     serve(pod, layers=60)
 
     me.wrap_kubectl(CUTTING)
-    result = me.capture(pod.name, "--duration", "2s", "--max-growth", "1GiB")
+    result = me.capture(pod.name, "--duration", "2s", "--max-growth", "100GiB")
     offsets = [int(line.split()[-2]) for line in me.kubectl.with_suffix(".pieces").read_text().splitlines()]
     assert offsets[:6] == [0, 0, 0, 0, 0, 32768]
     assert any("interrupted" in warning for warning in result["hosts"][0]["warnings"])
@@ -299,13 +299,13 @@ def test_a_server_that_tracing_grows_fast_is_kept_under_its_limit(deploy, start_
     assert 0.75 * 2**30 < peak < 2**30
     vitals = read_vitals(me.logs / "plugins/profile" / result["run"] / f"{pod.name}{SUFFIX}")
     assert (vitals.on_server_clock, vitals.get(Vital.ON_CORE).rise > 0) == (True, True)
-    assert vitals.get(Vital.RESIDENT).rise > 100 * 2**20
+    assert 100 * 2**20 < host["memory"]["growth_bytes"] < max(vitals.get(Vital.RESIDENT).values)
     assert start_viewer(me.logs).requests(result["run"])
 
 
 def test_a_full_tmp_is_passed_over_and_a_deleted_pod_is_called_deleted(deploy, start_process):
     me, pod = deploy("tf-2.15")
-    cover = ["nsenter", "--mount", "--target", server_process(pod).pid, "mount", "-t", "tmpfs", "-o", "size=4k", "full"]
+    cover = ["mount", "--namespace", server_process(pod).pid, "--no-mtab", "-t", "tmpfs", "-o", "size=4k", "full"]
     for folder in ("/tmp", "/var/tmp"):
         run([*cover, folder])
     assert me.capture(pod.name, "--duration", "500ms")["state"] == "succeeded"

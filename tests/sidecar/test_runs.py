@@ -34,7 +34,8 @@ def test_runs_are_listed_in_pages_described_downloaded_and_analysed(
     first = get("/v1/runs?limit=3").json()
     second = get("/v1/runs", params={"limit": 3, "after": first["next"]}).json()
     assert ([r["run"] for r in first["runs"] + second["runs"]], second["next"]) == (["team/x/run", "c", "b", "a"], None)
-    assert get("/v1/runs?prefix=team/x").json()["runs"] == [get("/v1/runs/run?prefix=team/x").json()]
+    (listed,) = get("/v1/runs?prefix=team/x").json()["runs"]
+    assert get("/v1/runs/run?prefix=team/x").json() == listed | {"spooled": False}
     assert get("/v1/runs/run").status_code == 404
 
     name = quote('é "h".xplane.pb')

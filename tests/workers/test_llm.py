@@ -391,7 +391,7 @@ def test_the_sidecar_finishes_a_killed_window_and_captures_into_one_run(
     llm = serve("0.28", ranks=2)
     killed_in_its_window(llm, NO_SHELL)
 
-    sidecar = start_sidecar(spool, logs, "--remove-shipped", "--scan-every", "100ms", host=llm.url)
+    sidecar = start_sidecar(spool, logs, "--remove-shipped", "--scan-every", "100ms", "--max-pause", "1m", host=llm.url)
     wait_until(lambda: not llm.is_tracing)
     wait_until(lambda: not list(spool.glob("*.gz")), "the killed window's files to be shipped")
     earlier = {run.name for run in logs.glob("plugins/profile/*")}
