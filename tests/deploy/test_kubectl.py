@@ -274,7 +274,9 @@ def server_process(pod):
 @pytest.mark.parametrize("way", ["kubectl", "sidecar"])
 def test_a_server_that_tracing_grows_fast_is_kept_under_its_limit(deploy, start_viewer, way):
     """The node enforces no limits, so the kernel's own count of the peak tells."""
-    me, pod = deploy("tf-newest", patch=PATCH if way == "sidecar" else None)
+    limit = 1280 * 2**20
+    resources = {"limits": {"cpu": "100m", "memory": str(limit)}}
+    me, pod = deploy("tf-newest", patch=PATCH if way == "sidecar" else None, resources=resources)
     if way == "sidecar":
         me.namespace.kubectl("create", "secret", "generic", "profsync-token", "--from-literal=token=sesame")
         me.namespace.kubectl("create", "configmap", "profsync", "--from-literal=PROFSYNC_LOGDIR=/scratch/logs")
@@ -295,8 +297,8 @@ def test_a_server_that_tracing_grows_fast_is_kept_under_its_limit(deploy, start_
 
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server_process(pod).pid}/status").read_text())[1]) * 1024
     (host,) = result["hosts"]
-    assert ("under its limit of 1 GiB" in host["warnings"][0], host["memory"]["seen"]) == (True, "process"), host
-    assert 0.75 * 2**30 < peak < 2**30
+    assert ("under its limit of 1.25 GiB" in host["warnings"][0], host["memory"]["seen"]) == (True, "process"), host
+    assert 0.75 * limit < peak < limit
     vitals = read_vitals(me.logs / "plugins/profile" / result["run"] / f"{pod.name}{SUFFIX}")
     assert (vitals.on_server_clock, vitals.get(Vital.ON_CORE).rise > 0) == (True, True)
     assert 100 * 2**20 < host["memory"]["growth_bytes"] < max(vitals.get(Vital.RESIDENT).values)

@@ -30,6 +30,7 @@ _UNDER_LIMIT = 0.5  # Of what an ephemeral-storage limit leaves: logs and other 
 _TICKS = 600  # A script ends by itself after a minute or two, whatever becomes of its connection.
 
 # Scripts print lines of `KEY TEXT`. They start few processes, as those spend the server's own CPU quota.
+# They keep their stderr open, since containerd closes a script's input once that has ended.
 _FUNCTIONS = r"""
 show() { [ -f "$2" ] && while read -r line || [ -n "$line" ]; do printf '%s %s\n' "$1" "$line"; done <"$2"; }
 find_in_cgroup() {
@@ -41,7 +42,7 @@ find_in_cgroup() {
     [ -f "$top/$1" ] && found=$top/$1
   done </proc/self/cgroup
 }
-exec 2>/dev/null
+exec 4>&2 2>/dev/null
 read -r ours </proc/self/cgroup
 processes=
 for process in /proc/[0-9]*; do
