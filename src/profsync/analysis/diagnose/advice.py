@@ -194,6 +194,7 @@ TABLE = (
     Advice("outside_model/counted", ANY, "send smaller tensors, or images as encoded bytes"),
     Advice("outside_model/no_ops", ANY, "look at the code in {subject:op}, and at what it waits for"),
     Advice(_SPANS, ~Kind.TF_SERVING, "{on_loop:if}move blocking calls off the event loop, as with asyncio.to_thread"),
+    Advice(_SPANS, ~Kind.TF_SERVING, "{took_turns:if}if requests take turns at the model, batch them or add replicas"),
     Advice(_SPANS, ~Kind.TF_SERVING, "look at the code in {subject:op}: the model is not what is slow"),
     Advice(
         _SPANS, ~Kind.TF_SERVING, "{subject:unless}mark that code with profsync.annotate.span, to see which part it is"

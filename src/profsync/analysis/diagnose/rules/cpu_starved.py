@@ -67,7 +67,8 @@ def _for_a_while(case: Case, during: Column) -> Candidate | None:
     timeline, waited = case.timeline, case.cores.most_starved
     had_a_core = timeline.latency - waited
     # One that would have been slow anyway has another cause.
-    hit = np.flatnonzero(during & (waited > 0) & (had_a_core < DOUBLED * timeline.median))
+    is_all = (had_a_core < DOUBLED * timeline.median) | mostly(case.cores.more_starved, timeline.extra)
+    hit = np.flatnonzero(during & (waited > 0) & is_all)
     if waited[hit].sum() <= _OFTEN * np.minimum(timeline.latency, DOUBLED * timeline.median + waited).sum():
         return None
     contention = case.cores.contention(timeline.cover(hit))

@@ -9,7 +9,9 @@ import numpy as np
 from profsync.analysis.columns import NS_PER_MS
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device, has_rounds, serves
+from profsync.analysis.measure.cores import FULL
 from profsync.analysis.measure.places import Place, by_place
+from profsync.analysis.measure.timeline import DOUBLED
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks.kernels import host_purpose
 from profsync.analysis.read.frameworks.middleware import is_queue
@@ -22,6 +24,7 @@ _SEEN = [
     "the ops did not grow with it",
     "{blocked:if}it used little CPU meanwhile, so it was waiting for something",
     "{on_loop:if}all requests share one thread, as on an event loop, so the others waited too",
+    "{took_turns:if}they came in bursts, and waited while each other's ops ran, as behind a lock",
 ]
 _AROUND = ["that time is before the runtime is called, or after it has answered"]
 _WORDS = {
@@ -93,6 +96,8 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
     hit, added = np.array([place.excess.round for place in places]), np.array([place.added for place in places])
     blocked = case.cores.were_blocked(hit, added)
     on_loop = len(np.unique(facts.rounds["track"])) == 1 and case.timeline.most_in_flight > 1
+    beside, usually_beside = np.median(case.timeline.beside[hit]), np.median(case.timeline.usual_beside[hit])
+    took_turns = blocked and beside >= max(FULL, DOUBLED * usually_beside)
     chance = places[0].chance(usual_round.latency)
     # In a server, any wait for the GIL lands between ops, where the middleware names it by the function that waited.
     if serves(case) and (form == "between_ops" or (facts.source.has_middleware and not places[0].usual)):
@@ -104,7 +109,7 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
         added=added,
         subject=span,
         chance=chance,
-        figures={"usual": places[0].usual, "blocked": blocked, "on_loop": on_loop},
+        figures={"usual": places[0].usual, "blocked": blocked, "on_loop": on_loop, "took_turns": took_turns},
     )
 
 

@@ -74,7 +74,7 @@ def _find(case: Case) -> Iterator[Candidate]:
         for silence in silences
         if silence.unanswered or not (_is_one_slow_part(case, silence, silences) if silence.caught else is_all_bursts)
     ]
-    if pauses:
+    if len(pauses) >= FEW or any(pause.caught or pause.length >= _LONG for pause in pauses):
         # Stalls of single threads, which a pattern is weighed against, say nothing against long silences that recur.
         recurs = sum(bool(pause.caught) and pause.length >= DOUBLED * _LONG for pause in pauses) > 1
         is_proved = recurs or any(pause.unanswered for pause in pauses)
