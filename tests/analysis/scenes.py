@@ -133,6 +133,11 @@ def host_in(folder, spans, vitals=None, **server):
     return result.hosts[0]
 
 
+def says(text, *facts):
+    """Whether a sentence has these names and figures, in this order. The words between them are no contract."""
+    return bool(re.search(".*".join(map(re.escape, facts)), text))
+
+
 def cause_of(slow):
     return slow.cause.kind, slow.cause.name
 

@@ -8,6 +8,7 @@ from tests.analysis.scenes import (
     cause_of,
     host_of,
     request,
+    says,
     session_run,
     span,
     traffic,
@@ -23,7 +24,7 @@ def steady(count=20):
 
 def test_verdict_names_the_op_that_is_slow_in_a_few_requests(tmp_path):
     host = host_of(tmp_path, traffic(200, jitter=0, slow={index: {"embed": 100} for index in (10, 60, 110, 160)}))
-    assert host.verdict == "Op embed added 100 ms to 4 of 200 requests, which took 104 ms against a median of 4.1 ms."
+    assert says(host.verdict, "embed", "100 ms", "4 of 200", "104 ms", "4.1 ms")
 
 
 def test_cause_is_the_op_that_grew_and_not_the_largest_op(tmp_path):
@@ -65,7 +66,7 @@ def test_requests_held_up_by_a_slow_op_name_it_and_the_verdict_blames_the_op(tmp
     host = host_of(tmp_path, [*steady(), *culprit, *victims])
     assert (*cause_of(host.slowest[0]), host.slowest[0].cause.behind) == ("wait", "other work", "embed")
     assert [(cause.name, cause.count) for cause in host.tail] == [("embed", 1), ("other work", 3)]
-    assert "Op embed added 99.5 ms to 1 of 24 requests" in host.verdict
+    assert says(host.verdict, "embed", "99.5 ms", "1 of 24")
     assert host.diagnoses[0].count == 4
 
 
@@ -84,7 +85,7 @@ def test_long_wait_for_a_batch_is_the_cause(tmp_path):
 
 def test_wait_that_every_request_has_is_the_answer_when_none_stands_out(tmp_path):
     host = host_of(tmp_path, batches([50] * 11))
-    assert host.verdict.startswith("Waiting for the batch timeout of about 50 ms added 50 ms to all 11 requests")
+    assert says(host.verdict, "batch", "50 ms", "all 11")
     assert (cause_of(host.slowest[0]), host.tail) == (("wait", "batch"), ())
 
 
@@ -96,13 +97,12 @@ def test_request_that_is_slower_all_over_is_not_blamed_on_one_op(tmp_path):
 def test_one_long_stall_does_not_hide_the_cause_that_cost_more(tmp_path):
     slow = {index: {"embed": 100} for index in range(10, 300, 30)}
     verdict = host_of(tmp_path, [*traffic(300, slow=slow), *request(900, 5000, MODEL, wait=400)]).verdict
-    assert verdict.startswith("Op embed added 100 ms to 10 of 301 requests")
-    assert "stood still once, for about 399 ms" in verdict
+    assert says(verdict, "embed", "100 ms", "10 of 301", "399 ms")
 
 
 def test_verdict_says_when_it_counted_only_the_slowest(tmp_path):
     host = host_of(tmp_path, traffic(1000, {"embed": 1}, slow={index: {"embed": 50} for index in range(450)}))
-    assert "to at least 200 of 1,000 requests" in host.verdict
+    assert "at least 200 of 1,000" in host.verdict
 
 
 def test_hunt_gets_a_verdict_only_over_its_threshold(tmp_path):

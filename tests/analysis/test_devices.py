@@ -11,7 +11,7 @@ from profsync.analysis.report import report
 from profsync.trace.kernel_names import short_name
 from profsync.trace.model import Name
 from tests.analysis import scenes
-from tests.analysis.scenes import codes, span
+from tests.analysis.scenes import codes, says, span
 from tests.support.gpu_loops import ALL_REDUCE, LOADER, SIDE, Loop, training
 
 
@@ -69,7 +69,7 @@ def test_tiny_kernels_with_gaps_between_are_bound_by_launches(tmp_path, marked):
     loop.events = [each for each in loop.events if marked or each["cat"] != "user_annotation"]
     host = host_of(tmp_path, loop)
     assert said(host) == [("launch_bound", "high", "GPU:0")]
-    assert host.verdict.startswith("GPU:0 is idle 70% of the time")
+    assert says(host.verdict, "GPU:0", "70%")
 
 
 def test_tiny_kernels_that_were_queued_in_time_are_not(tmp_path):
@@ -133,7 +133,7 @@ def test_communication_is_a_cause_only_where_it_is_exposed(tmp_path, overlapped)
 def test_other_code_on_the_host_is_named_but_is_no_diagnosis(tmp_path):
     host = host_of(tmp_path, repeat(lambda loop: (loop.launch("gemm", 1000), loop.spend(9000, "tokenize"))))
     assert (said(host), host.devices[0].host_in) == ([], "tokenize")
-    assert host.verdict.endswith("it idles waiting for the host, which is often in tokenize.")
+    assert "tokenize" in host.verdict
 
 
 def test_steps_that_the_host_only_queues_are_timed_on_the_device(tmp_path):

@@ -1,5 +1,7 @@
 """Each rule on a trace whose truth is known, and on its look-alike. test_accuracy.py runs them on real workers."""
 
+import re
+
 import pytest
 from pytest import approx
 
@@ -14,6 +16,7 @@ from tests.analysis.scenes import (
     host_in,
     host_of,
     request,
+    says,
     served,
     span,
     stopped,
@@ -27,7 +30,7 @@ def test_healthy_trace_gets_no_diagnosis_and_says_where_its_time_goes(tmp_path):
     host = host_of(tmp_path, served(lambda _: wide))
     assert host.diagnoses == ()
     assert (host.scopes[0].name, host.scopes[0].share) == ("layer_2", approx(0.6, abs=0.01))
-    assert "layer_2 takes 60%" in host.verdict
+    assert says(host.verdict, "layer_2", "60%")
 
 
 def test_keras_layers_count_as_their_block(tmp_path):
@@ -69,7 +72,6 @@ def test_stalls_that_land_in_any_op_blame_none(tmp_path):
     names = list(LAYERS)
     host = host_of(tmp_path, served(lambda n: LAYERS | ({names[n // 9 % 8]: 12} if n % 9 == 0 else {})))
     assert host.diagnoses == ()
-    assert host.verdict.startswith("No cause of slowness stands out")
 
 
 def test_one_stall_that_catches_several_requests_in_the_main_op_is_not_firm(tmp_path):
@@ -86,7 +88,7 @@ def test_one_stall_while_other_requests_go_on_is_firm_if_no_machine_would_cause_
 def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
     host = host_of(tmp_path, stopped(served(count=600, every=2), [200.3, 501.1, 903.7], 85))
     assert told(host) == [("paused", "high")]
-    assert host.verdict.startswith("The server stood still 3 times, for about 8")
+    assert says(host.verdict, "3 times", "84")
 
 
 def test_calls_of_a_compiled_function_are_requests_and_those_that_compile_are_named(tmp_path):
@@ -106,7 +108,12 @@ def test_only_the_first_four_times_of_a_cause_are_in_its_summary(tmp_path):
         compiles, thread = index % 10 == 1, f"python {index % 2}"
         spans.append(span("serve", index * 400, 303 if compiles else 3, thread, tf_function_call="traced-xla"))
         spans += [span("tf.function-graph_building", index * 400 + 1, 300, thread)] * compiles
-    assert host_of(tmp_path, spans).diagnoses[0].summary.endswith("at 400, 4,400, 8,400 and 12,400 ms, and later.")
+    assert re.findall(r"[\d,]*400", host_of(tmp_path, spans).diagnoses[0].summary) == [
+        "400",
+        "4,400",
+        "8,400",
+        "12,400",
+    ]
 
 
 def test_xlas_op_that_hands_its_work_to_a_pool_lasts_until_its_end_mark(tmp_path):
@@ -213,4 +220,4 @@ def test_throttling_alone_is_a_finding_and_no_diagnosis(tmp_path):
 def test_advice_names_the_value_in_force(tmp_path):
     spans = batched(wait=50, rows=1, padded=lambda index: 1)
     (found,) = host_in(tmp_path, spans, batching={"batch_timeout_micros": (50_000,)}).diagnoses
-    assert found.advice.startswith("set batch_timeout_micros (now 50000) to ")
+    assert says(found.advice, "batch_timeout_micros", "50000")

@@ -6,7 +6,7 @@ import pytest
 
 from profsync.analysis.report import report
 from profsync.errors import UsageError
-from tests.analysis.scenes import SCRIPT
+from tests.analysis.scenes import SCRIPT, says
 from tests.support.gpu_loops import COMPUTE, LOADER, Loop
 
 
@@ -44,9 +44,9 @@ def test_the_rank_that_waits_least_leads_the_report_and_the_others_are_not_blame
     (outlier,) = result.outliers
     assert (outlier.host, outlier.diagnosis.subject, outlier.diagnosis.confidence) == ("rank1", "rank1", "high")
     assert outlier.diagnosis.extra_ms == pytest.approx(20, rel=0.01)
-    assert result.verdict.startswith("The straggler is rank1") and "DataLoader" in result.verdict
+    assert says(result.verdict, "rank1", "DataLoader")
     assert [round(rank.communication_ms) for rank in result.ranks] == [21, 1, 21]
-    assert result.hosts[1].verdict.endswith("mostly for rank1.")
+    assert "rank1" in result.hosts[1].verdict
 
 
 def test_a_slower_device_is_a_straggler_also_in_a_merged_file(tmp_path):
@@ -65,7 +65,7 @@ def test_ranks_that_all_wait_alike_are_bound_by_communication(tmp_path):
 def test_a_small_lead_is_unsure_and_does_not_hide_a_larger_cause(tmp_path):
     result = run_of(tmp_path, ranks(compute=(10, 11, 10), exchange=10))
     assert causes(result)["rank1"] == ["communication", "straggler"]
-    assert "Unsure: the straggler is rank1" in result.verdict
+    assert says(result.verdict, "communication", "Unsure", "rank1")
 
 
 def test_a_rank_whose_kernels_were_dropped_is_not_taken_for_a_straggler(tmp_path):

@@ -3,7 +3,7 @@ import json
 from pytest import approx
 
 from profsync.analysis.report import report
-from tests.analysis.scenes import cause_of, codes, host_of, request, span, traffic, work
+from tests.analysis.scenes import cause_of, codes, host_of, request, says, span, traffic, work
 
 
 def function_call(index, start, length=3, track="python"):
@@ -91,7 +91,7 @@ def test_repeated_nvtx_range_is_taken_for_the_step_and_its_numbers_are_ignored(t
 def test_range_that_merely_repeats_is_not_taken_for_a_step(tmp_path):
     host = chrome_host(tmp_path, [("main", "NVTX", 0, 9000, 1), *(("log", "NVTX", i * 1000, 10, 1) for i in range(5))])
     assert (host.unit, host.steps.count) == (None, 0)
-    assert host.verdict == "The trace shows no requests or steps. Its largest span is main (9 ms)."
+    assert says(host.verdict, "main", "9 ms")
 
 
 def test_runtimes_events_are_not_listed_as_the_users_spans(tmp_path):

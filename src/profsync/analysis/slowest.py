@@ -17,6 +17,8 @@ from profsync.analysis.present.verdict import request_verdict
 from profsync.vitals import Vitals
 from profsync.workers.server import Server
 
+_OF_THE_MACHINE = ("cpu_starved", "paused")  # On a busy one, a request can have a cause of its own as well.
+
 
 @dataclass(frozen=True)
 class SlowestRequest:
@@ -48,9 +50,10 @@ def slowest_request(
         if request.latency_ms > threshold_ms:
             if ruling := judgement.ruling_of(slowest):
                 took = f"The slowest {facts.unit} took {wording.time(request.latency_ms)}."
-                return SlowestRequest(
-                    *figures, f"{took} {diagnosis_of(ruling, facts.unit, among_groups=several).summary}"
-                )
+                verdict = f"{took} {diagnosis_of(ruling, facts.unit, among_groups=several).summary}"
+                if ruling.code in _OF_THE_MACHINE:
+                    verdict += f" What grew the most in it was {wording.phrase(request.cause)}."
+                return SlowestRequest(*figures, verdict)
             ordinary = request.latency_ms <= ORDINARY * median
             return SlowestRequest(*figures, request_verdict(request, facts.unit, median, ordinary, named=several))
         for ruling in judgement.rulings:

@@ -292,6 +292,9 @@ class _Hearing:
             return slow[:0]
         longest = (trouble.end - trouble.start).max()
         has_no_cause_of_its_own = self._in_ops[slow] < max(candidate.added.max(initial=0), candidate.hides)
+        if self._case.cores.measured:  # Then only another's ops, or its own cause, can have stretched its ops.
+            grew = mostly(self._in_ops[slow], timeline.extra[slow]) & (self._in_ops[slow] > self._case.stall)
+            has_no_cause_of_its_own &= ~grew | mostly(timeline.beside[slow], 1)
         aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
         held_up = 2 * aftermath.within(timeline.start[slow], timeline.end[slow]) > timeline.extra[slow]
         fits = timeline.extra[slow] < 2 * longest

@@ -68,7 +68,8 @@ def request_verdict(request: SlowRequest, unit: str, median_ms: float, ordinary:
         )
     lead, extra_ms = f"{took} against a median of {time(median_ms)}", request.latency_ms - median_ms
     if 2 * (request.waiting_for_core_ms or 0) > extra_ms:
-        return sentence(f"{lead}, and waited {time(request.waiting_for_core_ms)} of that for a core")
+        waited = f"waited {time(request.waiting_for_core_ms)} of that for a core"
+        return sentence(f"{lead}, and {waited}; what grew the most was {phrase(cause)}")
     if cause.extra_ms < MAIN_SHARE * extra_ms:
         return sentence(f"{lead}, for no single reason: {phrase(cause)} added the most, {time(cause.extra_ms)}")
     return sentence(f"{lead}: {phrase(cause)} added {time(cause.extra_ms)}")

@@ -89,14 +89,16 @@ def _for_a_while(case: Case, during: Column) -> Candidate | None:
 
 def _now_and_then(case: Case) -> Candidate | None:
     timeline, waited = case.timeline, case.cores.more_starved
-    hit = np.flatnonzero(timeline.is_slow & mostly(waited, timeline.extra) & (waited > PREEMPTION))
+    starved = timeline.is_slow & mostly(waited, timeline.extra)
+    # Any trouble of its own can make a server's threads wait for each other, but it brings no neighbours.
+    hit = np.flatnonzero(starved)
+    if len(hit) >= FEW and (contention := case.cores.contention(timeline.cover(hit))).fault is Fault.NEIGHBOUR:
+        return _blamed(case, Candidate(form="", proof=Proof.MEASURED, hit=hit, added=waited[hit]), contention)
+    hit = np.flatnonzero(starved & (waited > PREEMPTION))
     if not len(hit):
         return None
-    contention, recurs = case.cores.contention(timeline.cover(hit)), len(hit) >= FEW
-    # Any trouble of its own can make a server's threads wait for each other, but it brings no neighbours.
-    proof = Proof.MEASURED if recurs and contention.fault is Fault.NEIGHBOUR else Proof.SYMPTOM
-    found = Candidate(form="", proof=proof, hit=hit, added=waited[hit], has_lookalike=not recurs)
-    return _blamed(case, found, contention)
+    found = Candidate(form="", proof=Proof.SYMPTOM, hit=hit, added=waited[hit], has_lookalike=len(hit) < FEW)
+    return _blamed(case, found, case.cores.contention(timeline.cover(hit)))
 
 
 def _blamed(case: Case, found: Candidate, contention: Contention) -> Candidate | None:

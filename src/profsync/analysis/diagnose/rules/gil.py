@@ -39,7 +39,7 @@ def _find(case: Case) -> Iterator[Candidate]:
                 "route": holder.route,
             },
         )
-        yield from delayed(case, cause, holder.others)
+        yield from delayed(case, cause, holder.others, is_ordinary=holder.runs_model)
 
 
 RULE = Rule(code="gil", name="the GIL", applies=serves_in_python, needs=[MIDDLEWARE], find=_find, words=_WORDS)

@@ -36,7 +36,7 @@ _WORDS = {
     ),
 }
 _STALLED = 0.25  # How likely a call is to be stalled, in a round in which another one was.
-_BIGGER = 2  # Times the usual rows, or the usual calls.
+_BIGGER = 2  # Times the usual rows, calls or time.
 
 
 def _find(case: Case) -> Iterator[Candidate]:
@@ -49,14 +49,22 @@ def _find(case: Case) -> Iterator[Candidate]:
         shapes = [growth for growth in growths if 2 * growth.by_shapes >= case.cores.own_extra[growth.excess.round]]
         repeats = [growth for growth in growths if growth.repeats >= _BIGGER]
         grown = [growth for growth in growths if case.grew_all_over(growth) and not growth.same_shapes]
-        if shapes:
+        if _stand_out(case, shapes):
             biggest = max(shapes, key=lambda growth: growth.by_shapes)
             if biggest.bigger and biggest.by_shapes >= (DOUBLED - 1) * biggest.excess.usual.latency:
                 yield _candidate("shapes", Proof.RECORDED, shapes, vars(biggest.bigger))
         elif repeats:
             yield _candidate("repeats", Proof.RECORDED, repeats, {"factor": repeats[0].repeats})
-        elif grown and np.median([growth.together for growth in grown]) >= _beyond_spread(case, group.members):
+        elif _stand_out(case, grown) and np.median([growth.together for growth in grown]) >= _beyond_spread(
+            case, group.members
+        ):
             yield _by_growth(case, grown, has_model_id=group.has_model_id)
+
+
+def _stand_out(case: Case, growths: Sequence[Growth]) -> bool:
+    """Any healthy server's longer inputs take up to twice as long."""
+    rounds = [growth.excess.round for growth in growths]
+    return bool(rounds and np.median(case.timeline.latency[rounds] / case.timeline.median[rounds]) >= _BIGGER)
 
 
 def _beyond_spread(case: Case, members: Column) -> float:

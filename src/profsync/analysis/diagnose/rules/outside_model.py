@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from profsync.analysis.columns import NS_PER_MS
+from profsync.analysis.columns import NS_PER_MS, mostly
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device, has_rounds, serves
+from profsync.analysis.diagnose.rule import FEW, Candidate, Proof, Rule, Words, has_device, has_rounds, serves
 from profsync.analysis.measure.cores import FULL
 from profsync.analysis.measure.places import Place, by_place
 from profsync.analysis.measure.timeline import DOUBLED
@@ -25,6 +25,7 @@ _SEEN = [
     "{blocked:if}it used little CPU meanwhile, so it was waiting for something",
     "{on_loop:if}all requests share one thread, as on an event loop, so the others waited too",
     "{took_turns:if}they came in bursts, and waited while each other's ops ran, as behind a lock",
+    "{shared_gil:if}other requests ran meanwhile, and taking turns at the GIL would look the same",
 ]
 _AROUND = ["that time is before the runtime is called, or after it has answered"]
 _WORDS = {
@@ -98,6 +99,9 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
     on_loop = len(np.unique(facts.rounds["track"])) == 1 and case.timeline.most_in_flight > 1
     beside, usually_beside = np.median(case.timeline.beside[hit]), np.median(case.timeline.usual_beside[hit])
     took_turns = blocked and beside >= max(FULL, DOUBLED * usually_beside)
+    # Python runs one request at a time, so those that overlap stretch each other's code between the ops.
+    others_ran = beside * usual_round.latency / max(usual_round.running, 1)
+    shared_gil = facts.source.has_middleware and mostly(others_ran, 1) and np.median(added) < FEW * usual_round.latency
     chance = places[0].chance(usual_round.latency)
     # In a server, any wait for the GIL lands between ops, where the middleware names it by the function that waited.
     if serves(case) and (form == "between_ops" or (facts.source.has_middleware and not places[0].usual)):
@@ -109,7 +113,14 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
         added=added,
         subject=span,
         chance=chance,
-        figures={"usual": places[0].usual, "blocked": blocked, "on_loop": on_loop, "took_turns": took_turns},
+        has_lookalike=bool(shared_gil),
+        figures={
+            "shared_gil": shared_gil,
+            "usual": places[0].usual,
+            "blocked": blocked,
+            "on_loop": on_loop,
+            "took_turns": took_turns,
+        },
     )
 
 
