@@ -29,11 +29,11 @@ from tests.support.viewers import Viewer
 
 SLOTS, KV_TOKENS, KILLED_CAPTURES = 4, 1280, 50
 _VLLM = ("--max-num-seqs", SLOTS, "--num-gpu-blocks-override", KV_TOKENS // 32)
-_SGLANG = ("--max-running-requests", SLOTS, "--max-total-tokens", KV_TOKENS, "--schedule-conservativeness", 0.3)
+_SGLANG = ("--max-running-requests", SLOTS, "--max-total-tokens", KV_TOKENS, "--schedule-conservativeness", 0.1)
 _PLANTS = ["slots", "kv_cache", "preempted", "prefill"] * 2 + ["prefill"]
-# Stacks stay on, as by default, except where no request can turn them off. SGLang compiles nothing on a CPU.
+# Stacks stay on, as by default, except where no request can turn them off. With these kernels, only 0.28 compiles.
 SERVERS = {
-    "vllm-0.36": (_VLLM, {}, [*_PLANTS, "compile", *["healthy"] * 4]),
+    "vllm-0.36": (_VLLM, {}, [*_PLANTS, "kv_cache", *["healthy"] * 4]),
     "vllm-0.28": (_VLLM, {"torch_profiler_with_stack": False}, [*_PLANTS, "compile", *["healthy"] * 3]),
     "sglang-1.0": (_SGLANG, {}, [*_PLANTS, "slots", *["healthy"] * 3]),
 }
@@ -74,7 +74,7 @@ def plant(name, clients, chance, is_sglang):
     elif name == "preempted":  # All four fit at first, and outgrow the cache within about 40 tokens.
         for _ in range(SLOTS):
             clients.send(prompt=chance.randint(246, 254) + 30 * is_sglang, tokens=chance.randint(85, 100))
-        clients.wait_for_tokens(streams=SLOTS)
+        clients.wait_for_tokens()
     else:
         clients.keep_busy(chance.randint(1, 3), tokens=100)
         if name == "compile":

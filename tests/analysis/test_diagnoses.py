@@ -88,7 +88,7 @@ def test_one_stall_while_other_requests_go_on_is_firm_if_no_machine_would_cause_
 def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
     host = host_of(tmp_path, stopped(served(count=600, every=2), [200.3, 501.1, 903.7], 85))
     assert told(host) == [("paused", "high")]
-    assert says(host.verdict, "3 times", "84")
+    assert says(host.verdict, "3 times", "85")
 
 
 def test_calls_of_a_compiled_function_are_requests_and_those_that_compile_are_named(tmp_path):

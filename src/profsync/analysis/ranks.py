@@ -36,7 +36,8 @@ def _retold(host: Host, found: Sequence[tuple[Straggler, Ruling]], *, alone: boo
     check = Check("straggler", "not_checked", "the other ranks' files") if alone else Check("straggler", "ruled_out")
     if held_up_by:
         slowest = (replace(s, diagnosis="straggler") if s.diagnosis == "communication" else s for s in report.slowest)
-        report, check = replace(report, slowest=tuple(slowest)), Check("straggler", "found")
+        checked = (Check(c.code, "ruled_out") if c.code == "communication" else c for c in report.checked)
+        report, check = replace(report, slowest=tuple(slowest), checked=tuple(checked)), Check("straggler", "found")
     report = told(replace(report, checked=(*report.checked, check)), rulings)
     if held_up_by and not rulings:
         report = replace(report, verdict=held_up_verdict(host.ranks[0].times, held_up_by.name))

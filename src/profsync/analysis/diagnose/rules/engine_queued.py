@@ -36,7 +36,8 @@ def _find(case: Case) -> Iterator[Candidate]:
     slots = round(facts.readings[Vital.SLOTS].values.max(initial=0)) or None
     read = gained(facts, Vital.PROMPT_TOKENS) / max(gained(facts, Vital.STEPS), 1)
     form, is_a_guess = _lacking(facts, backlog, slots, read)
-    is_preemption = form != "slots" and gained(facts, Vital.PREEMPTIONS) > 0  # Its rule tells of these waits.
+    preempted = gained(facts, Vital.PREEMPTIONS)
+    is_preemption = preempted and (form != "slots" or preempted >= backlog.at_most)  # Its rule tells of these waits.
     if wait < _SHORTEST_WAIT or is_preemption:
         return
     yield Candidate(

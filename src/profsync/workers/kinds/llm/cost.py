@@ -31,8 +31,14 @@ class Cost:
         return cls(step_seconds, max(freeze / steps, 1e-4), max(events, 1) * BYTES_PER_EVENT / steps)
 
     def steps_within_pause(self, max_pause: float) -> int:
-        """A stream waits for the freeze, and then for a step."""
-        return math.floor((_AIM * max_pause - self.seconds) / self.freeze)
+        """A stream waits for the freeze, and then for a step. The fewest need no margin: their cost is mostly fixed."""
+        if self.seconds + FEWEST_STEPS * self.freeze > max_pause:
+            return 0
+        return max(math.floor((_AIM * max_pause - self.seconds) / self.freeze), FEWEST_STEPS)
+
+    def may_be_a_fluke(self, max_pause: float) -> bool:
+        """Too dear, but a second trial is bearable. A stop can meet a prefill, or a collection of garbage."""
+        return not self.steps_within_pause(max_pause) and self.freeze < _AIM * max_pause
 
     def steps_within_room(self, room: int) -> int:
         return math.floor(_AIM * room / self.memory)

@@ -135,6 +135,8 @@ class LlmSession(Session):
         if not (self._worker.cost or self._measure_cost(folder)):
             return {}
         assert self._worker.cost
+        if self._worker.cost.may_be_a_fluke(self._max_pause):
+            self._measure_cost(folder)
         steps, shortened = self._steps_allowed(self._worker.cost)
         length = min(steps * self._worker.cost.seconds, self._window.seconds)
 
