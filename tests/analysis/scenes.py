@@ -155,6 +155,7 @@ def assert_possible(result):
         assert not re.search(r"\b(nan|inf|None)\b|[{}]| -\d", words), words
         assert all(float(share.replace(",", "")) <= 100 for share in re.findall(r"([\d.,]+)% of", words)), words
         assert all(int(some) <= int(whole) for some, whole in re.findall(r"\b(\d+) of (\d+) (?:req|step)", words))
+        assert all(float(part) <= float(whole) for part, whole in re.findall(r"([\d.]+) ms of its ([\d.]+) ms", words))
         found = {check.code for check in host.checked if check.outcome == "found"}
         assert found ^ {diagnosis.code for diagnosis in host.diagnoses} <= {"straggler"}  # It may be another host.
         if any(check.outcome == "not_checked" for check in host.checked):

@@ -26,6 +26,8 @@ ANSWERS = {
     "vitals-neighbours": [("cpu_starved", "neighbour")],
     "vitals-paused": [("paused", "")],
     "vitals-new-version": [("new_version", "")],
+    "vitals-queue-after-load": [("model_load", "")],
+    "vitals-saturated-by-a-bigger-model": [("saturated", "inter_op")],
     "vitals-interference": [("interference", "")],
     "keras-fit": [("input_pipeline", "IteratorGetNext")],
     "tf-data-loop": [("input_pipeline", "IteratorGetNext")],

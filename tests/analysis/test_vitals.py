@@ -68,6 +68,18 @@ def test_growth_all_over_proves_no_bigger_input_while_the_cores_are_full(tmp_pat
     assert ("input_size", "high") not in told(host_in(tmp_path, spans, full, cpus=2))
 
 
+def test_growth_all_over_in_one_spell_may_be_the_machine(tmp_path):
+    spans = served(lambda index: grown(5) if index in (100, 103, 106, 109, 112) else LAYERS)
+    assert told(host_in(tmp_path, spans, QUIET, cpus=2)) == [("input_size", "low")]
+
+
+def test_short_stalls_in_one_op_prove_nothing_while_the_cores_are_full(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 14} if index % 15 == 7 else {}))
+    full = QUIET | {Vital.ON_CORE: count(1.9, 1.9), Vital.NODE_BUSY: count(2, 2)}
+    assert ("slow_op", "high") in told(host_in(tmp_path, spans, QUIET, cpus=2))
+    assert ("slow_op", "high") not in told(host_in(tmp_path, spans, full, cpus=2))
+
+
 @pytest.mark.parametrize(
     ("took", "rejected", "expected"),
     [

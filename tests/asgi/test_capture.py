@@ -4,10 +4,12 @@ import os
 import re
 import signal
 import statistics
+import threading
 
 import pytest
 
 import profsync
+from profsync.threads import in_background
 from tests.support.asgi import PythonServer, spans
 from tests.support.pods import StandInPod
 from tests.support.processes import answers, free_port, http_client, run_profsync, wait_until
@@ -89,6 +91,26 @@ def test_the_thread_that_holds_the_gil_is_named(plain, tmp_path):
     found = diagnosis(tmp_path, "gil")
     assert found.subject == "AnyIO worker thread"
     assert "backtrack" in found.summary
+
+
+def test_a_process_that_is_stopped_is_named_and_no_thread_is_blamed(pytorch, tmp_path):
+    done = threading.Event()
+
+    def stop_now_and_then():
+        while not done.wait(0.4):
+            os.kill(pytorch.pid, signal.SIGSTOP)
+            done.wait(0.1)
+            os.kill(pytorch.pid, signal.SIGCONT)
+
+    stopping = in_background("stopping", stop_now_and_then)
+    try:
+        capture(pytorch, tmp_path, "POST /anyio", "POST /anyio", seconds=3, pause=0, max_pause="60s")
+    finally:
+        done.set()
+        stopping.result()
+
+    assert diagnosis(tmp_path, "paused").confidence == "high"
+    assert "gil" not in [found.code for found in report(tmp_path).diagnoses if found.confidence == "high"]
 
 
 def test_a_collection_is_named_and_not_taken_for_the_gil(plain, tmp_path):

@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import gc
 import http.client
-import itertools
 import json
 import socket
 import threading
 import time
+from collections import Counter
 
 import anyio
 import fastapi
@@ -65,7 +65,7 @@ class Server:
     def __init__(self):
         self.app, self.profiler = fastapi.FastAPI(), f"127.0.0.1:{traffic.free_port()}"
         self.app.add_middleware(profsync.asgi.Middleware, listen=self.profiler)
-        self.limiter, self._routes, self._clients = None, itertools.count(1), threading.local()
+        self.limiter, self._routes, self._clients = None, Counter(), threading.local()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = uvicorn.Server(uvicorn.Config(self.app, log_level="warning", timeout_keep_alive=60))
@@ -73,7 +73,8 @@ class Server:
 
     def add(self, model):
         """Returns a function that calls the model's route."""
-        network, path = _network(model.name), f"/v{next(self._routes)}/{model.name}"
+        self._routes[model.name] += 1
+        network, path = _network(model.name), f"/v{self._routes[model.name]}/{model.name}"
         lookup = on_torch.lookup_op(model.side_name) if model.side else contextlib.nullcontext
 
         @torch.inference_mode()

@@ -327,11 +327,11 @@ class Scene:
         if "factor" in self.settings:
             self.model = changed(self.settings["factor"])
             return
-        trials = {}
+        trials, usual = {}, self.usual  # Loaded first, so that its route has one name in both captures.
         for _ in range(4):
             slower = self.request(self.load(changed(factor)), changed(factor).inputs())
             traffic.alone_s(slower, 1, 1)
-            ratios = [traffic.alone_s(slower, 1, 0) / traffic.alone_s(self.usual, 1, 0) for _ in range(21)]
+            ratios = [traffic.alone_s(slower, 1, 0) / traffic.alone_s(usual, 1, 0) for _ in range(21)]
             trials[factor] = statistics.median(ratios)
             if abs(trials[factor] / self.size - 1) < 0.03:
                 break

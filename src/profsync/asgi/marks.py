@@ -17,6 +17,7 @@ GC = "Python GC"  # As PyTorch calls it.
 GC_CALLED = "Python GC, called by {function}"
 LOOP_HELD = "event loop held by {function}"
 GIL_HELD = "GIL held by {function} on thread {thread}"
+STOOD_STILL = "the process stood still"
 LOOP_WAIT = "waiting for the event loop"
 POOL_WAIT = "waiting for a thread of {pool}, which has {threads}"
 

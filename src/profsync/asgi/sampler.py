@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from profsync.asgi import frames
-from profsync.asgi.marks import GC, GC_CALLED, GIL_HELD, LOOP_HELD, REQUESTS, Mark
+from profsync.asgi.marks import GC, GC_CALLED, GIL_HELD, LOOP_HELD, REQUESTS, STOOD_STILL, Mark
 from profsync.asgi.requests import Follower, Request
 
 PERIOD_S = 0.005
@@ -102,7 +102,10 @@ class Sampler:
         stacks = frames.stacks({*turns, *loops, holding})
         stacks |= {thread: frames.of_task(stacks.get(thread, [])) for thread in loops}
         # If it was late for no reason that it can see, the whole process was stopped, and no thread is to blame.
-        since = max(self._last, now - _SHORTEST_HOLD_NS - 2 * for_gil) if sys.platform == "linux" else self._last
+        was_stopped = sys.platform == "linux" and now - self._last > _SHORTEST_HOLD_NS + 2 * for_gil
+        since = now - _PERIOD_NS - for_gil if was_stopped else self._last
+        if was_stopped and not self._was_collecting(now):
+            self._follower.add(Mark(STOOD_STILL, self._last, now, "process"))
 
         def add_hold(runs: _Runs, name: Callable[[str], str], thread: int) -> None:
             missed, turn = self._follower.long_turns.get(thread), turns.get(thread)

@@ -56,10 +56,12 @@ def _stretches(case: Case) -> Column:
 
 def _unevenly(case: Case) -> Candidate | None:
     """Beside steady neighbours, a short round often fits into one time slice, and the next waits for several."""
+    return _for_a_while(case, np.ones(case.facts.count, bool)) if _is_slow_overall(case) else None
+
+
+def _is_slow_overall(case: Case) -> bool:
     latency = case.timeline.latency.sum()
-    if latency < SLOW * (latency - case.cores.most_starved.sum()):
-        return None
-    return _for_a_while(case, np.ones(case.facts.count, bool))
+    return bool(latency >= SLOW * (latency - case.cores.most_starved.sum()))
 
 
 def _for_a_while(case: Case, during: Column) -> Candidate | None:
@@ -82,7 +84,7 @@ def _for_a_while(case: Case, during: Column) -> Candidate | None:
         hit=hit,
         added=waited[hit],
         share=waited[hit].sum() / timeline.latency[hit].sum() if throughout else None,
-        has_lookalike=bool(is_short and is_mild and not throughout),
+        has_lookalike=bool(is_short and is_mild and not throughout and not _is_slow_overall(case)),
     )
     return _blamed(case, found, contention)
 

@@ -8,7 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import A_USUAL_ROUND, OPS, Candidate, Proof, Rule, Words, generates, has_rounds
+from profsync.analysis.diagnose.rule import (
+    A_USUAL_ROUND,
+    FEW,
+    OPS,
+    Candidate,
+    Proof,
+    Rule,
+    Words,
+    generates,
+    has_rounds,
+)
 from profsync.analysis.measure.breakdown import ORDINARY, Excess
 from profsync.analysis.measure.growth import Growth
 from profsync.analysis.measure.timeline import DOUBLED, FASTEST
@@ -28,6 +38,7 @@ _WORDS = {
         [
             "in one, the ops grew together, to {factor:times} their usual time, and the {unit}s around it did not",
             "{with_cores:if}it did not wait for a core",
+            "{bunched:if}they came close together, so a slow spell of the machine would look the same",
         ],
     ),
     "growth_or_version": Words(
@@ -37,6 +48,7 @@ _WORDS = {
 }
 _STALLED = 0.25  # How likely a call is to be stalled, in a round in which another one was.
 _BIGGER = 2  # Times the usual rows, calls or time.
+_ONE_SPELL = 0.1  # Of the window. Rounds that come at random spread their middle half over five times as much.
 
 
 def _find(case: Case) -> Iterator[Candidate]:
@@ -88,12 +100,15 @@ def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> 
     # Two versions of a model have the same op names, but its layers seldom grow alike.
     uneven = np.median([growth.whole / growth.together for growth in growths]) > _BIGGER
     could_be_version = bool(uneven) and not has_model_id and frameworks.is_tf_serving(case.facts.source.trace)
-    figures: dict[str, object] = {"factor": growths[0].whole, "with_cores": case.cores.measured}
+    early, late = np.percentile([case.timeline.start[growth.excess.round] for growth in growths], [25, 75])
+    bunched = len(growths) >= FEW and bool(late - early < _ONE_SPELL * case.timeline.extent)
+    figures: dict[str, object] = {"factor": growths[0].whole, "with_cores": case.cores.measured, "bunched": bunched}
     found = _candidate("growth_or_version" if could_be_version else "growth", Proof.PATTERN, growths, figures)
     # The call that grew the most is left out, so most of the others must each have met a stall of their own.
     chance = _STALLED ** float(np.median([growth.witnesses for growth in growths]))
     # On full cores, the requests beside one stretch all its ops too.
-    return replace(found, chance=chance, has_lookalike=could_be_version or case.cores.are_full)
+    has_lookalike = could_be_version or bunched or case.cores.are_full
+    return replace(found, chance=chance, has_lookalike=has_lookalike)
 
 
 def _by_rows(case: Case, members: Column) -> Iterator[Candidate]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import A_USUAL_ROUND, Candidate, Proof, Rule, Words, serves
 from profsync.analysis.measure.breakdown import Key
@@ -20,9 +21,11 @@ _SEEN = [
     "{later:request} since then spent {more:time} more in ops than the {earlier:,} before",
     "op {op:op} grew the most",
     "{unproved:if}no load is on record, so a lasting change in the inputs or the machine would look the same",
+    "{crowded:if}more of them ran at once, which would look the same",
 ]
 _WORDS = {"slower": Words(_HEADLINE, _SEEN)}
 _FEWEST = 8  # On each side of the change.
+_CROWDED = 3  # Ops can take this many times as long among many others, as in the queue that a load leaves behind.
 _VERSION = re.compile(r":\d+$")
 
 
@@ -72,6 +75,8 @@ def _if_slower(
     more = new[1] - old[1]
     if min(new[0] - old[0], latest - old[1]) < more / 2 or more <= 0 or (not proved and new[0] < SLOW * old[1]):
         return
+    was_crowded, is_crowded = (mostly(np.median(case.timeline.beside[rounds]), 1) for rounds in (before, after))
+    crowded = bool(is_crowded and not was_crowded and new[0] < _CROWDED * old[1])
     version = loaded_version(facts)
     latency = [float(np.median(facts.latency[rounds])) for rounds in (before, after)]
     yield Candidate(
@@ -81,7 +86,7 @@ def _if_slower(
         added=np.full(len(after), more),
         share=more / (latency[0] + more),
         subject=name,
-        has_lookalike=not proved,
+        has_lookalike=crowded or not proved,
         figures={
             "version": name or ("a new version" if version is None else f"version {version}"),
             "before": latency[0],
@@ -92,6 +97,7 @@ def _if_slower(
             "more": more,
             "op": _most_grown_op(case, before, after),
             "unproved": not proved,
+            "crowded": crowded,
         },
     )
 

@@ -24,7 +24,7 @@ from profsync.vitals import Vital
 _DELAYED = " {at_least}{times:often}, for about {length:time}, which delayed {delayed:,} of {count:unit}"
 _SEEN = [
     "no thread started or ended anything from {began:offset} to {ended:offset}",
-    "{measured:if}it used no CPU meanwhile, and answered no empty call",
+    "{measured:if}it used no CPU meanwhile, and did not respond",
     "{none_open:if}calls were due and then came in a burst, but none was open, so it may have been the clients or the "
     "network that stood still",
     "that came about every {period:time}",
@@ -50,7 +50,7 @@ class _Silence:
     end: int
     caught: Sequence[int]
     inside: frozenset[Key]
-    unanswered: bool  # An empty call waited through it.
+    unanswered: bool  # An empty call, or the middleware's own thread, waited through it.
     held_back: bool  # Calls came in a burst after it.
 
     @property
@@ -89,7 +89,8 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
     longest = max(caught or pauses, key=lambda pause: pause.length)
     length = float(np.median([pause.length for pause in caught or pauses]))
     # Empty calls sample the window, so as large a share of the requests met a pause.
-    sampled = sum(pause.unanswered for pause in pauses) / max(len(facts.readings[Vital.EMPTY_CALL].at), 1)
+    calls = len(facts.readings[Vital.EMPTY_CALL].at)
+    sampled = sum(pause.unanswered for pause in pauses) / calls if calls else 0
     missed = max(
         timeline.rate * sum(pause.length for pause in pauses if pause.held_back), sampled * facts.count - len(hit)
     )
@@ -135,8 +136,10 @@ def _silences(case: Case) -> Iterator[_Silence]:
     none_open = np.searchsorted(timeline.start, starts) == np.searchsorted(np.sort(timeline.end), starts)
     burst = _ends_in_a_burst(case, starts, ends) & serves(case)
 
-    calls = case.facts.readings[Vital.EMPTY_CALL]
-    waiting, replies = Cover.of(calls.at, calls.at + calls.values), np.sort(calls.at + calls.values)
+    calls, stills = case.facts.readings[Vital.EMPTY_CALL], case.facts.signs[Sign.STOOD_STILL]
+    replies = calls.at + calls.values
+    waiting = Cover.of(np.append(calls.at, stills["start"]), np.append(replies, stills["end"]))
+    replies = np.sort(replies)
     unanswered = waiting.within(starts, ends) > RESOLUTION
     margin = RESOLUTION / 2  # The two clocks, and a silence's edges, are no more exact.
     answered = np.searchsorted(replies, ends - margin) > np.searchsorted(replies, starts + margin)

@@ -23,7 +23,7 @@ _WORDS = {
     ),
     "op_threads": Words(
         "the pool that runs ops is saturated: with {in_flight:.0f} requests in flight for its {threads:thread}, the "
-        "median one waited {extra:time} of its {median:time}",
+        "median one waited {wait:time} of its {latency:time}",
         ["{pool} was busy {busy:share} of the time in which a request was open", _UNSEEN],
     ),
     "cores": Words(
@@ -89,7 +89,14 @@ def _op_threads(case: Case) -> Candidate | None:
         added=waited[hit],
         share=wait / usual.latency,
         subject=_INTER_OP if name == "tf_Compute" else name,
-        figures={"pool": name, "threads": len(threads), "busy": busy, "in_flight": in_flight},
+        figures={
+            "pool": name,
+            "threads": len(threads),
+            "busy": busy,
+            "in_flight": in_flight,
+            "wait": wait,
+            "latency": usual.latency,
+        },
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from profsync.analysis.columns import mostly
-from profsync.analysis.diagnose.case import Case
+from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import (
     A_USUAL_ROUND,
     FEW,
@@ -34,6 +34,7 @@ _SEEN = [
     "{blocked:if}it used little CPU meanwhile, so it was waiting for something",
     "{computing:if}it was computing, and did not wait for a core",
     "{main_op:if}it is most of the model, so a bigger input or a slow machine would look the same",
+    "{contended:if}the cores were full, so waiting for other requests' ops would look the same",
 ]
 _WORDS = {
     "op": Words("op {subject:op}" + _ADDED, _SEEN),
@@ -70,6 +71,7 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
     same_shapes = any(growth.same_shapes for growth in case.growths if growth.excess is worst.excess)
     blocked = case.cores.were_blocked(hit, added)
     main_op = mostly(usual, usual_round.running) and not blocked and not same_shapes
+    contended = case.cores.are_full and np.median(added) < PREEMPTION
     label = next(place.excess.breakdown.labels[op] for place in places if op in place.grown)
     return Candidate(
         form="op" if is_one else worst.kind,
@@ -78,13 +80,14 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
         added=added,
         subject=op[1] if is_one else worst.name,
         chance=replace(worst, usual=usual).chance(usual_round.running),
-        has_lookalike=main_op,
+        has_lookalike=bool(main_op or contended),
         figures={
             "usual": usual,
             "same_shapes": same_shapes,
             "blocked": blocked,
             "computing": mostly(case.cores.computing[hit].sum(), case.timeline.latency[hit].sum()),
             "main_op": main_op,
+            "contended": contended,
             "runs_python": frameworks.runs_python(case.facts.source.labels[label]),
         },
     )

@@ -53,6 +53,7 @@ class Sign(IntEnum):
     LOOP_HELD = auto()
     GIL_HELD = auto()
     POOL_WAIT = auto()
+    STOOD_STILL = auto()
 
 
 # Those that are known by their names alone.
@@ -61,6 +62,7 @@ SIGNS = {
     Sign.LOOP_HELD: middleware.LOOP_HELD,
     Sign.GIL_HELD: middleware.GIL_HELD,
     Sign.POOL_WAIT: middleware.POOL_WAIT,
+    Sign.STOOD_STILL: middleware.STOOD_STILL,
 }
 
 WORK = (Role.OP, Role.DATASET, Role.KERNEL)

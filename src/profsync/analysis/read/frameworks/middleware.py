@@ -1,4 +1,4 @@
-"""What the names of the middleware's marks mean. docs/start/python-servers.md has the format."""
+"""What the names of the middleware's marks mean. docs/reference/formats.md has the format."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ TURN = "profsync.turn"
 GC = re.compile(r"Python GC\b(?:, called by (?P<function>.*))?", re.DOTALL)  # PyTorch records it too.
 LOOP_HELD = re.compile(r"event loop held by (?P<function>.*)", re.DOTALL)
 GIL_HELD = re.compile(r"GIL held by (?P<function>.*?) on thread (?P<thread>.*)", re.DOTALL)
+STOOD_STILL = re.compile("the process stood still")
 POOL_WAIT = re.compile(r"waiting for a thread of (?P<pool>\w+), which has (?P<threads>\d+)")
 
 _POSITION = re.compile(r"(.*)\(\w+\)(: \S+)")
