@@ -85,6 +85,12 @@ def test_one_stall_while_other_requests_go_on_is_firm_if_no_machine_would_cause_
     assert told(host) == [("slow_op", confidence)]
 
 
+@pytest.mark.parametrize(("slow", "even"), [((20, 50, 80, 110, 140), True), ((20, 35, 80, 100, 140), False)])
+def test_trouble_that_comes_at_even_times_is_told_with_its_period(tmp_path, slow, even):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index in slow else {}))
+    assert ("about every" in host_of(tmp_path, spans).diagnoses[0].evidence) == even
+
+
 def test_pauses_are_not_blamed_on_the_ops_that_they_caught(tmp_path):
     host = host_of(tmp_path, stopped(served(count=600, every=2), [200.3, 501.1, 903.7], 85))
     assert told(host) == [("paused", "high")]

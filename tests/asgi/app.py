@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import re
 import sys
@@ -45,6 +46,7 @@ def load(framework):
 model = load(os.environ["FRAMEWORK"])
 one_thread = ThreadPoolExecutor(1)
 kept = []
+calls = itertools.count()
 
 
 def marked_model():
@@ -126,6 +128,22 @@ def many_ops(request):
     return JSONResponse("done")
 
 
+def look_up():
+    model()
+
+
+def refill_cache():
+    for _ in range(150):
+        look_up()
+
+
+def cached(request):
+    if next(calls) % 40 == 0:
+        refill_cache()
+    look_up()
+    return JSONResponse("done")
+
+
 def fail(request):
     raise ValueError("as planned")
 
@@ -148,7 +166,7 @@ routes = [
     *(Route(f"/{name}", way_to_run(run), methods=["POST"]) for name, run in WAYS.items()),
     *(
         Route(f"/{f.__name__}", f)
-        for f in (sleep_on_loop, await_long, backtrack, collect, fill_pool, many_ops, fail, state)
+        for f in (sleep_on_loop, await_long, backtrack, collect, fill_pool, many_ops, cached, fail, state)
     ),
     Route("/stream", lambda request: StreamingResponse(streamed()), methods=["POST"]),
     Mount("/tenants/{tenant}", routes=[Route("/users/{user}", way_to_run(on_loop), methods=["POST"])]),

@@ -113,6 +113,14 @@ def test_a_process_that_is_stopped_is_named_and_no_thread_is_blamed(pytorch, tmp
     assert "gil" not in [found.code for found in report(tmp_path).diagnoses if found.confidence == "high"]
 
 
+def test_the_function_that_runs_the_model_again_and_again_is_named(pytorch, tmp_path):
+    capture(pytorch, tmp_path, "GET /cached", seconds=3, max_pause="60s")
+
+    found = diagnosis(tmp_path, "input_size")
+    assert "app.py: cached > app.py: refill_cache" in found.evidence
+    assert "cache" in found.advice and "bigger input" not in found.summary
+
+
 def test_a_collection_is_named_and_not_taken_for_the_gil(plain, tmp_path):
     plain.client().get("/collect")
     capture(plain, tmp_path, [*["POST /task"] * 20, "GET /collect"], "POST /anyio", seconds=3)

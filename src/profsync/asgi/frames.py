@@ -37,7 +37,11 @@ def _file(code: CodeType) -> str:
 
 def own_frame(frames: Iterable[FrameType]) -> FrameType | None:
     """The first that is the program's own code, and not a library's."""
-    return next((frame for frame in frames if _is_own(frame.f_code.co_filename)), None)
+    return next(own_frames(frames), None)
+
+
+def own_frames(frames: Iterable[FrameType]) -> Iterator[FrameType]:
+    return (frame for frame in frames if _is_own(frame.f_code.co_filename))
 
 
 def library_frame(frames: Sequence[FrameType]) -> FrameType:

@@ -64,8 +64,9 @@ def _submit(original: _Function) -> _Function:
     def submit(pool: ThreadPoolExecutor, function: _Function, /, *args: Any, **kwargs: Any) -> Future[Any]:
         key, size = id(pool), pool._max_workers
         if request := open_request():
-            # `pending` lacks the jobs from before the window, but any that queue show that those hold every thread.
-            is_full = pending[key] >= size or (len(pool._threads) >= size and not pool._work_queue.empty())
+            # `pending` lacks the jobs from before the window. The first job may meet those, and so did any that queue.
+            may_be_held = key not in pending or not pool._work_queue.empty()
+            is_full = pending[key] >= size or (len(pool._threads) >= size and may_be_held)
             wait = POOL_WAIT.format(pool="ThreadPoolExecutor", threads=size) if is_full else None
             function = _for_request(request, function, wait)
         context = contextvars.copy_context()

@@ -20,6 +20,8 @@ from profsync.asgi.requests import Follower, Request
 
 PERIOD_S = 0.005
 _PERIOD_NS = int(PERIOD_S * 1e9)
+_DEEPEST = 4  # Of the program's own functions, from the innermost.
+_INSET_NS = 1000  # A mark ends this much before its caller's, so that readers can tell which is inside.
 _SHORTEST_COLLECTION_NS = 1_000_000
 _SHORTEST_HOLD_NS = 4 * _PERIOD_NS  # Of the GIL. Threads that merely take turns do not keep it for so long.
 
@@ -61,7 +63,8 @@ class Sampler:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         self._functions = _Runs(REQUESTS, shortest=2 * _PERIOD_NS, gap=2 * _PERIOD_NS)
-        self._lines = _Runs(REQUESTS, shortest=4 * _PERIOD_NS)  # Only where it stays, and does not run round a loop.
+        # Only where it stays, and does not run round a loop.
+        self._lines = _Runs(REQUESTS, shortest=4 * _PERIOD_NS, gap=_DEEPEST * _INSET_NS)
         self._loop = _Runs("event loop")
         self._gil = _Runs("GIL", shortest=_SHORTEST_HOLD_NS, gap=_SHORTEST_HOLD_NS)
         self._collection_start, self._collection_name = 0, GC
@@ -126,11 +129,18 @@ class Sampler:
                     add_hold(self._loop, lambda where: LOOP_HELD.format(function=where), thread)
 
         for thread, turn in turns.items():
-            frame = frames.own_frame(stacks.get(thread, []))
-            if frame and not turn.request.done:
-                for runs, name in ((self._functions, frames.function(frame)), (self._lines, frames.position(frame))):
-                    runs.add(name, name, turn.request, max(since, turn.start), now)
+            if not turn.request.done:
+                self._add_place(turn.request, stacks.get(thread, []), max(since, turn.start), now)
         self._last, self._sleeps, self._collecting = now, _times_slept(), 0
+
+    def _add_place(self, request: Request, stack: list[FrameType], start: int, end: int) -> None:
+        """The program's innermost line, inside its function and that one's callers."""
+        own = list(itertools.islice(frames.own_frames(stack), _DEEPEST + 1))
+        calls = list(itertools.pairwise(["", *map(frames.function, reversed(own))]))[-_DEEPEST:]
+        for depth, (caller, name) in enumerate(dict.fromkeys(calls)):
+            self._functions.add(name, (caller, name), request, start, max(end - depth * _INSET_NS, start))
+        for line in map(frames.position, own[:1]):
+            self._lines.add(line, line, request, start, max(end - _DEEPEST * _INSET_NS, start))
 
     def _was_collecting(self, now: int) -> bool:
         """This thread gets the GIL as soon as a collection calls back, and so before the callback has noted its end."""

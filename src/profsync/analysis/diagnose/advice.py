@@ -30,6 +30,7 @@ _OP_FLAGS = (
 )
 _SLOW_OP = "slow_op/op slow_op/layer slow_op/type"
 _UNSIZED = f"{_SLOW_OP} input_size/growth input_size/growth_or_version"
+_BIGGER = "input_size/rows input_size/shapes input_size/growth input_size/growth_or_version"
 _NO_SHAPES = "{blocked:unless}{has_shapes:unless}"
 _COLD = "cold_start/set_up cold_start/hidden cold_start/first_run model_load/no_warmup"
 _SPANS = "outside_model/span outside_model/always outside_model/unmarked outside_model/between_ops"
@@ -148,7 +149,13 @@ TABLE = (
     Advice("interference", ANY, "serve {subject} from replicas of its own"),
     # Models and their inputs.
     Advice("input_size/tokens", Kind.LLM, "if that is too slow, cap the tokens or the requests in a step"),
-    Advice("input_size", ~Kind.LLM, "cap or split the input, or send large requests to replicas of their own"),
+    Advice(
+        "input_size/repeats",
+        ANY,
+        "find what calls the model again in them, such as a retry or a cache that is filled anew, or cap the input "
+        "if it is longer",
+    ),
+    Advice(_BIGGER, ~Kind.LLM, "cap or split the input, or send large requests to replicas of their own"),
     Advice("slow_op", ANY, "{runs_python:if}it runs Python, so look at that code"),
     Advice(
         "slow_op",

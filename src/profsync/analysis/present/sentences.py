@@ -6,7 +6,9 @@ and `unless` write nothing, and only decide whether the clause is given.
 
 from __future__ import annotations
 
+import itertools
 import re
+import statistics
 import string
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 from profsync.analysis.columns import ms
 from profsync.analysis.diagnose.advice import advice_for
 from profsync.analysis.diagnose.arbiter import Ruling
-from profsync.analysis.diagnose.rule import Figures
+from profsync.analysis.diagnose.rule import FEW, Figures
 from profsync.analysis.present import wording
 from profsync.analysis.results import Diagnosis, Part
 from profsync.units import format_count
@@ -22,6 +24,7 @@ from profsync.workers.server import Server
 
 _NOUN = re.compile(r"[a-z]{2}[a-z ]+")
 _TIMES_LISTED = 4
+_EVEN = 1.15  # The longest gap against the shortest.
 
 
 def _time(nanoseconds: float) -> str:
@@ -59,7 +62,7 @@ def diagnosis_of(ruling: Ruling, unit: str, *, among_groups: bool) -> Diagnosis:
         extra_ms=None if ruling.extra is None else ms(ruling.extra),
         confidence=ruling.confidence,
         summary=wording.sentence(headline),
-        evidence=filled(ruling.words.seen),
+        evidence=filled([*ruling.words.seen, "that came about every {period:time}"]),
         advice=filled(advice_for(ruling.code, ruling.form, ruling.setup.kind)),
         offsets_ms=tuple(map(ms, ruling.offsets)),
         experiment=ruling.experiment,
@@ -110,9 +113,17 @@ def _figures_of(ruling: Ruling, unit: str, among_groups: bool) -> Figures:
         middle, longest, median = ruling.took
         worst = f" (one {_time(longest)})" if longest > 1.5 * middle else ""
         against = f" against a median of {_time(median)}" if middle > 1.2 * median else ""
-        figures |= {"took": _time(middle) + worst + against, "median": median}
+        figures |= {"took": _time(middle) + worst + against, "median": median, "period": _period(ruling)}
         figures["some"] = _some(ruling, unit) + (f" of {ruling.group}" if ruling.group and among_groups else "")
     return figures
+
+
+def _period(ruling: Ruling) -> float | None:
+    """Trouble that comes at even times has a timer behind it. Rounds that overlap count as one."""
+    gaps = [
+        later - earlier for earlier, later in itertools.pairwise(ruling.offsets) if later - earlier > ruling.took[1]
+    ]
+    return statistics.median(gaps) if len(gaps) >= FEW and max(gaps) < _EVEN * min(gaps) else None
 
 
 def _some(ruling: Ruling, unit: str) -> str:

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import (
     A_USUAL_ROUND,
     FEW,
     OPS,
     Candidate,
+    Figures,
     Proof,
     Rule,
     Words,
@@ -23,6 +25,8 @@ from profsync.analysis.measure.breakdown import ORDINARY, Excess
 from profsync.analysis.measure.growth import Growth
 from profsync.analysis.measure.timeline import DOUBLED, FASTEST
 from profsync.analysis.read import frameworks
+from profsync.analysis.read.frameworks import Role
+from profsync.analysis.read.frameworks.middleware import is_queue, without_line
 from profsync.analysis.results import IDLE
 from profsync.trace.model import Column
 
@@ -32,7 +36,10 @@ _WORDS = {
         _HEADLINE, ["one had {rows:,} rows against a usual {usual:,}", "they were split over {split} batches"]
     ),
     "shapes": Words(_HEADLINE, ["in one, op {op:op} was given {size:,} against {usual:,} in dimension {dimension}"]),
-    "repeats": Words(_HEADLINE, ["in one, most ops ran {factor:times} as often as usual"]),
+    "repeats": Words(
+        "running the same ops more often made {some} take {took}",
+        ["in one, most ops ran {factor:times} as often as usual", "that was in {path}"],
+    ),
     "growth": Words(
         _HEADLINE,
         [
@@ -66,11 +73,21 @@ def _find(case: Case) -> Iterator[Candidate]:
             if biggest.bigger and biggest.by_shapes >= (DOUBLED - 1) * biggest.excess.usual.latency:
                 yield _candidate("shapes", Proof.RECORDED, shapes, vars(biggest.bigger))
         elif repeats:
-            yield _candidate("repeats", Proof.RECORDED, repeats, {"factor": repeats[0].repeats})
+            figures = {"factor": repeats[0].repeats, "path": _call_path(case, repeats[0].excess)}
+            yield _candidate("repeats", Proof.RECORDED, repeats, figures)
         elif _stand_out(case, grown) and np.median([growth.together for growth in grown]) >= _beyond_spread(
             case, group.members
         ):
             yield _by_growth(case, grown, has_model_id=group.has_model_id)
+
+
+def _call_path(case: Case, excess: Excess) -> str | None:
+    """The spans that hold most of a round's extra time, from the outermost in."""
+    pieces = case.facts.pieces_of(excess.round)
+    spans = pieces[(pieces["role"] == Role.SPAN) & mostly(pieces["end"] - pieces["start"], excess.extra)]
+    names = (case.facts.source.labels[label] for label in spans["label"][np.argsort(spans["start"] - spans["end"])])
+    holding = [name for name in names if not is_queue(name)]
+    return " > ".join(dict.fromkeys(map(without_line, holding))) or None
 
 
 def _stand_out(case: Case, growths: Sequence[Growth]) -> bool:
@@ -85,7 +102,7 @@ def _beyond_spread(case: Case, members: Column) -> float:
     return float(max(DOUBLED, ORDINARY * usual / max(fast, 1)))
 
 
-def _candidate(form: str, proof: Proof, growths: Sequence[Growth], figures: dict[str, object]) -> Candidate:
+def _candidate(form: str, proof: Proof, growths: Sequence[Growth], figures: Figures) -> Candidate:
     hit = np.array([growth.excess.round for growth in growths])
     added = np.array([growth.excess.extra - _queued(growth.excess) for growth in growths])
     return Candidate(form=form, proof=proof, hit=hit, added=added, figures=figures)
@@ -102,7 +119,7 @@ def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> 
     could_be_version = bool(uneven) and not has_model_id and frameworks.is_tf_serving(case.facts.source.trace)
     early, late = np.percentile([case.timeline.start[growth.excess.round] for growth in growths], [25, 75])
     bunched = len(growths) >= FEW and bool(late - early < _ONE_SPELL * case.timeline.extent)
-    figures: dict[str, object] = {"factor": growths[0].whole, "with_cores": case.cores.measured, "bunched": bunched}
+    figures = {"factor": growths[0].whole, "with_cores": case.cores.measured, "bunched": bunched}
     found = _candidate("growth_or_version" if could_be_version else "growth", Proof.PATTERN, growths, figures)
     # The call that grew the most is left out, so most of the others must each have met a stall of their own.
     chance = _STALLED ** float(np.median([growth.witnesses for growth in growths]))

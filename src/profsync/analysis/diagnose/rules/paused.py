@@ -27,7 +27,6 @@ _SEEN = [
     "{measured:if}it used no CPU meanwhile, and did not respond",
     "{none_open:if}calls were due and then came in a burst, but none was open, so it may have been the clients or the "
     "network that stood still",
-    "that came about every {period:time}",
     "the container used up its CPU limit in {throttled_periods:,} of {periods:,} periods",
 ]
 _WORDS = {
