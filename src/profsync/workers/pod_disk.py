@@ -19,7 +19,7 @@ from profsync.workers.kubectl import cut_short
 
 T = TypeVar("T")
 
-_PIECE_BYTES = 8 * limits.MIB
+_PIECE_BYTES = 4 * limits.MIB  # About six of them are in memory at once.
 _SMALLEST_PIECE = 16 * limits.KIB
 _PIECE_SECONDS = 60.0
 _PAUSES = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)  # Between the tries of one script.
