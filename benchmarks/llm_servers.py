@@ -29,13 +29,18 @@ from tests.support.viewers import Viewer
 
 SLOTS, KV_TOKENS, KILLED_CAPTURES = 4, 1280, 50
 _VLLM = ("--max-num-seqs", SLOTS, "--num-gpu-blocks-override", KV_TOKENS // 32)
-_SGLANG = ("--max-running-requests", SLOTS, "--max-total-tokens", KV_TOKENS, "--schedule-conservativeness", 0.1)
-_PLANTS = ["slots", "kv_cache", "preempted", "prefill"] * 2 + ["prefill"]
+_SGLANG = ("--max-running-requests", SLOTS, "--max-total-tokens", KV_TOKENS)
+_PLANTS = ["slots", "kv_cache", "prefill"] * 2 + ["prefill"]
 # Stacks stay on, as by default, except where no request can turn them off. With these kernels, only 0.28 compiles.
+# SGLang admits no more requests than fit to their ends, so it preempts none.
 SERVERS = {
-    "vllm-0.36": (_VLLM, {}, [*_PLANTS, "kv_cache", *["healthy"] * 4]),
-    "vllm-0.28": (_VLLM, {"torch_profiler_with_stack": False}, [*_PLANTS, "compile", *["healthy"] * 3]),
-    "sglang-1.0": (_SGLANG, {}, [*_PLANTS, "slots", *["healthy"] * 3]),
+    "vllm-0.36": (_VLLM, {}, [*_PLANTS, *["preempted"] * 3, *["healthy"] * 4]),
+    "vllm-0.28": (
+        _VLLM,
+        {"torch_profiler_with_stack": False},
+        [*_PLANTS, *["preempted"] * 2, "compile", *["healthy"] * 3],
+    ),
+    "sglang-1.0": (_SGLANG, {}, [*_PLANTS, "slots", "kv_cache", "prefill", *["healthy"] * 3]),
 }
 # The code, and its subject where that matters.
 RIGHT = {
@@ -60,7 +65,7 @@ class Case:
     mean_gap: float | None = None
 
 
-def plant(name, clients, chance, is_sglang):
+def plant(name, clients, chance):
     """Start the load. Return what to do at some moment of the capture, if anything."""
     if name == "healthy":
         clients.keep_busy(chance.randint(1, 3), prompt=chance.randint(4, 48), think=chance.choice([0, 0.1, 0.3]))
@@ -73,8 +78,8 @@ def plant(name, clients, chance, is_sglang):
         clients.wait_for_tokens(streams=2)
     elif name == "preempted":  # All four fit at first, and outgrow the cache within about 40 tokens.
         for _ in range(SLOTS):
-            clients.send(prompt=chance.randint(246, 254) + 30 * is_sglang, tokens=chance.randint(85, 100))
-        clients.wait_for_tokens()
+            clients.send(prompt=chance.randint(246, 254), tokens=chance.randint(85, 100))
+        clients.wait_for_tokens(streams=SLOTS)
     else:
         clients.keep_busy(chance.randint(1, 3), tokens=100)
         if name == "compile":
@@ -92,7 +97,7 @@ def record(name, server, logs, number, planted):
     chance, run = random.Random(f"{name} {number}"), f"{name}-{number}-{planted}"
     options = {} if planted == "healthy" else {"duration": "5s"}
     with Clients(server.url, seed=number) as clients:
-        if trouble := plant(planted, clients, chance, name.startswith("sglang")):
+        if trouble := plant(planted, clients, chance):
             threading.Timer(chance.uniform(2, 5), trouble).start()
         began = time.time()
         try:

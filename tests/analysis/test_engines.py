@@ -159,8 +159,13 @@ def with_metrics(folder, **gauges):
         ({"waiting_requests": 6, "slots": 4}, ("queued", "slots"), "raise --max-num-seqs"),
         ({"waiting_requests": 2, "slots": 64, "kv_cache_used": 0.95}, ("queued", "kv_cache"), "--gpu-memory"),
         ({"waiting_requests": 1, "preemptions": (3, 5), "kv_cache_used": 1}, ("preempted", "kv_cache"), "seqs to 3"),
+        (
+            {"running_requests": (4, 3), "waiting_requests": (0, 1), "kv_cache_used": 1, "slots": 4},
+            ("preempted", "kv_cache"),
+            "seqs to 3",
+        ),
     ],
-    ids=["slots", "kv cache", "preempted"],
+    ids=["slots", "kv cache", "preempted", "preempted, and not yet counted"],
 )
 def test_the_metrics_tell_why_requests_waited_though_every_step_is_normal(tmp_path, gauges, cause, setting):
     (found,) = with_metrics(tmp_path, **gauges).diagnoses

@@ -19,6 +19,7 @@ LONG_PROMPT = 64  # Tokens. Fewer are read in about the time of a step that deco
 _MOST_SIZES = 8  # With more, they are put together by powers of two.
 _NOTICED = 3  # Times a step that only decodes. A reader notices a token that is this late.
 _FEWEST_READINGS = 3
+_RAN_OUT = 0.95  # Of the KV cache.
 _SHORTEST_STANDSTILL = 200 * NS_PER_MS
 
 
@@ -68,6 +69,16 @@ def gained(facts: Facts, count: Vital) -> float:
     return float(facts.readings[count].rises.sum())
 
 
+def preemptions(facts: Facts) -> int:
+    """vLLM 0.28 counts one only when its request goes on. Until then, it has moved from running to waiting."""
+    counted = round(gained(facts, Vital.PREEMPTIONS))
+    running, waiting, kv_cache = (facts.readings[g].values for g in (Vital.RUNNING, Vital.WAITING, Vital.KV_CACHE))
+    if not len(running) == len(waiting) == len(kv_cache):
+        return counted
+    put_back = np.clip(np.minimum(-np.diff(running), np.diff(waiting)), 0, None)
+    return max(counted, round(put_back[kv_cache[:-1] >= _RAN_OUT].sum()))
+
+
 def tokens_of(facts: Facts) -> Tokens | None:
     if not is_engine(facts):
         return None
@@ -93,7 +104,7 @@ def tokens_of(facts: Facts) -> Tokens | None:
         running=round(most_running(facts)),
         waiting=round(peak(Vital.WAITING)),
         kv_cache_share=round(peak(Vital.KV_CACHE), 4),
-        preemptions=round(gained(facts, Vital.PREEMPTIONS)),
+        preemptions=preemptions(facts),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from profsync.analysis.columns import NS_PER_MS
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import ENGINE_METRICS, Candidate, Proof, Rule, Words, generates
-from profsync.analysis.measure.engine import Backlog, backlog_of, gained, most_running, noticed_delay
+from profsync.analysis.measure.engine import Backlog, backlog_of, gained, most_running, noticed_delay, preemptions
 from profsync.analysis.measure.facts import Facts
 from profsync.vitals import Vital
 
@@ -36,7 +36,7 @@ def _find(case: Case) -> Iterator[Candidate]:
     slots = round(facts.readings[Vital.SLOTS].values.max(initial=0)) or None
     read = gained(facts, Vital.PROMPT_TOKENS) / max(gained(facts, Vital.STEPS), 1)
     form, is_a_guess = _lacking(facts, backlog, slots, read)
-    preempted = gained(facts, Vital.PREEMPTIONS)
+    preempted = preemptions(facts)
     is_preemption = preempted and (form != "slots" or preempted >= backlog.at_most)  # Its rule tells of these waits.
     if wait < _SHORTEST_WAIT or is_preemption:
         return

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import ENGINE_METRICS, Candidate, Proof, Rule, Words, generates
-from profsync.analysis.measure.engine import backlog_of, gained, most_running, noticed_delay
+from profsync.analysis.measure.engine import backlog_of, most_running, noticed_delay, preemptions
 from profsync.vitals import Vital
 
 _WORDS = {
@@ -22,7 +22,7 @@ _WORDS = {
 
 def _find(case: Case) -> Iterator[Candidate]:
     facts = case.facts
-    preempted = round(gained(facts, Vital.PREEMPTIONS))
+    preempted = preemptions(facts)
     if not preempted:
         return
     backlog, running = backlog_of(facts), round(most_running(facts))
@@ -30,7 +30,7 @@ def _find(case: Case) -> Iterator[Candidate]:
     yield Candidate(
         form="kv_cache",
         proof=Proof.MEASURED,
-        share=1,  # The server counts each one, and each is felt.
+        share=1,  # Each one is felt.
         subject="kv_cache",
         unseen=preempted,
         hides=waited / preempted,
