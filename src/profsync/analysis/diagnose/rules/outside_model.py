@@ -101,7 +101,8 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
     took_turns = blocked and beside >= max(FULL, DOUBLED * usually_beside)
     # Python runs one request at a time, so those that overlap stretch each other's code between the ops.
     others_ran = beside * usual_round.latency / max(usual_round.running, 1)
-    shared_gil = facts.source.has_middleware and mostly(others_ran, 1) and np.median(added) < FEW * usual_round.latency
+    is_modest = np.median(added) < FEW * usual_round.latency
+    shared_gil = facts.source.has_middleware and mostly(others_ran, 1) and is_modest
     chance = places[0].chance(usual_round.latency)
     # In a server, any wait for the GIL lands between ops, where the middleware names it by the function that waited.
     if serves(case) and (form == "between_ops" or (facts.source.has_middleware and not places[0].usual)):
@@ -113,7 +114,7 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Iterator[Candidate]:
         added=added,
         subject=span,
         chance=chance,
-        has_lookalike=bool(shared_gil),
+        has_lookalike=bool(shared_gil or (form == "no_ops" and is_modest)),  # As is the wait for an earlier batch.
         figures={
             "shared_gil": shared_gil,
             "usual": places[0].usual,
