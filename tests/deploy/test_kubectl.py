@@ -154,7 +154,7 @@ def test_a_copy_is_resumed_and_no_ending_leaves_a_file(deploy, start_process):
     me.wrap_kubectl(CUTTING)
     result = me.capture(pod.name, "--duration", "2s", "--max-growth", "100GiB")
     offsets = [int(line.split()[-2]) for line in me.kubectl.with_suffix(".pieces").read_text().splitlines()]
-    assert offsets[:6] == [0, 0, 0, 0, 0, 32768]
+    assert offsets[:6] == [0, 0, 0, 0, 0, 16384]
     assert any("interrupted" in warning for warning in result["hosts"][0]["warnings"])
     report = me.run("report", me.logs / "plugins/profile" / result["run"])
     assert (report["hosts"][0]["requests"]["count"] > 20, litter(pod)) == (True, [])

@@ -140,14 +140,14 @@ def test_files_of_any_size_and_name_are_copied(container, tmp_path, monkeypatch)
 
 
 def test_pieces_grow_again_after_a_failure_and_the_user_is_told(container, tmp_path, monkeypatch):
-    inside, data = container(), os.urandom(20 * MIB)
+    inside, data = container(), os.urandom(10 * MIB)
     path, works, failures = put(tmp_path, "disk/trace", data), inside.kubectl.run_script, iter(range(3))
     monkeypatch.setattr(
         inside.kubectl, "run_script", lambda *a, **k: works(*a) if next(failures, None) is None else b""
     )
     disk = disk_of(inside)
     pieces = list(disk.read(str(path), len(data)))
-    assert ([len(piece) // 2**17 for piece in pieces[:8]], b"".join(pieces) == data) == (
+    assert ([len(piece) // 2**16 for piece in pieces[:8]], b"".join(pieces) == data) == (
         [1, 2, 4, 8, 16, 32, 64, 33],
         True,
     )
