@@ -169,10 +169,10 @@ def _scopes(facts: Facts) -> tuple[ScopeTime, ...]:
     in_modules = Counter({path: time for path, time in whole.items() if "/" in path})
     if facts.source.has_modules and 2 * in_modules.total() > whole.total():  # The rest is then no layer.
         models = [(None, in_modules)]
-    found = []
+    found, total = [], max(whole.total(), 1)
     for name, times in models:
         for path, self_time in scopes.rolled_up(times, scopes.layers(times)).items():
-            share = round(self_time / max(whole.total(), 1), 4)
+            share = round(self_time / total, 4)
             if len(path) == 1 or share >= _LEAST_INNER_SCOPE:
                 parent = path[0] if path[1:] else None
                 found.append(ScopeTime(scopes.name_of(path), ms(self_time), share, len(path), name, parent))
