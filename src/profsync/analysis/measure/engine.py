@@ -19,7 +19,7 @@ LONG_PROMPT = 64  # Tokens. Fewer are read in about the time of a step that deco
 _MOST_SIZES = 8  # With more, they are put together by powers of two.
 _NOTICED = 3  # Times a step that only decodes. A reader notices a token that is this late.
 _FEWEST_READINGS = 3
-_RAN_OUT = 0.95  # Of the KV cache.
+_RAN_OUT = 0.9  # Of the KV cache, at the reading before. Requests can all take a new block in one step.
 _SHORTEST_STANDSTILL = 200 * NS_PER_MS
 
 
