@@ -160,7 +160,7 @@ def with_metrics(folder, **gauges):
         ({"waiting_requests": 2, "slots": 64, "kv_cache_used": 0.95}, ("queued", "kv_cache"), "--gpu-memory"),
         ({"waiting_requests": 1, "preemptions": (3, 5), "kv_cache_used": 1}, ("preempted", "kv_cache"), "seqs to 3"),
         (
-            {"running_requests": (4, 3), "waiting_requests": (0, 1), "kv_cache_used": 1, "slots": 4},
+            {"running_requests": (4, 3), "waiting_requests": (0, 1), "kv_cache_used": 0.92, "slots": 4},
             ("preempted", "kv_cache"),
             "seqs to 3",
         ),
