@@ -14,7 +14,7 @@ from profsync.capturing.fleet import Fleet
 from profsync.capturing.request import CaptureRequest
 from profsync.limits import MIB
 from profsync.threads import in_background
-from profsync.workers.kinds.tensorflow import GrpcWorker
+from profsync.workers.kinds.tensorflow_profiler import GrpcWorker
 from tests.support.folders import files, receipt
 from tests.support.processes import run_profsync, wait_until
 from tests.support.standins import Clients, Reply, StandInWorker, out_of_threads, write_trace
