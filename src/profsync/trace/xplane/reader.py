@@ -161,6 +161,8 @@ class _Reader:
         name, id_ = "", 0
         lines: list[_Line] = []
         keys: dict[int, str] = {}
+        names: list[Field] = []  # These and the stats refer to keys, which can come after them.
+        stats: list[Field] = []
         for field in framing.fields(self.file, plane, framing.XPLANE):
             if field.number == framing.ID:
                 id_ = _signed(field.value)
@@ -171,13 +173,16 @@ class _Reader:
             elif field.number == framing.STAT_METADATA:
                 entry = self._parse("Entry", field)
                 keys[entry.id] = entry.value.name.decode(errors="replace")
-        parts = () if name == schema.SCOPE_PLANE else framing.fields(self.file, plane, framing.XPLANE)
-        stats = (self._parse("Stat", part) for part in parts if part.number == framing.PLANE_STATS)
+            elif field.number == framing.EVENT_METADATA:
+                names.append(field)
+            elif field.number == framing.PLANE_STATS and name != schema.SCOPE_PLANE:
+                stats.append(field)
+        values = _stat_values((self._parse("Stat", stat) for stat in stats), keys)
         verbatim = None if lines else partial(self._blocks, plane)
-        self.planes.append(Plane(name, id_, device_of(name), _stat_values(stats, keys), verbatim))
+        self.planes.append(Plane(name, id_, device_of(name), values, verbatim))
         if lines:
             indexes = {id_: self.keys.setdefault(key, len(self.keys)) for id_, key in keys.items()}
-            self.events.append(_PlaneEvents(lines, self._read_names(plane, keys), _Lookup(indexes, missing=0)))
+            self.events.append(_PlaneEvents(lines, self._read_names(names, keys), _Lookup(indexes, missing=0)))
 
     def _read_line(self, line: Field) -> list[_Line]:
         """Add the line's track and return the line, unless it has no events."""
@@ -205,21 +210,19 @@ class _Reader:
             sizes = sizes.astype(np.min_scalar_type(sizes.max()))
         return _Run(run.start, run.start + int(run.ends[-1]), len(run.ends), sizes)
 
-    def _read_names(self, plane: Field, keys: Mapping[int, str]) -> _Lookup:
+    def _read_names(self, entries: Iterable[Field], keys: Mapping[int, str]) -> _Lookup:
         indexes = {}
-        for field in framing.fields(self.file, plane, framing.XPLANE):
-            if field.number == framing.EVENT_METADATA:
-                entry = self._parse("Entry", field)
-                metadata = entry.value
-                stats = _stat_values(metadata.stats, keys)
-                category = (
-                    str(stats.pop(schema.CATEGORY_STAT)) if isinstance(stats.get(schema.CATEGORY_STAT), str) else ""
-                )
-                name, display = metadata.name.decode(errors="replace"), metadata.display.decode(errors="replace")
-                indexes[entry.id] = len(self.names)
-                self.names.append(Name(name, display, category, stats or NO_STATS, metadata.payload))
-                if metadata.children:
-                    self.dropped["links between event names"] += len(metadata.children)
+        for field in entries:
+            entry = self._parse("Entry", field)
+            metadata, category = entry.value, ""
+            stats = _stat_values(metadata.stats, keys)
+            if isinstance(stats.get(schema.CATEGORY_STAT), str):
+                category = str(stats.pop(schema.CATEGORY_STAT))
+            name, display = metadata.name.decode(errors="replace"), metadata.display.decode(errors="replace")
+            indexes[entry.id] = len(self.names)
+            self.names.append(Name(name, display, category, stats or NO_STATS, metadata.payload))
+            if metadata.children:
+                self.dropped["links between event names"] += len(metadata.children)
         self.names.append(Name(""))
         return _Lookup(indexes, missing=len(self.names) - 1)
 
