@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 import profsync
 from benchmarks import harness, spools
@@ -27,8 +28,10 @@ def percentile(values, rank):
 
 
 def is_drained(sidecar):
-    status = sidecar.http.get("/v1/status").json()
-    return status["spool"]["last_scan"] and not status["backlog"]["files"]
+    """By its metrics, since its status also tries the worker, which loads gRPC."""
+    families = text_string_to_metric_families(sidecar.http.get("/metrics").text)
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    return values["profsync_last_scan_timestamp_seconds"] and not values["profsync_backlog_files"]
 
 
 def report_idle(sidecar, kind, most_mib):
@@ -70,6 +73,8 @@ def idle_and_prompt(spool, logs):
         harness.report(
             "a closed 5 MB XPlane is in the logdir, p95", percentile(delays, 95), "ms", at_most=250, note=note
         )
+        sidecar.http.get("/v1/status").raise_for_status()
+        harness.report("idle once it has tried its worker, memory", harness.resident_mib(sidecar.pid), "MiB")
 
 
 def big_file(spool, logs):

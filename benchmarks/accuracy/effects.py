@@ -1,5 +1,6 @@
 """How large a plant's effect was, judged from the clients' own clocks and never from a trace."""
 
+import math
 from statistics import median
 
 FEWEST_HIT = 3
@@ -57,4 +58,22 @@ def times_as_long(cause, seen):
         return _during(seen, seen["troubles"][cause])
     if cause in ("input_pipeline", "communication", "straggler"):
         return 1 / (1 - _lost_share(cause, seen))
-    return latency_s(_of_kind(seen, "usual")) / seen["alone_s"]
+    usual_s = latency_s(_of_kind(seen, "usual"))
+    return min(usual_s / seen["alone_s"], _most_by_settings(cause, seen, usual_s))
+
+
+def _most_by_settings(cause, seen, usual_s):
+    """A request alone is timed with no tracing and no batching, which slow the others whatever was planted."""
+    if cause == "batch_wait":
+        return usual_s / max(usual_s - seen["batching"]["batch_timeout_micros"] / 1e6, seen["alone_s"])
+    if cause == "padding":
+        return seen["batching"]["allowed_batch_sizes"][0] / seen["model"]["rows"]
+    return math.inf
+
+
+def longest_inputs(seen):
+    """How many times as long the usual requests with the longest input took, as the median one."""
+    usual = [call for call in _of_kind(seen, "usual") if call.get("extent")]
+    longest = max((call["extent"] for call in usual), default=0)
+    calls = [call for call in usual if call["extent"] == longest]
+    return latency_s(calls) / latency_s(usual) if len(calls) >= FEWEST_HIT else 1

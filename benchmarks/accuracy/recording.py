@@ -27,6 +27,7 @@ from tests.support import environments
 _FRAMEWORKS = {"jax": ("jax", "on_jax"), "training": ("torch", "on_torch"), "fastapi": ("torch", "on_fastapi")}
 _TENSORFLOW = ("tf-newest", "on_tensorflow")
 QUIET = 0.25  # Cores, used by processes that are no part of the case.
+_LITTLE_STOLEN = 0.1  # Cores, given by a hypervisor to other machines. The usual traffic takes 0.3.
 _LITTLE_WAITING = 0.6  # For a core, as a share of the time on one. On two quiet cores its own threads cause that much.
 _NO_TRIAL = {"max_growth": "100GiB", "max_pause": "60s"}  # Near a limit, a capture would first try a short window.
 _SETTINGS = {
@@ -145,9 +146,11 @@ def is_recorded(folder):
 
 def is_void(folder):
     """Whether other work kept the worker from its cores, so that what was planted is not the whole truth."""
+    vitals = next(map(read_vitals, folder.glob(f"trace/*{SUFFIX}")), None)
+    if vitals and vitals.get(Vital.NODE_STOLEN).rise > _LITTLE_STOLEN * 1000 * vitals.seconds:
+        return True
     if float((folder / "others").read_text()) <= QUIET:
         return False
-    vitals = next(map(read_vitals, folder.glob(f"trace/*{SUFFIX}")), None)
     if not vitals or "neighbours" in read_client(folder):
         return True
     return vitals.get(Vital.WAITING_FOR_CORE).rise > _LITTLE_WAITING * vitals.get(Vital.ON_CORE).rise

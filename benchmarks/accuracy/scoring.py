@@ -121,6 +121,8 @@ def _also_true(causes, seen):
     codes = {code for cause in causes for code in _ALSO_TRUE.get(cause, ())}
     if seen.get("second_model") and effects.times_as_long("interference", seen) >= DOUBLING:
         codes.add("interference")
+    if effects.longest_inputs(seen) >= DOUBLING:  # Inputs vary by themselves, and cost can grow faster than length.
+        codes.add("input_size")
     if seen.get("straggler_read_s"):  # That rank is late because it waits for its input.
         codes.add("input_pipeline")
     return codes

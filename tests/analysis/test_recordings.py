@@ -27,7 +27,7 @@ ANSWERS = {
     "vitals-paused": [("paused", "")],
     "vitals-new-version": [("new_version", "")],
     "vitals-queue-after-load": [("model_load", "")],
-    "vitals-saturated-by-a-bigger-model": [("saturated", "inter_op")],
+    "vitals-saturated-by-a-bigger-model": [("saturated", "inter_op"), ("interference", "")],
     "vitals-interference": [("interference", "")],
     "keras-fit": [("input_pipeline", "IteratorGetNext")],
     "tf-data-loop": [("input_pipeline", "IteratorGetNext")],

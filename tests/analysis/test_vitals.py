@@ -54,6 +54,21 @@ def test_a_sidecar_that_sees_only_the_node_is_unsure_and_says_how_to_know(tmp_pa
     assert (told(host), "--pod" in host.diagnoses[0].advice) == ([("cpu_starved", "low")], True)
 
 
+@pytest.mark.parametrize("seen", [QUIET, {}], ids=["process", "node"])
+def test_cores_that_a_hypervisor_took_are_named_and_no_op_is_blamed(tmp_path, seen):
+    node = {Vital.NODE_BUSY: count(0.2, 0.2), Vital.NODE_STOLEN: count(0, 1.2)}
+    (found,) = host_in(tmp_path, slow_for_a_second(), seen | node, cpus=2).diagnoses
+    assert (found.code, found.subject, found.confidence) == ("cpu_starved", "hypervisor", "high")
+    assert "burstable" in found.advice
+
+
+def test_a_little_stolen_time_hides_no_slow_op(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index % 30 == 15 else {}))
+    assert told(host_in(tmp_path, spans, QUIET | {Vital.NODE_STOLEN: count(0.02, 0.02)}, cpus=2)) == [
+        ("slow_op", "high")
+    ]
+
+
 def test_an_op_that_uses_no_cpu_while_it_is_slow_is_blocked(tmp_path):
     spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index % 30 == 15 else {}))
     host = host_in(tmp_path, spans, QUIET, cpus=2)

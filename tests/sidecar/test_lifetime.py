@@ -77,6 +77,19 @@ def threads_of(process):
     return [thread.id for thread in psutil.Process(process.pid).threads() if thread.id != process.pid]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
+def test_grpc_is_loaded_only_to_reach_the_worker(spool, logs, start_sidecar):
+    def has_grpc():
+        return any("cygrpc" in mapped.path for mapped in psutil.Process(sidecar.pid).memory_maps())
+
+    sidecar = start_sidecar(spool, logs)
+    put(spool, f"{RUN}/h.xplane.pb", xplane_bytes())
+    sidecar.wait_until(lambda: is_shipped(logs, "h"))
+    assert not has_grpc()
+    sidecar.http.get("/v1/status")
+    sidecar.wait_until(has_grpc)
+
+
 def test_a_signal_that_another_thread_gets_is_heeded(spool, logs, start_sidecar, start_process):
     watcher = start_process([*PROFSYNC, "sync", spool, logs, "--watch"])
     watcher.wait_for_log("watching")

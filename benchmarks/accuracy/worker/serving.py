@@ -105,7 +105,8 @@ class Scene:
             elif other and self.random.random() < 0.15:
                 arrivals.append(Arrival(due, "other", other))
             else:
-                arrivals.append(Arrival(due, "usual", self.random.choice(requests)))
+                index = self.random.randrange(len(requests))
+                arrivals.append(Arrival(due, "usual", requests[index], self.extents[index]))
         for name in ("level", "request_threads", "pools", "batching", "varied_inputs", "second_model", "root", "rate"):
             self.facts[name] = getattr(self, name)
         self.facts["model"] = dataclasses.asdict(self.model)

@@ -20,6 +20,7 @@ class Arrival(NamedTuple):
     due: float
     kind: str  # "usual", "other" for a second model, or the cause that it carries.
     send: Callable
+    extent: int | None = None  # The length of a usual request's input.
 
 
 @dataclasses.dataclass
@@ -75,12 +76,13 @@ def serve(plan, be_captured):
     captured, origin = threading.Event(), time.monotonic() + LEAD_S
 
     def client():
-        for due, kind, send in schedule:
+        for due, kind, send, extent in schedule:
             time.sleep(max(0, origin + due - time.monotonic()))
             if (start := time.monotonic() - origin) > SECONDS + LEAD_S:
                 break
             send()
-            calls.append({"kind": kind, "due": due, "start": start, "end": time.monotonic() - origin})
+            end = time.monotonic() - origin
+            calls.append({"kind": kind, "extent": extent, "due": due, "start": start, "end": end})
         captured.wait()  # The profiler can lose the events of a thread that ends.
 
     def run(action):

@@ -85,7 +85,7 @@ class CaptureRequest:
     logdir: Annotated[
         Location | None, Option("A folder or bucket URL. Default: the sidecar's own, else ./logs.", "L", env=True)
     ] = None
-    name: Annotated[str | None, Option("The run's name. Default: the UTC time.", "RUN", sent=True)] = None
+    name: Annotated[str | None, Option("The run's name. Default: the time and a few letters.", "RUN", sent=True)] = None
     labels: Annotated[Mapping[str, str] | None, Option("Record a label. Repeatable.", "K=V", sent=True)] = None
     spool: Annotated[Location, Option("A folder that the worker can write too.", "DIR", env=True)] = DEFAULT_SPOOL
     worker_spool: Annotated[

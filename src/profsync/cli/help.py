@@ -31,7 +31,7 @@ _GROUPS = {
     "Waiting for a slow request": "until-slower-than give-up-after trace-share",
     "Finding the workers": "selector namespace port all-addresses sample container context",
     "What is recorded": "*-tracer-level attempts timeout max-duration cooldown metrics-url",
-    "Sparing the worker": "max-growth despite-rejections",
+    "Sparing the worker": "max-growth max-pause despite-rejections take-over",
     "Through a sidecar": "sidecar sidecar-ca no-sidecar",
     "Capturing by itself": "trigger trigger-* notify-*",
     "The HTTP API and page": "listen token-file no-auth allow-host tls-* tensorboard-url",

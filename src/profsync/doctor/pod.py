@@ -19,11 +19,10 @@ from profsync.results import Diagnosis
 from profsync.threads import in_background
 from profsync.units import format_size
 from profsync.workers import metrics
-from profsync.workers.base import Kind
+from profsync.workers.base import FEW_THREADS, Kind
 from profsync.workers.discovery import Target
 from profsync.workers.server import Server
 
-_FEW_THREADS = 16
 _LITTLE_ROOM = 128 * MIB
 
 
@@ -104,6 +103,6 @@ def _margins(name: str, server: Server | None, kind: Kind) -> Iterator[str | Dia
             yield Diagnosis("little_memory", f"{name} fits only short windows: {room.words}", room.more, "warning")
         else:
             yield f"{name} has room to trace: {room.words}"
-    if server and (threads := kind.threads(server)) and threads < _FEW_THREADS:
+    if server and (threads := kind.threads(server)) and threads <= FEW_THREADS:
         message = f"the server would have only {threads} threads for calls in {name}, and rejects calls past them"
         yield Diagnosis("few_threads", message, kind.more_threads, "warning")

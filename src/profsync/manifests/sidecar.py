@@ -16,7 +16,7 @@ from profsync.manifests import resources, yaml_text
 from profsync.manifests.resources import PREFIX
 from profsync.units import parse_time
 from profsync.workers.address import SIDECAR_PORT, Address, parse_address
-from profsync.workers.base import Command, Kind
+from profsync.workers.base import FEW_THREADS, Command, Kind
 from profsync.workers.kinds import tensorflow_metrics as metrics
 from profsync.workers.podspec import SIDECAR, ServerContainer, command_line, flag_of, probe_risk, probe_seconds
 
@@ -28,7 +28,6 @@ _EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _SHARING = "profsync-added/share-process-namespace"  # Tells that field from a user's own, which must stay.
 _KEY = "PROFSYNC_API_KEY"
 _FOR_TRACES = re.compile(r"(/[\w.-]+)*/[\w.-]*(prof|trace)[\w.-]*")
-_FEW_THREADS = 16
 _SECONDS_TO_SPARE = 2  # For the hook to start, within the pod's grace period.
 
 
@@ -315,7 +314,7 @@ def _lacking(kind: Kind, server: Part, sidecar: Part, flags: dict[str, str]) -> 
 
 def _warnings(spec: Part, server: Part, sidecar: Part, flags: dict[str, str]) -> Iterator[str]:
     threads = flag_of(server, "grpc_max_threads") or ""
-    if re.fullmatch("[0-9]{1,9}", threads) and int(threads) <= _FEW_THREADS:
+    if re.fullmatch("[0-9]{1,9}", threads) and int(threads) <= FEW_THREADS:
         yield f"a capture holds one of its {threads} gRPC threads, so calls may be rejected. Raise --grpc_max_threads"
     if spec.get("hostNetwork"):
         yield f"it has hostNetwork, so the sidecar takes the node's port {sidecar['ports'][0]['containerPort']}"

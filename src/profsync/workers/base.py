@@ -19,6 +19,7 @@ from profsync.workers.metrics import Dialect
 from profsync.workers.server import Server
 
 Via = Literal["reply", "spool", "kubectl"]
+FEW_THREADS = 16  # With no more for its calls, a server can miss the one that a window holds.
 
 
 class OutOfThreads(CaptureError):

@@ -19,7 +19,7 @@ from profsync.analysis.results import Change, Diagnosis
 SAME_WITHIN = 0.1
 CROWDED = 0.1  # From this crowding on, the median tells of the machine as well as of the server.
 _MACHINE_DRIFT = math.log(1.25)  # The most that a machine's speed is believed to move between two captures.
-_DOUBLED = math.log(2)
+_LARGE, _DOUBLED = math.log(1.4), math.log(2)
 _TAIL_BY_CHANCE = 0.05
 _MACHINES_FAULT = ("paused", "saturated", "queued", "cpu_starved")
 
@@ -78,15 +78,11 @@ def _by_median(base: GroupSample, new: GroupSample, machines: Machines) -> Judge
     measured = _rise(base, new, 50)
     median = shift(base.median_rounds, new.median_rounds)
     median = median.less(median.size - math.log1p(measured))  # Centred on the median of all rounds.
-    fastest = shift(base.fastest_rounds, new.fastest_rounds)
     moves = find_moves(base, new, machines.slowdown)
-    work = moves.work or fastest
+    work = moves.work or shift(base.fastest_rounds, new.fastest_rounds)
 
     own = _without_the_machine(median, work, machines)
-    drift = _drift(base, new, machines)
-    all_over = bool(own.beyond(drift))
-    if machines.unseen and not own.beyond(_DOUBLED):  # Unseen neighbours would have spared the fastest rounds.
-        all_over &= bool(fastest.beyond(drift) == own.beyond(drift))
+    all_over = _moved_all_over(own, work, _drift(base, new, machines), machines)
 
     rise = math.expm1(own.size)
     in_layers = abs(moves.share) >= NOTABLE and not (all_over and moves.share * rise < 0)
@@ -102,6 +98,14 @@ def _by_median(base: GroupSample, new: GroupSample, machines: Machines) -> Judge
     elif abs(measured) <= SAME_WITHIN and (median.within(bound) or work.within(bound)):
         change = "same"
     return Judgement(change, "p50", measured, math.expm1(median.low), math.expm1(median.high), rise, moves)
+
+
+def _moved_all_over(median: Shift, work: Shift, drift: float, machines: Machines) -> bool:
+    """The median and the ops' fastest runs are two witnesses of a change. Only a large one needs no second."""
+    if median.beyond(_DOUBLED if machines.unseen else _LARGE):
+        return True
+    direction = median.beyond(0) or work.beyond(0)
+    return bool(min(direction * median.size, direction * work.size) > drift)
 
 
 def _without_the_machine(median: Shift, work: Shift, machines: Machines) -> Shift:

@@ -22,6 +22,7 @@ class Advice:
 
 
 _TOO_MANY_THREADS = "paused/throttled cpu_starved/limit cpu_starved/threads"
+_OWN_CORES = "move it to another node, or to a type of machine whose cores are neither shared nor burstable"
 _MORE_THREADS = "{cores_are_full:unless}or, if cores are free, "
 _FLAGS_WORK = "{pools_fit:unless}{has_config_file:unless}"
 _OP_FLAGS = (
@@ -82,12 +83,14 @@ TABLE = (
     Advice(
         "cpu_starved/node", ANY, "capture with --pod, which reads the server's own threads and tells whose fault it is"
     ),
+    Advice("cpu_starved/hypervisor paused/stopped", ANY, "{stolen:if}" + _OWN_CORES),
     Advice(
         "paused/stopped",
         ANY,
-        "{limit_was_read:unless}look for CPU throttling (nr_throttled in its cpu.stat), which capture --pod counts",
+        "{stolen:unless}{limit_was_read:unless}look for CPU throttling (nr_throttled in its cpu.stat), which "
+        "capture --pod counts",
     ),
-    Advice("paused/stopped", ANY, "look for swapping, a stopped or frozen process, or a starved node"),
+    Advice("paused/stopped", ANY, "{stolen:unless}look for swapping, a stopped or frozen process, or a starved node"),
     Advice("saturated queued", ~Kind.LLM, "add replicas"),
     Advice("saturated/cores", ANY, "or give this one more cores: more threads would not help"),
     Advice("saturated/batch_threads", ANY, _MORE_THREADS + "raise num_batch_threads{now:num_batch_threads}"),

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import Candidate, Need, Proof, serves
+from profsync.analysis.diagnose.rule import Candidate, Need, serves
 from profsync.analysis.read.rounds import Basis
 from profsync.trace.model import Column
 
-_RECURS = 4  # Times.
+_RECURS = 3  # Times.
 
 MIDDLEWARE = Need(lambda case: case.facts.source.has_middleware, "profsync's ASGI middleware")
 
@@ -31,11 +31,12 @@ def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool =
     another request or two, which is part of serving.
     """
     timeline = case.timeline
+    waited = waited * (1 - case.cores.starved / np.maximum(timeline.latency, 1))  # Its holder had no core either.
     usually = timeline.usual(waited)
     steady = np.flatnonzero((2 * usually > timeline.median) & (usually > case.stall) & (waited > 0))
     if 2 * len(steady) > np.count_nonzero(waited):
         share = waited[steady].sum() / timeline.latency[steady].sum()
-        yield replace(cause, proof=Proof.RECORDED, hit=steady, added=waited[steady], share=share)
+        yield replace(cause, hit=steady, added=waited[steady], share=share)
         return
     recurs = cause.during is not None and len(cause.during.start) >= _RECURS
     least: Column | float = case.stall if recurs else 2 * PREEMPTION

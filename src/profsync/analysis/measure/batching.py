@@ -82,7 +82,8 @@ class Queue:
         self.threads = len(np.unique(facts.batches["track"]))
         extent = max(int(facts.batches["end"].max() - facts.batches["start"].min()), 1)
         self.busy = float((facts.batches["end"] - facts.batches["start"]).sum()) / extent / self.threads
-        self.varied = bool(self.padded.max() >= 2 * self.padded.min())  # Which tells how time grows with rows.
+        ranked = np.sort(self.padded)
+        self.varied = bool(ranked[-FEWEST_BATCHES] >= 2 * ranked[0])  # Which tells how time grows with rows.
         self.scheduler = self._fitted()
 
     def _fitted(self) -> Scheduler:

@@ -15,6 +15,7 @@ from profsync.analysis.measure.facts import Facts
 from profsync.analysis.measure.timeline import Timeline
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks import Role, Sign
+from profsync.analysis.read.frameworks.middleware import is_queue
 from profsync.analysis.results import (
     BATCH_WAIT,
     COMPILING,
@@ -102,7 +103,9 @@ def break_down(facts: Facts, round_: int) -> Breakdown:
     codes = {name: code for code, name in enumerate((IDLE, OUTSIDE, BATCH_WAIT, EXECUTOR, COMPILING))}
     doing = np.where((start < entered) | (start >= left), codes[OUTSIDE], codes[IDLE])
     spans, executing, compiling = (pieces[pieces["role"] == role] for role in (Role.SPAN, Role.EXECUTOR, Role.COMPILE))
-    for span in spans[np.argsort(spans["start"] - spans["end"], kind="stable")] if len(spans) else ():  # Inner last.
+    # Inner spans go over outer ones. A queue goes over all, since the function that awaits it can seem to be inside.
+    queues = [is_queue(names[label]) for label in spans["label"].tolist()]
+    for span in spans[np.lexsort((spans["start"] - spans["end"], queues))]:
         first, last = np.searchsorted(cuts, (span["start"], span["end"]))
         doing[first:last] = codes.setdefault(SPAN_WAIT + names[span["label"]], len(codes))
     for opens, closes, code in (

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from profsync.vitals import Vital
 
 FULL = 0.8  # Of its cores. A server that uses this much waits for itself, whoever else runs.
 RESOLUTION = 8 * NS_PER_MS  # The readings cannot tell which round a shorter wait fell on.
+_TICK = 10 * NS_PER_MS  # The node's counts rise by this much, so one such step can have been long in the making.
 _TOO_MANY_THREADS = 3  # Ready to run for one request, for each core.
 
 
@@ -58,7 +60,8 @@ class Cores:
         self.starved, self.most_starved, self.more_starved, self.computing, self.blocked = np.zeros((5, facts.count))
         if self.measured:
             self._split()
-        self.own_extra: Column = timeline.extra - self.more_starved
+        more_stolen = np.clip(self.stolen - timeline.usual(self.stolen), 0, np.maximum(timeline.extra, 0))
+        self.own_extra: Column = timeline.extra - np.maximum(self.more_starved, more_stolen)
 
     def _split(self) -> None:
         timeline, latency = self._timeline, self._timeline.latency
@@ -72,7 +75,8 @@ class Cores:
         behind_others = timeline.beside * latency * (1 - without_core)
         slower = active - timeline.usual(active, FASTEST) - behind_others
         beyond_helpers = active * (1 - ran / waited)  # Each thread that runs can wake one that waits in vain.
-        self.most_starved = np.clip(np.maximum(np.minimum(slower, beyond_helpers), read - RESOLUTION), 0, read)
+        felt = np.clip(np.maximum(np.minimum(slower, beyond_helpers), read - RESOLUTION), 0, read)
+        self.most_starved = np.where(self.crowded, read, felt)
 
         unusual = read * np.maximum(1 - np.median(waited / ran) * ran / waited, 0)
         felt_share = timeline.usual(self.most_starved) / np.maximum(timeline.usual(read), 1)
@@ -80,6 +84,28 @@ class Cores:
         self.more_starved = np.where(unusual > RESOLUTION, np.clip(timeline.extra, 0, unusual), 0)
         self.computing = np.minimum(ran * its_share, active - self.starved)
         self.blocked = latency - self.starved - self.computing
+
+    @cached_property
+    def stolen(self) -> Column:
+        """The same share of each round as a hypervisor took of the node's work around it."""
+        stolen, busy = self._facts.readings[Vital.NODE_STOLEN], self._facts.readings[Vital.NODE_BUSY]
+        if not (stolen and busy):
+            return np.zeros(self._facts.count)
+        before, after = stolen.around(self._timeline.start, self._timeline.end)
+        taken = np.maximum(stolen.rise(before, after) - _TICK, 0)
+        lost: Column = self._timeline.latency * taken / np.maximum(taken + busy.rise(before, after), _TICK)
+        return lost
+
+    @cached_property
+    def crowded(self) -> Column:
+        """A mask of the rounds around which other processes had most of the cores."""
+        node = self._facts.readings[Vital.NODE_BUSY]
+        if not node:
+            return np.zeros(self._facts.count, bool)
+        before, after = node.around(self._timeline.start, self._timeline.end)
+        others = node.rise(before, after) - self._on_core.rise(before, after)
+        crowded: Column = mostly(others, self._cpus * (after - before))
+        return crowded
 
     @property
     def count(self) -> float | None:
@@ -109,9 +135,7 @@ class Cores:
         if node := self._facts.readings[Vital.NODE_BUSY]:
             others = max(float(node.rise(read.start, read.end).sum()) / length - used, 0)
 
-        server = self._facts.server
-        cpus = (server and server.cpus) or self._most_used()
-        cores = self.count or cpus
+        cores = self.count or self._cpus
         if mostly(self._throttled(read), min(waiting, in_flight) * length):
             fault = Fault.LIMIT
         elif used >= FULL * cores:
@@ -119,7 +143,7 @@ class Cores:
         elif used + waiting > _TOO_MANY_THREADS * cores * max(in_flight, used / cores):
             fault = Fault.THREADS
         else:
-            fault = Fault.NEIGHBOUR if others is None or mostly(others, cpus) else Fault.NONE
+            fault = Fault.NEIGHBOUR if others is None or mostly(others, self._cpus) else Fault.NONE
         return Contention(fault, min(used, cores), waiting, others, in_flight)
 
     def _throttled(self, when: Cover) -> float:
@@ -129,7 +153,10 @@ class Cores:
             return float(series.rise(*series.around(when.start, when.end)).sum())
         return server.throttling.throttled_ms * NS_PER_MS if server and server.throttling else 0.0
 
-    def _most_used(self) -> float:
-        """Stands in for the number of cores, where that is not stored."""
+    @property
+    def _cpus(self) -> float:
+        """How many the server may run on. Where that is not stored, the most that were used stands in."""
+        if self._facts.server and self._facts.server.cpus:
+            return self._facts.server.cpus
         busiest = self._facts.readings[Vital.NODE_BUSY] or self._on_core
         return max(float(np.ceil(busiest.rate)), 1)

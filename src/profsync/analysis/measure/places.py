@@ -41,10 +41,10 @@ class PlaceFinder:
         self._facts = facts
         self._layers: dict[int, dict[str, scopes.Path]] = {}
 
-    def place(self, excess: Excess, all_grew: float, to_explain: float) -> Place | None:
+    def place(self, excess: Excess, all_grew: float, least: float) -> Place | None:
         """`all_grew` is the factor by which the whole round grew, which no one place gets the blame for."""
         for place in self._around(excess):
-            if 2 * (place.added - place.usual * (all_grew - 1)) >= to_explain:
+            if place.added - place.usual * (all_grew - 1) >= least:
                 return place
         return None
 

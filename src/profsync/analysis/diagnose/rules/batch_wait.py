@@ -23,7 +23,7 @@ _WORDS = {
     )
 }
 _TIMEOUTS = [timeout * NS_PER_MS for timeout in (0, 1, 2, 5, 10, 20, 50)]
-_LEAST_GAIN = 3 * NS_PER_MS  # Batching is meant to cost some latency, in return for throughput.
+_LEAST_GAIN = 2 * NS_PER_MS  # Batching is meant to cost some latency, in return for throughput.
 _NEARLY_BEST = 1.1  # Of timeouts that do about as well, the longest makes the fewest batches.
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import FEW, VITALS, Candidate, Need, Proof, Rule, Words, has_rounds
-from profsync.analysis.measure.cores import FULL, RESOLUTION, Contention, Fault
+from profsync.analysis.measure.cores import RESOLUTION, Contention, Fault
 from profsync.analysis.measure.timeline import DOUBLED, SLOW
 from profsync.trace.model import Column
 from profsync.vitals import Vital
@@ -70,21 +70,19 @@ def _for_a_while(case: Case, during: Column) -> Candidate | None:
     had_a_core = timeline.latency - waited
     # One that would have been slow anyway has another cause.
     is_all = (had_a_core < DOUBLED * timeline.median) | mostly(case.cores.more_starved, timeline.extra)
-    hit = np.flatnonzero(during & (waited > 0) & is_all)
+    hit = np.flatnonzero(during & (waited > 0) & is_all & ~case.did_more)
     if waited[hit].sum() <= _OFTEN * np.minimum(timeline.latency, DOUBLED * timeline.median + waited).sum():
         return None
     contention = case.cores.contention(timeline.cover(hit))
     throughout = mostly(during.sum(), len(during))
-    # On any shared machine, a thread that wakes often waits out another's time slice.
-    is_short = np.median(waited[hit]) < RESOLUTION
-    is_mild = contention.fault is Fault.NEIGHBOUR and contention.waiting < FULL * (contention.used + contention.waiting)
+    # Any other trouble wakes many threads at once, and so brings short waits. But it brings no neighbours.
+    is_short = np.median(waited[hit]) < RESOLUTION and contention.fault is not Fault.NEIGHBOUR
     found = Candidate(
         form="",
-        proof=Proof.SYMPTOM if is_short else Proof.MEASURED,  # Any other trouble wakes many threads at once.
+        proof=Proof.SYMPTOM if is_short else Proof.MEASURED,
         hit=hit,
         added=waited[hit],
         share=waited[hit].sum() / timeline.latency[hit].sum() if throughout else None,
-        has_lookalike=bool(is_short and is_mild and not throughout and not _is_slow_overall(case)),
     )
     return _blamed(case, found, contention)
 

@@ -16,7 +16,7 @@ from profsync.analysis.measure.groups import Group
 from profsync.analysis.measure.timeline import SLOW
 from profsync.trace.model import Column
 
-_HEADLINE = "requests take {after:time} against {before:time} since {version} took over, at {since:offset}"
+_HEADLINE = "requests take {after:time} against {before:time} since {version} {took_over}, at {since:offset}"
 _SEEN = [
     "{later:request} since then spent {more:time} more in ops than the {earlier:,} before",
     "op {op:op} grew the most",
@@ -89,6 +89,7 @@ def _if_slower(
         has_lookalike=crowded or not proved,
         figures={
             "version": name or ("a new version" if version is None else f"version {version}"),
+            "took_over": "took over" if proved else "may have taken over",
             "before": latency[0],
             "after": latency[1],
             "since": case.timeline.start[after[0]],

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profsync.analysis.columns import NS_PER_MS, Cover, mostly, ms
+from profsync.analysis.columns import NS_PER_MS, Cover, at_least, mostly, ms
 from profsync.analysis.diagnose.case import Case
 from profsync.analysis.diagnose.rule import A_USUAL_ROUND, FEW, Candidate, Proof, Rule, Words, has_rounds, serves
 from profsync.analysis.measure.breakdown import Excess, Key
@@ -27,6 +27,7 @@ _SEEN = [
     "{measured:if}it used no CPU meanwhile, and did not respond",
     "{none_open:if}calls were due and then came in a burst, but none was open, so it may have been the clients or the "
     "network that stood still",
+    "{stolen:if}the hypervisor gave that time to other machines",
     "the container used up its CPU limit in {throttled_periods:,} of {periods:,} periods",
 ]
 _WORDS = {
@@ -64,7 +65,9 @@ def _find(case: Case) -> Iterator[Candidate]:
         yield _candidate(case, throttled, "throttled", Proof.RECORDED)
 
     silences = [silence for silence in silences if silence not in throttled and _is_unexplained(case, silence)]
-    if sum(silence.unanswered for silence in silences) < FEW - 1:  # Only the vitals tell a short one from a stall.
+    # Only the vitals tell a short one from a stall: by empty calls, or by showing that several were off a core.
+    are_several = case.cores.measured and len({silence.inside for silence in silences if silence.caught}) >= FEW
+    if sum(silence.unanswered for silence in silences) < FEW - 1 and not are_several:
         silences = [silence for silence in silences if silence.length >= _LONG]
     unseen_time = sum(silence.length for silence in silences if not silence.caught)
     is_all_bursts = mostly(case.timeline.rate * unseen_time, case.facts.count)
@@ -96,6 +99,8 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
     held_back = min(round(missed), facts.count - len(hit))
     is_slight = longest.length < _LONG and len(pauses) < FEW
     counted = facts.server.throttling if facts.server else None
+    steal = facts.readings[Vital.NODE_STOLEN]
+    stolen = bool(steal) and mostly(steal.rise(*steal.around(during.start, during.end)).sum(), during.total)
     return Candidate(
         form=form,
         proof=proof,
@@ -117,6 +122,7 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
             "began": longest.start,
             "ended": longest.end,
             "measured": form == "stopped" and any(pause.unanswered for pause in pauses),
+            "stolen": stolen,
             "none_open": proof is Proof.PATTERN and not caught,
             "period": np.median(np.diff(during.start)) if len(during.start) > 2 else None,
             "throttled_periods": counted.throttled_periods if counted else None,
@@ -237,16 +243,17 @@ def _is_one_slow_part(case: Case, silence: _Silence, silences: Sequence[_Silence
         place.excess.top == part and place.excess.round not in silent and mostly(place.added, silence.length)
         for place in case.places
     )
-    if with_others_running >= recurs:
+    if with_others_running >= min(recurs, FEW - 1):
+        return True
+    # A part that silences land in more often than its length explains is their cause, as when it holds Python's lock.
+    usual = [case.explainer.excess(other.caught[0]).usual for other in silences if other.caught]
+    share = np.mean([median.parts.get(part, 0) / max(median.latency, 1) for median in usual])
+    by_chance = at_least(recurs + with_others_running, len(usual) + with_others_running, np.clip(share, 0.01, 0.99))
+    if by_chance < _UNLIKELY and (recurs > 1 or part[0] != "op"):
         return True
     elsewhere = sum(part not in other.inside for other in silences if 1 / SLOW < other.length / silence.length < SLOW)
     if 2 * elsewhere >= recurs or (recurs == 1 and len(silence.inside) > 1):
         return False
-    # A short part that silences keep landing in is their cause, as when it holds Python's lock.
-    usual = case.explainer.excess(silence.caught[0]).usual
-    by_chance = min(usual.parts.get(part, 0) / max(usual.running, 1), 1) ** recurs
-    if by_chance < _UNLIKELY and (recurs > 1 or part[0] != "op"):
-        return True
     had_a_free_thread = len(silence.caught) < case.timeline.most_in_flight
     return not (had_a_free_thread and case.timeline.rate * silence.length >= -math.log(_UNLIKELY))
 

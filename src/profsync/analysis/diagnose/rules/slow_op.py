@@ -70,7 +70,7 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
 
     same_shapes = any(growth.same_shapes for growth in case.growths if growth.excess is worst.excess)
     blocked = case.cores.were_blocked(hit, added)
-    main_op = mostly(usual, usual_round.running) and not blocked and not same_shapes
+    main_op = mostly(usual, usual_round.running)
     contended = case.cores.are_full and np.median(added) < PREEMPTION
     label = next(place.excess.breakdown.labels[op] for place in places if op in place.grown)
     return Candidate(
