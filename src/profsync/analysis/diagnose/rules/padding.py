@@ -51,7 +51,6 @@ def _with_smaller_sizes(case: Case, queue: Queue) -> Iterator[Candidate]:
         added=np.full(len(queue.rounds), mean_now - mean),
         share=min(1 - mean / mean_now, padding),
         subject="allowed_batch_sizes",
-        has_lookalike=not queue.varied and padding < 0.5,
         experiment=Experiment(setting, value, ms(p50), ms(mean)),
         figures={
             "padding": padding,
