@@ -93,6 +93,7 @@ def _score_causes(answers):
     _report_named("both of two causes", both, 80)
     _report_share("cases with a firm diagnosis that is wrong", [answer.firmly_wrong for answer in answers], at_most=1)
     _report_share("  with any that is, firm or unsure", [bool(answer.wrong) for answer in answers])
+    _report_share("  with a true one of inputs that vary", [answer.of_varied_inputs for answer in answers])
 
 
 def _report_named(name, answers, target):
@@ -107,6 +108,7 @@ def _score_health(captures):
             _print_miss(answer)
     _report_share("healthy captures with a firm diagnosis", [answer.firmly_wrong for answer in answers], at_most=2.5)
     _report_share("  with any, firm or unsure", [bool(answer.wrong) for answer in answers])
+    _report_share("  with a true one of inputs that vary", [answer.of_varied_inputs for answer in answers])
 
 
 def _score_passes(name, pairs, **target):

@@ -19,17 +19,17 @@ def _meeting(calls, periods):
     return [call for call in calls if any(start < call["end"] and call["due"] < end for start, end in periods)]
 
 
-def _spared_s(seen, periods=()):
-    """The median of the usual requests that no trouble met."""
+def _spared(seen, periods=()):
+    """The usual requests that no trouble met."""
     usual = _of_kind(seen, "usual")
     troubles = [period for of_a_cause in seen["troubles"].values() for period in of_a_cause]
     met = _meeting(usual, [*periods, *troubles])
-    return latency_s([call for call in usual if call not in met] or usual)
+    return [call for call in usual if call not in met] or usual
 
 
 def _during(seen, periods):
     hit = _meeting(_of_kind(seen, "usual"), periods)
-    return latency_s(hit) / _spared_s(seen, periods) if len(hit) >= FEWEST_HIT else 1
+    return latency_s(hit) / latency_s(_spared(seen, periods)) if len(hit) >= FEWEST_HIT else 1
 
 
 def _share(steps, part):
@@ -51,7 +51,7 @@ def times_as_long(cause, seen):
     """How many times as long the median request or step that the cause hit took, as one that it did not."""
     if cause in _CARRIED:
         hit = _of_kind(seen, cause)
-        return latency_s(hit) / _spared_s(seen) if hit else 1
+        return latency_s(hit) / latency_s(_spared(seen)) if hit else 1
     if cause == "interference":
         return _during(seen, [(call["start"], call["end"]) for call in _of_kind(seen, "other")])
     if cause in seen["troubles"]:
@@ -71,9 +71,9 @@ def _most_by_settings(cause, seen, usual_s):
     return math.inf
 
 
-def longest_inputs(seen):
-    """How many times as long the usual requests with the longest input took, as the median one."""
-    usual = [call for call in _of_kind(seen, "usual") if call.get("extent")]
-    longest = max((call["extent"] for call in usual), default=0)
-    calls = [call for call in usual if call["extent"] == longest]
-    return latency_s(calls) / latency_s(usual) if len(calls) >= FEWEST_HIT else 1
+def longest_inputs_s(seen):
+    """The median of the requests with the longest input, and of all usual ones. Both are of those that were spared."""
+    spared = _spared(seen)
+    longest = max((call.get("extent") or 0 for call in spared), default=0)
+    calls = [call for call in spared if call.get("extent") == longest]
+    return (latency_s(calls), latency_s(spared)) if len(calls) >= FEWEST_HIT else None

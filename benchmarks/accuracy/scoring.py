@@ -30,6 +30,7 @@ class Answer:
     named: bool  # Whether one cause leads the report, or two are both in it.
     firm: bool  # Whether they are named, and with high confidence.
     wrong: list  # The diagnoses of what was not so, whether firm or unsure.
+    of_varied_inputs: bool  # Whether it also named, truly, a bigger input that nobody planted.
     said: list
     verdict: str
 
@@ -121,11 +122,18 @@ def _also_true(causes, seen):
     codes = {code for cause in causes for code in _ALSO_TRUE.get(cause, ())}
     if seen.get("second_model") and effects.times_as_long("interference", seen) >= DOUBLING:
         codes.add("interference")
-    if effects.longest_inputs(seen) >= DOUBLING:  # Inputs vary by themselves, and cost can grow faster than length.
-        codes.add("input_size")
     if seen.get("straggler_read_s"):  # That rank is late because it waits for its input.
         codes.add("input_pipeline")
     return codes
+
+
+def _is_of_varied_inputs(diagnosis, seen):
+    """Time can grow faster than length. Where the longest inputs took about twice as long, to say so is true."""
+    if diagnosis["code"] != "input_size" or not (medians := effects.longest_inputs_s(seen)):
+        return False
+    longest_s, usual_s = medians
+    as_clients_saw = 1 / 1.5 < diagnosis["extra_ms"] / 1000 / max(longest_s - usual_s, 1e-9) < 1.5
+    return longest_s >= 1.8 * usual_s and as_clients_saw
 
 
 def judge(causes, seen, result, path):
@@ -133,14 +141,15 @@ def judge(causes, seen, result, path):
     said, subjects, also_true = diagnoses(result), seen["subjects"], _also_true(causes, seen)
     candidates = said[:1] if len(causes) == 1 else said
     naming = [[each for each in candidates if _names(each, cause, subjects)] for cause in causes]
-    wrong = [
+    unplanted = [
         each
         for each in said
         if each["code"] not in also_true and not any(_names(each, cause, subjects) for cause in causes)
     ]
+    wrong = [each for each in unplanted if not _is_of_varied_inputs(each, seen)]
     firm = all(any(map(_is_firm, found)) for found in naming)
     sizes = {cause: effects.times_as_long(cause, seen) for cause in causes}
-    return Answer(path, sizes, all(naming), firm, wrong, said, result["verdict"])
+    return Answer(path, sizes, all(naming), firm, wrong, wrong != unplanted, said, result["verdict"])
 
 
 def answer(folder, causes):

@@ -477,3 +477,9 @@ def test_base_of_another_model_is_called_that_and_fails_a_strict_gate(tmp_path):
     result = report(new, against=base, fail_if_slower="10%", fail_if_unclear=True)
     assert result.verdict.startswith("These share almost no ops")
     assert (result.comparison.confidence, result.error.code) == ("low", Code.TOO_NOISY)
+
+
+@pytest.mark.parametrize(("more", "fails"), [(1.3, False), (2, True)])
+def test_a_median_that_rose_while_the_ops_did_not_must_be_beyond_noise(against, more, fails):
+    result = against(traffic(wait=0.1 + more), machine=QUIET)
+    assert (result.comparison.slower_by, bool(result.error)) == (approx(more / 4.1, abs=0.03), fails)

@@ -165,6 +165,11 @@ def test_padding_predicts_the_best_case_unless_the_trace_shows_what_a_row_costs(
     assert (found.experiment.p50_ms, "at best" in found.advice) == (approx(predicted, abs=0.2), len(sizes) == 1)
 
 
+def test_one_bigger_batch_does_not_tell_what_a_row_costs(tmp_path):
+    spans = batched(wait=0.1, rows=1, padded=lambda n: 64 if n == 7 else 32, length=lambda size: 16)
+    assert told(host_of(tmp_path, spans)) == [("padding", "high")]
+
+
 def test_a_few_batches_that_start_late_are_not_taken_for_a_timeout(tmp_path):
     spans = []
     for index in range(30):

@@ -29,6 +29,8 @@ ANSWERS = {
     "vitals-queue-after-load": [("model_load", "")],
     "vitals-saturated-by-a-bigger-model": [("saturated", "inter_op"), ("interference", "")],
     "vitals-interference": [("interference", "")],
+    "vitals-short-pauses": [("paused", "")],
+    "vitals-ops-grow-beside-neighbours": [("cpu_starved", "neighbour")],
     "keras-fit": [("input_pipeline", "IteratorGetNext")],
     "tf-data-loop": [("input_pipeline", "IteratorGetNext")],
     "tf-data-background": [("input_pipeline", "IteratorGetNext")],

@@ -114,6 +114,7 @@ def any_vitals(dice):
 
     vitals = {name: count([0, 0.3, 2, 9]) for name in (Vital.ON_CORE, Vital.WAITING_FOR_CORE, Vital.NODE_BUSY)}
     vitals |= {Vital.THROTTLED: count([0, 1]), Vital.NODE_PRESSURE: count([0, 0.4, 1])}
+    vitals[Vital.NODE_STOLEN] = count([0, 0.05, 3])
     vitals |= {Vital.EMPTY_CALL: lambda now: dice.choice([1, 1, 400]), Vital.REJECTED: lambda now: now == 100}
     return {name: lambda now, at=at: float(at(now)) for name, at in vitals.items() if dice.random() < 0.7}
 

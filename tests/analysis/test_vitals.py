@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from profsync.vitals import Vital
-from tests.analysis.scenes import LAYERS, grown, host_in, served, told
+from tests.analysis.scenes import LAYERS, grown, host_in, served, stopped, told, traffic
 
 BUSY = (1000, 2000)  # The second in which requests take four times as long.
 
@@ -60,6 +60,31 @@ def test_cores_that_a_hypervisor_took_are_named_and_no_op_is_blamed(tmp_path, se
     (found,) = host_in(tmp_path, slow_for_a_second(), seen | node, cpus=2).diagnoses
     assert (found.code, found.subject, found.confidence) == ("cpu_starved", "hypervisor", "high")
     assert "burstable" in found.advice
+
+
+def test_steal_is_named_though_it_hit_only_a_few_requests(tmp_path):
+    spans = served(lambda index: grown(12) if index in (55, 65, 75, 85) else LAYERS, count=300)
+    host = host_in(tmp_path, spans, QUIET | {Vital.NODE_STOLEN: count(0, 1.8)}, cpus=2)
+    assert [(found.subject, found.count) for found in host.diagnoses] == [("hypervisor", 4)]
+    assert host.slowest[0].waiting_for_core_ms > host.slowest[0].latency_ms / 2
+
+
+def test_requests_that_all_sleep_lose_nothing_to_a_hypervisor(tmp_path):
+    spans = served(lambda index: LAYERS | {"lookup": 100})
+    host = host_in(tmp_path, spans, {Vital.NODE_BUSY: count(1, 1), Vital.NODE_STOLEN: count(1, 1)})
+    assert "cpu_starved" not in dict(told(host))
+
+
+@pytest.mark.parametrize(("busy", "is_stolen"), [(0.1, True), (14, False)], ids=["most of the node", "a little of it"])
+def test_a_pause_is_the_hypervisors_only_if_it_took_most_of_the_node(tmp_path, busy, is_stolen):
+    spans = stopped(traffic(900), [1050, 1150, 1250], 120)
+    found = host_in(tmp_path, spans, {Vital.NODE_BUSY: count(busy, busy), Vital.NODE_STOLEN: count(0, 1)}).diagnoses[0]
+    assert (found.code, "burstable" in found.advice, "swapping" in found.advice) == ("paused", is_stolen, not is_stolen)
+
+
+def test_a_pinned_server_on_a_big_idle_node_has_no_neighbours(tmp_path):
+    helpers = QUIET | {Vital.WAITING_FOR_CORE: count(0.1, 0.1), Vital.NODE_BUSY: count(3.2, 3.2)}
+    assert told(host_in(tmp_path, served(), helpers, cpus=4, node_cpus=64)) == []
 
 
 def test_a_little_stolen_time_hides_no_slow_op(tmp_path):

@@ -18,8 +18,9 @@ from profsync.analysis.results import Change, Diagnosis
 
 SAME_WITHIN = 0.1
 CROWDED = 0.1  # From this crowding on, the median tells of the machine as well as of the server.
-_MACHINE_DRIFT = math.log(1.25)  # The most that a machine's speed is believed to move between two captures.
-_LARGE, _DOUBLED = math.log(1.4), math.log(2)
+_MACHINE_DRIFT = math.log(1.3)  # The most that a machine's speed is believed to move between two captures.
+_BEYOND_NOISE = math.log(1.4)  # The medians of two healthy captures on one machine have differed by 37%.
+_DOUBLED = math.log(2)
 _TAIL_BY_CHANCE = 0.05
 _MACHINES_FAULT = ("paused", "saturated", "queued", "cpu_starved")
 
@@ -102,7 +103,8 @@ def _by_median(base: GroupSample, new: GroupSample, machines: Machines) -> Judge
 
 def _moved_all_over(median: Shift, work: Shift, drift: float, machines: Machines) -> bool:
     """The median and the ops' fastest runs are two witnesses of a change. Only a large one needs no second."""
-    if median.beyond(_DOUBLED if machines.unseen else _LARGE):
+    needs_no_second = _DOUBLED if machines.unseen else _BEYOND_NOISE
+    if median.beyond(drift if machines.counts else needs_no_second):
         return True
     direction = median.beyond(0) or work.beyond(0)
     return bool(min(direction * median.size, direction * work.size) > drift)

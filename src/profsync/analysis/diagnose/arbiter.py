@@ -232,7 +232,10 @@ class _Hearing:
         episodes down to some size, are more the candidate's than chance would make?
         """
         timeline, own_extra = self._timeline, self._case.cores.own_extra
-        sizes = np.minimum(own_extra[candidate.hit], candidate.added - self._case.cores.more_starved[candidate.hit])
+        with_a_core = candidate.added - self._case.cores.more_starved[candidate.hit]
+        sizes = np.minimum(own_extra[candidate.hit], with_a_core)
+        if sizes.max() <= 0:
+            return candidate, None
         own = self._episodes(candidate.hit, sizes)
         looked_into = self._case.explainer.looked_into
         others = np.setdiff1d(looked_into[self._charged[looked_into] < 0], candidate.hit)
@@ -296,7 +299,6 @@ class _Hearing:
             grew = mostly(self._in_ops[slow], timeline.extra[slow]) & (self._in_ops[slow] > self._case.stall)
             has_no_cause_of_its_own &= ~grew | mostly(timeline.beside[slow], 1)
         aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
-        has_no_cause_of_its_own &= ~self._case.did_more[slow]
         held_up = 2 * aftermath.within(timeline.start[slow], timeline.end[slow]) > timeline.extra[slow]
         fits = timeline.extra[slow] < 2 * longest
         victims: Column = slow[self._is_near(trouble, slow) & held_up & fits & has_no_cause_of_its_own]

@@ -15,13 +15,11 @@ from profsync.analysis.measure.facts import Facts
 from profsync.analysis.measure.growth import Growth, growth_of
 from profsync.analysis.measure.places import Place, PlaceFinder
 from profsync.analysis.measure.timeline import SLOW, Timeline
-from profsync.trace.model import Column
 
 # A busy machine often takes a thread off its core for this long, in whatever op it happens to be.
 PREEMPTION = 25 * NS_PER_MS
 # A machine can run this many times slower for a while: with those waits taken out, and with them.
 _SLOW_SPELL, _STARVED_SPELL = 2, 5
-_MANY_OPS = 8  # Most of fewer can each have lost their core.
 
 
 @dataclass(frozen=True)
@@ -70,21 +68,15 @@ class Case:
         return bool(min(growth.together, whole) >= enough * self.slowdown(round_))
 
     @cached_property
-    def did_more(self) -> Column:
-        """A mask of the rounds in which many ops grew together, which no wait accounts for."""
-        many = (growth for growth in self.growths if growth.witnesses >= _MANY_OPS)
-        rounds = [growth.excess.round for growth in many if self.grew_all_over(growth)]
-        return np.isin(np.arange(self.facts.count), rounds)
-
-    @cached_property
     def places(self) -> list[Place]:
         """Where each slow round grew, for those that grew in one place."""
         finder = PlaceFinder(self.facts)
         found = []
         for growth in self.growths:
-            round_ = growth.excess.round
-            all_grew = max(self.slowdown(round_), min(growth.together, growth.whole))
-            # All of its wait for a core can have been in that place, which must have grown by half of the rest too.
-            least = self.cores.more_starved[round_] + self.cores.own_extra[round_] / 2
-            found.append(finder.place(growth.excess, all_grew, least))
+            if growth.same_shapes or not self.grew_all_over(growth):
+                round_ = growth.excess.round
+                all_grew = max(self.slowdown(round_), min(growth.together, growth.whole))
+                # A wait for a core stretches whatever is running, so a place must have grown beyond that.
+                least = self.cores.more_starved[round_] + self.cores.own_extra[round_] / 2
+                found.append(finder.place(growth.excess, all_grew, least))
         return [place for place in found if place]

@@ -24,6 +24,12 @@ def serves_in_python(case: Case) -> bool:
     return serves(case) and (case.facts.source.has_middleware or marked_in_python)
 
 
+def with_a_core(case: Case, held: Column) -> Column:
+    """Return how long each round would have waited for a holder that was not kept from its core meanwhile."""
+    own: Column = held * (1 - case.cores.starved / np.maximum(case.timeline.latency, 1))
+    return own
+
+
 def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool = False) -> Iterator[Candidate]:
     """Complete a cause for which each round `waited` so long. It slows a route's usual request, or only some.
 
@@ -31,7 +37,6 @@ def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool =
     another request or two, which is part of serving.
     """
     timeline = case.timeline
-    waited = waited * (1 - case.cores.starved / np.maximum(timeline.latency, 1))  # Its holder had no core either.
     usually = timeline.usual(waited)
     steady = np.flatnonzero((2 * usually > timeline.median) & (usually > case.stall) & (waited > 0))
     if 2 * len(steady) > np.count_nonzero(waited):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 
 import numpy as np
 
@@ -51,6 +50,7 @@ class Cores:
 
     `starved` is the best estimate of a round's wait for a core, and `most_starved` all that it can have been.
     `more_starved` is the part that came of more contention than usual, and `own_extra` the rest of its extra time.
+    `stolen` is the part of `starved` that a hypervisor took. It needs only the node's readings.
     """
 
     def __init__(self, facts: Facts, timeline: Timeline) -> None:
@@ -58,54 +58,57 @@ class Cores:
         self._on_core, self._waiting = facts.readings[Vital.ON_CORE], facts.readings[Vital.WAITING_FOR_CORE]
         self.measured = bool(self._on_core and self._waiting and facts.count)
         self.starved, self.most_starved, self.more_starved, self.computing, self.blocked = np.zeros((5, facts.count))
+        # A round that sleeps loses nothing to a hypervisor, so it has lost no more than it lags the fastest ones.
+        self._active = timeline.latency - timeline.batch_wait
+        self._lag = np.maximum(self._active - timeline.usual(self._active, FASTEST), 0)
+        self.stolen: Column = np.minimum(self._active * self.stolen_share(timeline.start, timeline.end), self._lag)
         if self.measured:
             self._split()
         more_stolen = np.clip(self.stolen - timeline.usual(self.stolen), 0, np.maximum(timeline.extra, 0))
         self.own_extra: Column = timeline.extra - np.maximum(self.more_starved, more_stolen)
 
     def _split(self) -> None:
-        timeline, latency = self._timeline, self._timeline.latency
+        timeline, latency, active = self._timeline, self._timeline.latency, self._active
         before, after = self._waiting.around(timeline.start, timeline.end)
         ran, waited = np.maximum(self._on_core.rise(before, after), 1), np.maximum(self._waiting.rise(before, after), 1)
         its_share = latency / np.maximum(timeline.open_time(before, after), np.maximum(latency, 1))
         without_core = waited / (waited + ran)
-        active = latency - timeline.batch_wait
         read = np.minimum(active * without_core, waited * its_share)
 
         behind_others = timeline.beside * latency * (1 - without_core)
-        slower = active - timeline.usual(active, FASTEST) - behind_others
+        slower = self._lag - behind_others
         beyond_helpers = active * (1 - ran / waited)  # Each thread that runs can wake one that waits in vain.
         felt = np.clip(np.maximum(np.minimum(slower, beyond_helpers), read - RESOLUTION), 0, read)
-        self.most_starved = np.where(self.crowded, read, felt)
+        self.most_starved = np.where(self._on_a_busy_node(), read, felt)
 
         unusual = read * np.maximum(1 - np.median(waited / ran) * ran / waited, 0)
         felt_share = timeline.usual(self.most_starved) / np.maximum(timeline.usual(read), 1)
-        self.starved = np.minimum(unusual + (read - unusual) * felt_share, self.most_starved)
+        queued = np.minimum(unusual + (read - unusual) * felt_share, self.most_starved)
+        self.starved = np.minimum(queued + self.stolen, active)
         self.more_starved = np.where(unusual > RESOLUTION, np.clip(timeline.extra, 0, unusual), 0)
         self.computing = np.minimum(ran * its_share, active - self.starved)
         self.blocked = latency - self.starved - self.computing
 
-    @cached_property
-    def stolen(self) -> Column:
-        """The same share of each round as a hypervisor took of the node's work around it."""
+    def stolen_share(self, start: Column, end: Column) -> Column:
+        """Return the share of the node's CPU time that a hypervisor gave to other machines, around each interval."""
         stolen, busy = self._facts.readings[Vital.NODE_STOLEN], self._facts.readings[Vital.NODE_BUSY]
         if not (stolen and busy):
-            return np.zeros(self._facts.count)
-        before, after = stolen.around(self._timeline.start, self._timeline.end)
+            return np.zeros(len(start))
+        before, after = stolen.around(start, end)
         taken = np.maximum(stolen.rise(before, after) - _TICK, 0)
-        lost: Column = self._timeline.latency * taken / np.maximum(taken + busy.rise(before, after), _TICK)
-        return lost
+        share: Column = taken / np.maximum(taken + busy.rise(before, after), _TICK)
+        return share
 
-    @cached_property
-    def crowded(self) -> Column:
-        """A mask of the rounds around which other processes had most of the cores."""
-        node = self._facts.readings[Vital.NODE_BUSY]
+    def _on_a_busy_node(self) -> Column:
+        """Return a mask of the rounds around which other processes had most of the node's cores."""
+        node, server = self._facts.readings[Vital.NODE_BUSY], self._facts.server
         if not node:
             return np.zeros(self._facts.count, bool)
         before, after = node.around(self._timeline.start, self._timeline.end)
         others = node.rise(before, after) - self._on_core.rise(before, after)
-        crowded: Column = mostly(others, self._cpus * (after - before))
-        return crowded
+        cpus = (server and server.node_cpus) or self._cpus
+        busy: Column = mostly(others, cpus * (after - before))
+        return busy
 
     @property
     def count(self) -> float | None:

@@ -42,7 +42,7 @@ class PlaceFinder:
         self._layers: dict[int, dict[str, scopes.Path]] = {}
 
     def place(self, excess: Excess, all_grew: float, least: float) -> Place | None:
-        """`all_grew` is the factor by which the whole round grew, which no one place gets the blame for."""
+        """Return the narrowest that added `least`, beyond the factor by which the whole round grew."""
         for place in self._around(excess):
             if place.added - place.usual * (all_grew - 1) >= least:
                 return place

@@ -70,7 +70,7 @@ def _for_a_while(case: Case, during: Column) -> Candidate | None:
     had_a_core = timeline.latency - waited
     # One that would have been slow anyway has another cause.
     is_all = (had_a_core < DOUBLED * timeline.median) | mostly(case.cores.more_starved, timeline.extra)
-    hit = np.flatnonzero(during & (waited > 0) & is_all & ~case.did_more)
+    hit = np.flatnonzero(during & (waited > 0) & is_all)
     if waited[hit].sum() <= _OFTEN * np.minimum(timeline.latency, DOUBLED * timeline.median + waited).sum():
         return None
     contention = case.cores.contention(timeline.cover(hit))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.python import MIDDLEWARE, delayed, serves_in_python
+from profsync.analysis.diagnose.python import MIDDLEWARE, delayed, serves_in_python, with_a_core
 from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words
 from profsync.analysis.measure.holds import holders_of
 from profsync.analysis.read.frameworks import Sign
@@ -39,7 +39,7 @@ def _find(case: Case) -> Iterator[Candidate]:
                 "route": holder.route,
             },
         )
-        yield from delayed(case, cause, holder.others, is_ordinary=holder.runs_model)
+        yield from delayed(case, cause, with_a_core(case, holder.others), is_ordinary=holder.runs_model)
 
 
 RULE = Rule(code="gil", name="the GIL", applies=serves_in_python, needs=[MIDDLEWARE], find=_find, words=_WORDS)

@@ -45,6 +45,7 @@ _WORDS = {
         [
             "in one, the ops grew together, to {factor:times} their usual time, and the {unit}s around it did not",
             "{with_cores:if}it did not wait for a core",
+            "{contended:if}the cores were contended, which stretches every op too",
             "{bunched:if}they came close together, so a slow spell of the machine would look the same",
         ],
     ),
@@ -104,13 +105,14 @@ def _beyond_spread(case: Case, members: Column) -> float:
 
 def _candidate(form: str, proof: Proof, growths: Sequence[Growth], figures: Figures) -> Candidate:
     hit = np.array([growth.excess.round for growth in growths])
-    added = np.array([growth.excess.extra - _queued(growth.excess) for growth in growths])
-    return Candidate(form=form, proof=proof, hit=hit, added=added, figures=figures)
+    return Candidate(form=form, proof=proof, hit=hit, added=np.array(list(map(_added, growths))), figures=figures)
 
 
-def _queued(excess: Excess) -> float:
-    """Return the extra time in which it waited for others' ops."""
-    return max(excess.grown["wait", IDLE], 0) * excess.breakdown.crowded
+def _added(growth: Growth) -> float:
+    """Return its extra time less any wait for others' ops. At most, all of it grew as its ops did."""
+    excess = growth.excess
+    queued = max(excess.grown["wait", IDLE], 0) * excess.breakdown.crowded
+    return min(excess.extra - queued, excess.usual.latency * (growth.whole - 1))
 
 
 def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> Candidate:
@@ -119,13 +121,15 @@ def _by_growth(case: Case, growths: Sequence[Growth], *, has_model_id: bool) -> 
     could_be_version = bool(uneven) and not has_model_id and frameworks.is_tf_serving(case.facts.source.trace)
     early, late = np.percentile([case.timeline.start[growth.excess.round] for growth in growths], [25, 75])
     bunched = len(growths) >= FEW and bool(late - early < _ONE_SPELL * case.timeline.extent)
-    figures = {"factor": growths[0].whole, "with_cores": case.cores.measured, "bunched": bunched}
+    rounds = [growth.excess.round for growth in growths]
+    least_starved = np.min(case.cores.most_starved[rounds] / case.timeline.latency[rounds])
+    contended = case.cores.are_full or bool(least_starved > _STALLED)
+    with_cores = case.cores.measured and not contended
+    figures = {"factor": growths[0].whole, "with_cores": with_cores, "contended": contended, "bunched": bunched}
     found = _candidate("growth_or_version" if could_be_version else "growth", Proof.PATTERN, growths, figures)
     # The call that grew the most is left out, so most of the others must each have met a stall of their own.
     chance = _STALLED ** float(np.median([growth.witnesses for growth in growths]))
-    # On full cores, the requests beside one stretch all its ops too.
-    has_lookalike = could_be_version or bunched or case.cores.are_full
-    return replace(found, chance=chance, has_lookalike=has_lookalike)
+    return replace(found, chance=chance, has_lookalike=could_be_version or bunched or contended)
 
 
 def _by_rows(case: Case, members: Column) -> Iterator[Candidate]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import Cover
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.python import MIDDLEWARE, delayed, serves_in_python
+from profsync.analysis.diagnose.python import MIDDLEWARE, delayed, serves_in_python, with_a_core
 from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words
 from profsync.analysis.measure.holds import holders_of
 from profsync.analysis.read.frameworks import Sign
@@ -43,10 +43,10 @@ def _find(case: Case) -> Iterator[Candidate]:
             },
         )
         if holder.runs_model:
-            yield from delayed(case, cause, holder.others, is_ordinary=True)
+            yield from delayed(case, cause, with_a_core(case, holder.others), is_ordinary=True)
         else:  # What the holder spent itself is its own work, unless it is a slow request for it.
             own_extra = np.maximum(holder.own - case.timeline.usual(holder.own), 0)
-            yield from delayed(case, cause, holder.others + own_extra)
+            yield from delayed(case, cause, with_a_core(case, holder.others + own_extra))
 
 
 RULE = Rule(

@@ -16,7 +16,7 @@ from profsync.analysis.measure.groups import Group
 from profsync.analysis.measure.timeline import SLOW
 from profsync.trace.model import Column
 
-_HEADLINE = "requests take {after:time} against {before:time} since {version} {took_over}, at {since:offset}"
+_HEADLINE = "requests take {after:time} against {before:time} since {since:offset}, when {version} {took_over}"
 _SEEN = [
     "{later:request} since then spent {more:time} more in ops than the {earlier:,} before",
     "op {op:op} grew the most",

@@ -9,7 +9,7 @@ import numpy as np
 
 from profsync.analysis.columns import ms
 from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import BATCHES, Candidate, Proof, Rule, Words, batches
+from profsync.analysis.diagnose.rule import BATCHES, Candidate, Proof, Rule, Words, batches, has_device
 from profsync.analysis.measure.batching import Queue
 from profsync.analysis.results import Experiment
 
@@ -19,6 +19,7 @@ _WORDS = {
     "measured": Words(_PADDING + "{extra:time} to {some}", _SEEN),
     "at_best": Words(_PADDING + "up to {extra:time} to {some}", _SEEN),
 }
+_MUCH = 0.4  # Of the rows.
 
 
 def _find(case: Case) -> Iterator[Candidate]:
@@ -51,6 +52,8 @@ def _with_smaller_sizes(case: Case, queue: Queue) -> Iterator[Candidate]:
         added=np.full(len(queue.rounds), mean_now - mean),
         share=min(1 - mean / mean_now, padding),
         subject="allowed_batch_sizes",
+        # A device does a few rows as fast as one, and on a CPU a part of a batch's time is fixed.
+        has_lookalike=not queue.varied and (has_device(case) or padding < _MUCH),
         experiment=Experiment(setting, value, ms(p50), ms(mean)),
         figures={
             "padding": padding,

@@ -99,8 +99,7 @@ def _candidate(case: Case, pauses: Sequence[_Silence], form: str, proof: Proof) 
     held_back = min(round(missed), facts.count - len(hit))
     is_slight = longest.length < _LONG and len(pauses) < FEW
     counted = facts.server.throttling if facts.server else None
-    steal = facts.readings[Vital.NODE_STOLEN]
-    stolen = bool(steal) and mostly(steal.rise(*steal.around(during.start, during.end)).sum(), during.total)
+    stolen = form == "stopped" and mostly(np.median(case.cores.stolen_share(during.start, during.end)), 1)
     return Candidate(
         form=form,
         proof=proof,

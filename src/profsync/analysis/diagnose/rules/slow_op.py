@@ -33,7 +33,7 @@ _SEEN = [
     "{same_shapes:if}its inputs had the usual shapes",
     "{blocked:if}it used little CPU meanwhile, so it was waiting for something",
     "{computing:if}it was computing, and did not wait for a core",
-    "{main_op:if}it is most of the model, so a bigger input or a slow machine would look the same",
+    "{main_op:if}it is most of the model, so {lookalikes} would look the same",
     "{contended:if}the cores were full, so waiting for other requests' ops would look the same",
 ]
 _WORDS = {
@@ -87,6 +87,7 @@ def _in_a_few(case: Case, places: Sequence[Place]) -> Candidate:
             "blocked": blocked,
             "computing": mostly(case.cores.computing[hit].sum(), case.timeline.latency[hit].sum()),
             "main_op": main_op,
+            "lookalikes": "a stall of the machine" if same_shapes or blocked else "a bigger input or a slow machine",
             "contended": contended,
             "runs_python": frameworks.runs_python(case.facts.source.labels[label]),
         },

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from profsync.analysis.diagnose.case import Case
-from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_rounds
+from profsync.analysis.diagnose.case import PREEMPTION, Case
+from profsync.analysis.diagnose.rule import FEW, Candidate, Proof, Rule, Words, has_rounds
 from profsync.vitals import Vital
 
 _WORDS = {
@@ -20,16 +21,13 @@ _WORDS = {
 
 def _find(case: Case) -> Iterator[Candidate]:
     stolen, readings = case.cores.stolen, case.facts.readings
+    figures = {"stolen": readings[Vital.NODE_STOLEN].rate, "busy": readings[Vital.NODE_BUSY].rate}
+    # It is counted for the whole node, so a cause that is the server's own goes first.
+    found = Candidate(form="hypervisor", proof=Proof.SYMPTOM, subject="hypervisor", figures=figures)
     hit = np.flatnonzero(stolen)
-    yield Candidate(
-        form="hypervisor",
-        proof=Proof.SYMPTOM,  # It is counted for the whole node, so a cause that is the server's own goes first.
-        hit=hit,
-        added=stolen[hit],
-        share=stolen.sum() / case.timeline.latency.sum(),
-        subject="hypervisor",
-        figures={"stolen": readings[Vital.NODE_STOLEN].rate, "busy": readings[Vital.NODE_BUSY].rate},
-    )
+    yield replace(found, hit=hit, added=stolen[hit], share=stolen.sum() / case.timeline.latency.sum())
+    worst = np.flatnonzero(case.timeline.is_slow & (stolen > PREEMPTION))
+    yield replace(found, hit=worst, added=stolen[worst], has_lookalike=len(worst) < FEW)
 
 
 RULE = Rule(
