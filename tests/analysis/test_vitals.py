@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from profsync.vitals import Vital
-from tests.analysis.scenes import LAYERS, grown, host_in, served, stopped, told, traffic
+from tests.analysis.scenes import LAYERS, grown, host_in, request, served, stopped, told, traffic
 
 BUSY = (1000, 2000)  # The second in which requests take four times as long.
 
@@ -132,3 +132,15 @@ def test_short_stalls_in_one_op_prove_nothing_while_the_cores_are_full(tmp_path)
 def test_empty_calls_show_a_queue_before_the_runtime(tmp_path, took, rejected, expected):
     spans = [event._replace(track=event.track.replace("python", "grpcpp_sync_ser")) for event in served(every=6)]
     assert told(host_in(tmp_path, spans, {Vital.EMPTY_CALL: took, Vital.REJECTED: rejected})) == expected
+
+
+def test_long_stalls_in_one_op_are_named_though_the_cores_are_full(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index % 30 == 15 else {}))
+    full = QUIET | {Vital.ON_CORE: count(1.9, 1.9), Vital.NODE_BUSY: count(2, 2)}
+    assert ("slow_op", "high") in told(host_in(tmp_path, spans, full, cpus=2))
+
+
+def test_one_long_op_between_rare_requests_is_no_pause(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 150} if index == 15 else {}), count=30, every=400)
+    together = request(98, 12_500, LAYERS, client=1) + request(99, 12_501, LAYERS, client=2)
+    assert told(host_in(tmp_path, spans + together)) == [("slow_op", "high")]

@@ -247,8 +247,7 @@ class _Hearing:
         counts = np.arange(1, len(own) + 1)
         tries = counts + (noise >= own[:, None]).sum(axis=1)
         odds = np.array([at_least(*pair, chance) for pair in zip(counts.tolist(), tries.tolist(), strict=True)])
-        # Stalls do not fall quite evenly, which enough of them would show.
-        odds[(counts < FEW) | (counts < DOUBLED * chance * tries)] = 1
+        odds[counts < FEW] = 1
         best = int(np.argmin(odds))
         telling = _only(candidate, mostly(sizes, own[best]))
         if odds[best] <= _BEYOND_CHANCE:
@@ -296,7 +295,7 @@ class _Hearing:
         longest = (trouble.end - trouble.start).max()
         has_no_cause_of_its_own = self._in_ops[slow] < max(candidate.added.max(initial=0), candidate.hides)
         if self._case.cores.measured:  # Then only another's ops, or its own cause, can have stretched its ops.
-            grew = mostly(self._in_ops[slow], timeline.extra[slow]) & (self._in_ops[slow] > self._case.stall)
+            grew = mostly(self._in_ops[slow], timeline.extra[slow])
             has_no_cause_of_its_own &= ~grew | mostly(timeline.beside[slow], 1)
         aftermath = Cover.of(trouble.start, 2 * trouble.end - trouble.start)
         held_up = 2 * aftermath.within(timeline.start[slow], timeline.end[slow]) > timeline.extra[slow]

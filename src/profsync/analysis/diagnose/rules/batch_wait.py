@@ -29,7 +29,7 @@ _NEARLY_BEST = 1.1  # Of timeouts that do about as well, the longest makes the f
 
 def _find(case: Case) -> Iterator[Candidate]:
     for queue in case.queues:
-        if queue.scheduler.timeout >= _LEAST_GAIN and queue.timed_out.sum() >= FEWEST_BATCHES:
+        if queue.timed_out.sum() >= FEWEST_BATCHES:
             yield from _with_a_shorter_timeout(case, queue)
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from profsync.analysis.columns import mostly
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import FEW, VITALS, Candidate, Need, Proof, Rule, Words, has_rounds
-from profsync.analysis.measure.cores import RESOLUTION, Contention, Fault
+from profsync.analysis.measure.cores import Fault
 from profsync.analysis.measure.timeline import DOUBLED, SLOW
 from profsync.trace.model import Column
 from profsync.vitals import Vital
@@ -43,7 +42,7 @@ _OFTEN = 0.15  # Of all the rounds' time. Every machine takes a core away now an
 def _find(case: Case) -> Iterator[Candidate]:
     if not case.cores.measured:
         yield from _by_pressure(case)
-    elif found := _for_a_while(case, _stretches(case)) or _now_and_then(case) or _unevenly(case):
+    elif found := _for_a_while(case, _stretches(case)) or _now_and_then(case):
         yield found
 
 
@@ -52,16 +51,6 @@ def _stretches(case: Case) -> Column:
     latency = case.timeline.latency
     during: Column = case.timeline.around(latency / np.maximum(latency - case.cores.most_starved, 1)) >= SLOW
     return during
-
-
-def _unevenly(case: Case) -> Candidate | None:
-    """Beside steady neighbours, a short round often fits into one time slice, and the next waits for several."""
-    return _for_a_while(case, np.ones(case.facts.count, bool)) if _is_slow_overall(case) else None
-
-
-def _is_slow_overall(case: Case) -> bool:
-    latency = case.timeline.latency.sum()
-    return bool(latency >= SLOW * (latency - case.cores.most_starved.sum()))
 
 
 def _for_a_while(case: Case, during: Column) -> Candidate | None:
@@ -73,42 +62,36 @@ def _for_a_while(case: Case, during: Column) -> Candidate | None:
     hit = np.flatnonzero(during & (waited > 0) & is_all)
     if waited[hit].sum() <= _OFTEN * np.minimum(timeline.latency, DOUBLED * timeline.median + waited).sum():
         return None
-    contention = case.cores.contention(timeline.cover(hit))
     throughout = mostly(during.sum(), len(during))
-    # Any other trouble wakes many threads at once, and so brings short waits. But it brings no neighbours.
-    is_short = np.median(waited[hit]) < RESOLUTION and contention.fault is not Fault.NEIGHBOUR
-    found = Candidate(
-        form="",
-        proof=Proof.SYMPTOM if is_short else Proof.MEASURED,
-        hit=hit,
-        added=waited[hit],
-        share=waited[hit].sum() / timeline.latency[hit].sum() if throughout else None,
-    )
-    return _blamed(case, found, contention)
+    share = waited[hit].sum() / timeline.latency[hit].sum() if throughout else None
+    return _blamed(case, hit, waited, share=share)
 
 
 def _now_and_then(case: Case) -> Candidate | None:
+    """A few rounds waited. Short waits count only if they recur, and neighbours caused them."""
     timeline, waited = case.timeline, case.cores.more_starved
-    starved = timeline.is_slow & mostly(waited, timeline.extra)
-    # Any trouble of its own can make a server's threads wait for each other, but it brings no neighbours.
-    hit = np.flatnonzero(starved)
-    if len(hit) >= FEW and (contention := case.cores.contention(timeline.cover(hit))).fault is Fault.NEIGHBOUR:
-        return _blamed(case, Candidate(form="", proof=Proof.MEASURED, hit=hit, added=waited[hit]), contention)
-    hit = np.flatnonzero(starved & (waited > PREEMPTION))
-    if not len(hit):
-        return None
-    found = Candidate(form="", proof=Proof.SYMPTOM, hit=hit, added=waited[hit], has_lookalike=len(hit) < FEW)
-    return _blamed(case, found, case.cores.contention(timeline.cover(hit)))
+    hit = np.flatnonzero(timeline.is_slow & mostly(waited, timeline.extra))
+    if len(hit) < FEW or case.cores.contention(timeline.cover(hit)).fault is not Fault.NEIGHBOUR:
+        hit = hit[waited[hit] > PREEMPTION]
+    return _blamed(case, hit, waited) if len(hit) else None
 
 
-def _blamed(case: Case, found: Candidate, contention: Contention) -> Candidate | None:
+def _blamed(case: Case, hit: Column, waited: Column, share: float | None = None) -> Candidate | None:
+    contention, server = case.cores.contention(case.timeline.cover(hit)), case.facts.server
     if contention.fault not in _FORMS:
         return None
-    form, server = _FORMS[contention.fault], case.facts.server
-    figures = vars(contention) | {"has_limit": bool(server and server.cpu_limit)}
-    if contention.fault is Fault.LIMIT:  # Throttling that stops the whole server is a pause.
-        return replace(found, form=form, figures=figures, subject="cpu_limit", proof=Proof.SYMPTOM)
-    return replace(found, form=form, figures=figures, subject=form)
+    form = _FORMS[contention.fault]
+    return Candidate(
+        form=form,
+        # Any other trouble makes a server's threads wait for each other or for its limit, but it brings no neighbours.
+        proof=Proof.MEASURED if contention.fault is Fault.NEIGHBOUR else Proof.SYMPTOM,
+        hit=hit,
+        added=waited[hit],
+        share=share,
+        subject="cpu_limit" if contention.fault is Fault.LIMIT else form,
+        has_lookalike=len(hit) < FEW,
+        figures=vars(contention) | {"has_limit": bool(server and server.cpu_limit)},
+    )
 
 
 def _by_pressure(case: Case) -> Iterator[Candidate]:

@@ -21,9 +21,8 @@ from profsync.analysis.diagnose.rule import (
     generates,
     has_rounds,
 )
-from profsync.analysis.measure.breakdown import ORDINARY, Excess
+from profsync.analysis.measure.breakdown import Excess
 from profsync.analysis.measure.growth import Growth
-from profsync.analysis.measure.timeline import DOUBLED, FASTEST
 from profsync.analysis.read import frameworks
 from profsync.analysis.read.frameworks import Role
 from profsync.analysis.read.frameworks.middleware import is_queue, without_line
@@ -71,14 +70,12 @@ def _find(case: Case) -> Iterator[Candidate]:
         grown = [growth for growth in growths if case.grew_all_over(growth) and not growth.same_shapes]
         if _stand_out(case, shapes):
             biggest = max(shapes, key=lambda growth: growth.by_shapes)
-            if biggest.bigger and biggest.by_shapes >= (DOUBLED - 1) * biggest.excess.usual.latency:
+            if biggest.bigger:
                 yield _candidate("shapes", Proof.RECORDED, shapes, vars(biggest.bigger))
         elif repeats:
             figures = {"factor": repeats[0].repeats, "path": _call_path(case, repeats[0].excess)}
             yield _candidate("repeats", Proof.RECORDED, repeats, figures)
-        elif _stand_out(case, grown) and np.median([growth.together for growth in grown]) >= _beyond_spread(
-            case, group.members
-        ):
+        elif _stand_out(case, grown):
             yield _by_growth(case, grown, has_model_id=group.has_model_id)
 
 
@@ -95,12 +92,6 @@ def _stand_out(case: Case, growths: Sequence[Growth]) -> bool:
     """Any healthy server's longer inputs take up to twice as long."""
     rounds = [growth.excess.round for growth in growths]
     return bool(rounds and np.median(case.timeline.latency[rounds] / case.timeline.median[rounds]) >= _BIGGER)
-
-
-def _beyond_spread(case: Case, members: Column) -> float:
-    """Inputs vary in any healthy server, about as far above the median as below it."""
-    fast, usual = np.percentile(case.facts.running[members], [FASTEST, 50])
-    return float(max(DOUBLED, ORDINARY * usual / max(fast, 1)))
 
 
 def _candidate(form: str, proof: Proof, growths: Sequence[Growth], figures: Figures) -> Candidate:
@@ -136,7 +127,7 @@ def _by_rows(case: Case, members: Column) -> Iterator[Candidate]:
     facts, timeline = case.facts, case.timeline
     rows = facts.size[members]
     usual = max(float(np.median(rows)), 1)
-    hit = members[(rows >= _BIGGER * usual) & (2 * (rows - usual) >= timeline.batch_rows[members] - usual)]
+    hit = members[rows >= _BIGGER * usual]
     # The rows must tell in all that have as many, and not only in a few that stalled.
     sizes = [size for size in np.unique(facts.size[hit]) if timeline.is_slow[members[rows >= size]].mean() > 0.5]
     hit = hit[np.isin(facts.size[hit], sizes) & timeline.is_slow[hit]]

@@ -175,8 +175,6 @@ def _ends_in_a_burst(case: Case, starts: Column, ends: Column) -> Column:
 def _stretched_parts(case: Case, rounds: Sequence[int], start: int, end: int) -> frozenset[Key] | None:
     """Return the ops and spans that a silence stretched by about its length, or None if it did not slow them."""
     length, inside, waits = end - start, set(), set()
-    if not mostly(np.median(case.timeline.extra[rounds]), length):
-        return None
     for excess in map(case.explainer.excess, rounds[:FEW]):
         part = _part_at(excess, start, end)
         if part in _WAITS:
@@ -186,8 +184,7 @@ def _stretched_parts(case: Case, rounds: Sequence[int], start: int, end: int) ->
         else:
             return None
     # Before any round has ended, they can be waiting for an op that began before the window, and is not in it.
-    others_op = mostly(case.facts.busy.between(start, end), length)
-    if not inside and (others_op or start < case.timeline.end.min() or waits == {("wait", BATCH_WAIT)}):
+    if not inside and (start < case.timeline.end.min() or waits == {("wait", BATCH_WAIT)}):
         return None
     return frozenset(inside)
 
@@ -248,10 +245,10 @@ def _is_one_slow_part(case: Case, silence: _Silence, silences: Sequence[_Silence
     usual = [case.explainer.excess(other.caught[0]).usual for other in silences if other.caught]
     share = np.mean([median.parts.get(part, 0) / max(median.latency, 1) for median in usual])
     by_chance = at_least(recurs + with_others_running, len(usual) + with_others_running, np.clip(share, 0.01, 0.99))
-    if by_chance < _UNLIKELY and (recurs > 1 or part[0] != "op"):
+    if by_chance < _UNLIKELY and recurs > 1:
         return True
     elsewhere = sum(part not in other.inside for other in silences if 1 / SLOW < other.length / silence.length < SLOW)
-    if 2 * elsewhere >= recurs or (recurs == 1 and len(silence.inside) > 1):
+    if 2 * elsewhere >= recurs:
         return False
     had_a_free_thread = len(silence.caught) < case.timeline.most_in_flight
     return not (had_a_free_thread and case.timeline.rate * silence.length >= -math.log(_UNLIKELY))

@@ -78,7 +78,7 @@ def _op_threads(case: Case) -> Candidate | None:
     name, threads = max(pools.items(), key=lambda pool: sum(pool[1]))
     open_time = max(Cover.of(timeline.start, timeline.end).total, 1)
     busy, in_flight = min(np.mean(threads) / open_time, 1), timeline.latency.sum() / open_time
-    if busy < _POOL_BUSY or in_flight < 2:
+    if busy < _POOL_BUSY:
         return None
     waited = timeline.latency - facts.running
     hit = np.flatnonzero(waited > wait / 2)
