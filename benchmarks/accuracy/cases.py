@@ -54,11 +54,11 @@ TWO_CAUSES = {
     }.items()
 }
 _SERVERS = ("graph", "function", "jax", "fastapi", "saved_model", "xla")
-# Two captures each, for the gate. One that misses its size is void, so there are a few more than the targets need.
+# Two captures each, for the gate. One that misses its size is void, as up to a third of the slower ones do.
 COMPARISONS = {
-    "healthy": Incident((*_SERVERS, "batching", "training"), (1,), 20),
-    "busier_machine": Incident(_SERVERS, (2, 1.5, 3), 6),
-    "slower_all_over": Incident(_SERVERS, (1.5,), 12),
+    "healthy": Incident((*_SERVERS, "batching", "training"), (1,), 40),
+    "busier_machine": Incident(_SERVERS, (2, 1.5, 3), 12),
+    "slower_all_over": Incident(_SERVERS, (1.5,), 42),
     "slower_layer": Incident(("graph", "function", "saved_model", "jax", "xla"), (1.25,), 6),
 }
 INCIDENTS = CAUSES | TWO_CAUSES | COMPARISONS
