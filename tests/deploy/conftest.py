@@ -10,6 +10,8 @@ def open_tensorboard(starter):
     """Gives the `TensorBoard` that runs in a namespace, through `kubectl port-forward`."""
 
     def open_in(namespace, resource="service/tensorboard"):
+        if resource.startswith("service/"):  # A patch replaces its first pod, which may then never become ready.
+            namespace.rolled_out("tensorboard")
         namespace.kubectl("wait", "pods", "--selector=app=tensorboard", "--for=condition=Ready", "--timeout=200s")
         port = free_port()
         kubectl = [program("kubectl"), *namespace.cluster.kubectl_flags(namespace.kubeconfig)]

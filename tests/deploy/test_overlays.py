@@ -19,7 +19,9 @@ def install(namespace, overlay, folder, *, replicas, settings=None):
     server["readinessProbe"] = {"periodSeconds": 1}
     spec = {"replicas": replicas, "template": {"spec": {"containers": [server]}}}
     sized = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "serving"}, "spec": spec}
-    literals = [f"{name}={value}" for name, value in (settings or {}).items()]
+    # The sidecar sees only the node's memory, and would put what other tests take down to its server.
+    settings = {"PROFSYNC_MAX_GROWTH": "100GiB", **(settings or {})}
+    literals = [f"{name}={value}" for name, value in settings.items()]
     kustomization = {
         "resources": [os.path.relpath(MANIFESTS / overlay, folder)],
         "patches": [{"patch": json.dumps(sized)}],
