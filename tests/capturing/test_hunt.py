@@ -76,7 +76,8 @@ def test_the_next_window_records_during_an_analysis_but_the_spool_never_holds_th
 def test_a_killed_hunt_leaves_nothing_running_on_the_worker(worker, spool, logs, start_process):
     serving = worker("tf-2.15")
     flags = ["--host", serving.address, "--spool", spool, "--logdir", logs]
-    hunter = start_process([*PROFSYNC, "capture", *flags, "--until-slower-than", "20s"])
+    one_window = ["--max-growth", "1000GiB"]  # No trial comes first, after which the worker is free for a moment.
+    hunter = start_process([*PROFSYNC, "capture", *flags, *one_window, "--until-slower-than", "20s"])
     hunter.wait_until(lambda: files(spool))
     run_profsync("capture", *flags, "--duration", "100", status=4)
     hunter.kill()

@@ -40,6 +40,7 @@ def test_each_reason_why_a_worker_cannot_be_profiled_is_told_apart(worker, spool
         ):
             assert codes("--host", address, "--spool", spool, status=status) == [code]
     command = [*PROFSYNC, "capture", "--host", serving.address, "--duration", "30s", "--spool", tmp_path / "other"]
+    command += ["--max-growth", "1000GiB"]  # No trial comes first, after which the worker is free for a moment.
     start_process(command, cwd=tmp_path).wait_until(lambda: files(tmp_path / "other"))
     assert codes("--host", serving.address, "--spool", spool, status=4) == ["busy"]
     assert list(spool.iterdir()) == []
