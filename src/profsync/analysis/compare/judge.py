@@ -19,7 +19,7 @@ from profsync.analysis.results import Change, Diagnosis
 SAME_WITHIN = 0.1
 CROWDED = 0.1  # From this crowding on, the median tells of the machine as well as of the server.
 _MACHINE_DRIFT = math.log(1.3)  # The most that a machine's speed is believed to move between two captures.
-_BEYOND_NOISE = math.log(1.4)  # The medians of two healthy captures on one machine have differed by 37%.
+_BEYOND_NOISE = math.log(1.4)  # The medians of two healthy captures on one machine seldom differ by more.
 _DOUBLED = math.log(2)
 _TAIL_BY_CHANCE = 0.05
 _MACHINES_FAULT = ("paused", "saturated", "queued", "cpu_starved")

@@ -8,11 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import Candidate, Need, serves
+from profsync.analysis.diagnose.rule import FEW, Candidate, Need, serves
 from profsync.analysis.read.rounds import Basis
 from profsync.trace.model import Column
-
-_RECURS = 3  # Times.
 
 MIDDLEWARE = Need(lambda case: case.facts.source.has_middleware, "profsync's ASGI middleware")
 
@@ -43,7 +41,7 @@ def delayed(case: Case, cause: Candidate, waited: Column, *, is_ordinary: bool =
         share = waited[steady].sum() / timeline.latency[steady].sum()
         yield replace(cause, hit=steady, added=waited[steady], share=share)
         return
-    recurs = cause.during is not None and len(cause.during.start) >= _RECURS
+    recurs = cause.during is not None and len(cause.during.start) >= FEW
     least: Column | float = case.stall if recurs else 2 * PREEMPTION
     if is_ordinary:
         least = np.maximum(2 * PREEMPTION, 3 * timeline.median)

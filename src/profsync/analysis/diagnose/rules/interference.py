@@ -28,10 +28,7 @@ def _find(case: Case) -> Iterator[Candidate]:
         start = timeline.start[big.members]
         running = Cover.of(start, start + np.minimum(timeline.latency, SLOW * timeline.median)[big.members].astype(int))
         for small in facts.groups:
-            if (
-                big is not small
-                and timeline.usual_running[big.members[0]] > SLOW * timeline.usual_running[small.members[0]]
-            ):
+            if timeline.usual_running[big.members[0]] > SLOW * timeline.usual_running[small.members[0]]:
                 yield from _held_up(case, small.members, big.name, running)
 
 
