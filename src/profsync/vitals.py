@@ -25,6 +25,7 @@ class Vital(str, Enum):
     ON_CORE = "on_core_ms"  # A count, summed over threads.
     WAITING_FOR_CORE = "waiting_for_core_ms"  # The same. A wait is added when it ends, and includes throttling.
     THREADS = "threads"
+    LOOP = "fixed_loop_ns"  # What a fixed loop took on the core where its busiest thread had just run.
     # Counts of its cgroup, if that has a CPU limit.
     PERIODS = "periods"
     THROTTLED_PERIODS = "throttled_periods"
@@ -80,6 +81,7 @@ class Vitals:
     """Any series may be missing, and each has its own pace. A kind of server adds series from its metrics page.
 
     `start_ns` is when the window was asked for, since the epoch, and `on_server_clock` says by whose clock.
+    Times of the fixed loop compare only if the `processor` and the build of `python` that ran it are the same.
     """
 
     version: int = VERSION
@@ -87,6 +89,8 @@ class Vitals:
     seconds: float
     seen: Seen = "nothing"
     on_server_clock: bool = False
+    processor: str | None = None
+    python: str | None = None
     series: dict[str, Series] = field(default_factory=dict)
 
     def get(self, name: Vital) -> Series:

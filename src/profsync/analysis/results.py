@@ -406,7 +406,8 @@ class Comparison:
     """`slower_by` is the rise, as a share, in `percentile`. `noise` is how far the median can move by chance.
 
     They, and the latencies, are those of `group`: the one that decided `change`. `crowding` is how long other processes
-    kept the server from a core, as a share of its time on one. It is null without vitals.
+    kept the server from a core, as a share of its time on one. `loop_slower_by` is how much longer a fixed loop took on
+    its cores than on the base's, as a share. Each is null if it was not measured.
     """
 
     base: str
@@ -426,6 +427,7 @@ class Comparison:
     differences: tuple[Difference, ...] = ()
     base_crowding: float | None = None
     crowding: float | None = None
+    loop_slower_by: float | None = None
 
 
 @dataclass(frozen=True)

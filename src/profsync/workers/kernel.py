@@ -98,6 +98,7 @@ class ThreadTimes:
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[int, int]] | None = None
+        self._when_asked: dict[str, tuple[int, int]] = {}
         self._on_core = self._waiting = 0
 
     def add(self, schedstats: Mapping[str, str] | Mapping[str, bytes]) -> dict[str, float]:
@@ -116,6 +117,15 @@ class ThreadTimes:
             return {}
         on_core_ms, waiting_ms = self._on_core / 1e6, self._waiting / 1e6
         return {Vital.ON_CORE: on_core_ms, Vital.WAITING_FOR_CORE: waiting_ms, Vital.THREADS: len(now)}
+
+    def busiest(self) -> str | None:
+        """The thread that ran the most since this was last asked, if any ran."""
+        before, now = self._when_asked, self._last or {}
+        self._when_asked = now
+        ran = {
+            thread: times[0] - before[thread][0] for thread, times in now.items() if times != before.get(thread, times)
+        }
+        return max(ran, key=ran.__getitem__, default=None)
 
 
 def cpu_readings(files: Mapping[str, str]) -> dict[str, float]:

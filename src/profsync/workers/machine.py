@@ -17,7 +17,7 @@ from glob import glob
 
 from profsync import limits
 from profsync.vitals import Vital
-from profsync.workers import kernel, kinds
+from profsync.workers import kernel, kinds, speed
 from profsync.workers.address import Address
 from profsync.workers.base import Command
 from profsync.workers.watch import CLOCK_AHEAD, Reading, Sensor
@@ -28,6 +28,7 @@ _PYTHON = re.compile(r"\S*python")
 _LISTENING = "0A"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _RELIST_SECONDS = 0.25
+_PARENT, _RESIDENT_PAGES, _LAST_CPU = 1, 21, 36  # Among the fields of a stat file.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def see(address: Address, siblings: tuple[int, ...] = ()) -> Sight | None:
     node = partial(_paced, lambda: kernel.cpu_readings({path: _read(path, 512) for path in cpu_files}), 0.1, 0.002)
     if not pids:
         return Sight(look, (_clock, node, partial(_paced, _node_memory, 0.04, 0.01)))
-    return Sight(look, (_clock, node, partial(_paced, partial(_resident, pids), 0.04, 0.01), partial(_threads, pids)))
+    memory, times = partial(_paced, partial(_resident, pids), 0.04, 0.01), kernel.ThreadTimes()
+    return Sight(look, (_clock, node, memory, partial(_threads, pids, times), partial(_core_speed, times)))
 
 
 def allow_open_files(count: int) -> bool:
@@ -108,10 +110,15 @@ def _parents() -> dict[int, int]:
     """The parent of each process but the kernel's own."""
     parents = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
-        fields = _read(f"/proc/{name}/stat").rpartition(") ")[2].split()
-        if len(fields) > 21 and fields[21] != "0":  # Its resident pages.
-            parents[int(name)] = int(fields[1])
+        fields = _stat(f"/proc/{name}")
+        if fields and fields[_RESIDENT_PAGES] != "0":
+            parents[int(name)] = int(fields[_PARENT])
     return parents
+
+
+def _stat(folder: str) -> list[str]:
+    """The fields that follow the name of a process or a thread."""
+    return _read(f"{folder}/stat").rpartition(") ")[2].split()
 
 
 def _holds(pid: int, sockets: Mapping[str, int]) -> bool:
@@ -203,9 +210,9 @@ def _node_memory() -> dict[str, float]:
     return {Vital.NODE_MEMORY: total - pages * _PAGE_BYTES} if total else {}
 
 
-def _threads(pids: list[int], until: threading.Event) -> Iterator[Reading]:
+def _threads(pids: list[int], times: kernel.ThreadTimes, until: threading.Event) -> Iterator[Reading]:
     """The files stay open, since opening one takes three times as long as reading it."""
-    times, listed = kernel.ThreadTimes(), 0.0
+    listed = 0.0
     opened: dict[str, int] = {}
 
     def read() -> dict[str, float]:
@@ -230,6 +237,19 @@ def _threads(pids: list[int], until: threading.Event) -> Iterator[Reading]:
     finally:
         for file in opened.values():
             os.close(file)
+
+
+def _core_speed(times: kernel.ThreadTimes, until: threading.Event) -> Iterator[Reading]:
+    """Cores differ, so the loop follows the server from one to the next."""
+    loop = speed.Loop()
+
+    def read() -> dict[str, float]:
+        thread = times.busiest()
+        fields = _stat(thread) if thread else []
+        took = loop.nanoseconds_on(int(fields[_LAST_CPU])) if fields else None
+        return {Vital.LOOP: took} if took else {}
+
+    return _paced(read, 0.04, 0.01, until)
 
 
 def _threads_of(pids: list[int]) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import logging
 import math
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -14,6 +15,7 @@ from contextlib import suppress
 
 from profsync.threads import in_background
 from profsync.vitals import Seen, Series, Vital, Vitals
+from profsync.workers import speed
 from profsync.workers.server import Throttling
 
 log = logging.getLogger(__name__)
@@ -107,11 +109,14 @@ class Watch:
                 series[str(name)] = Series(at_ms, tuple(round(value, 3) for _, value in points))
         clock = self.latest(CLOCK_AHEAD)
         ahead = clock[1] if clock else time.time() - time.monotonic()
+        ran_loop = Vital.LOOP in series
         return Vitals(
             start_ns=round((zero + ahead) * 1e9),
             seconds=round(ends - begins, 3),
             seen=self.seen,
             on_server_clock=clock is not None,
+            processor=speed.processor() if ran_loop else None,
+            python=sys.version if ran_loop else None,
             series=series,
         )
 

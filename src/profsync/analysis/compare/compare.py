@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,8 +13,9 @@ import numpy as np
 from profsync.analysis.columns import ms
 from profsync.analysis.compare import sentences
 from profsync.analysis.compare.conditions import differences
-from profsync.analysis.compare.judge import Judgement, Machines, judge
-from profsync.analysis.compare.sample import GroupSample, Sample, counterpart, likeness, named_as
+from profsync.analysis.compare.judge import Judgement, judge
+from profsync.analysis.compare.sample import GroupSample, Sample, counterpart, likeness, loop_change, named_as
+from profsync.analysis.compare.whole import Machines
 from profsync.analysis.measure.breakdown import Key
 from profsync.analysis.measure.groups import ALWAYS_TRACED_NS
 from profsync.analysis.measure.totals import latency_of
@@ -45,7 +47,8 @@ class _Pair:
 
 
 def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: bool = False) -> Comparison:
-    machines = Machines(base.conditions.crowding, sample.conditions.crowding, machine_counts)
+    follows_cores = base.conditions.follows_cores(sample.conditions)
+    machines = Machines(base.conditions.crowding, sample.conditions.crowding, follows_cores, machine_counts)
     pairs, lone = _pairs(base, sample, machines) if base.measures_as(sample) else ([], [])
     unit = sample.plan.unit if sample.plan else None
     if not pairs:
@@ -78,8 +81,9 @@ def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: boo
         differences=tuple(differences(base.conditions, sample.conditions)),
         base_crowding=machines.base and round(machines.base, 4),
         crowding=machines.new and round(machines.new, 4),
+        loop_slower_by=None if follows_cores is None else round(math.expm1(loop_change(main.base, main.new)), 4),
     )
-    verdict = sentences.verdict(comparison, machines, main.judgement.tail, main.alike)
+    verdict = sentences.verdict(comparison, machines, main.judgement, main.alike)
     return dataclasses.replace(comparison, verdict=verdict)
 
 

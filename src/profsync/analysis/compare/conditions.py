@@ -26,12 +26,21 @@ class Conditions:
     """`crowding` is how long others kept the server's threads from a core, as a share of their time on one.
 
     It is None without vitals. `settings` and `counts` are by name, and hold only what could be seen.
+    `loop_platform` is what ran the fixed loop, and `on_core` is the share of the rounds' time that passed on a core.
     """
 
     crowding: float | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
     flags: Mapping[str, str] | None = None
     counts: Mapping[str, float] = field(default_factory=dict)
+    loop_platform: tuple[str | None, ...] | None = None
+    on_core: float = 0
+
+    def follows_cores(self, other: Conditions) -> float | None:
+        """The share of both sides' time that follows their cores' speed. None if their fixed loops do not compare."""
+        if self.loop_platform and self.loop_platform == other.loop_platform:
+            return min(self.on_core, other.on_core)
+        return None
 
 
 def conditions_of(facts: Facts) -> Conditions:
@@ -39,15 +48,26 @@ def conditions_of(facts: Facts) -> Conditions:
     in_shapes = {dtype for text in facts.source.texts for dtype in _DTYPE.findall(text)}
     if dtypes := sorted(in_shapes | facts.source.torch_dtypes):
         settings["dtypes"] = "/".join(dtypes)
+    readings = facts.readings
+    if readings.processor:
+        settings["processor"] = readings.processor
     counts = {
-        "threads": facts.readings[Vital.THREADS].values.max(initial=0),
+        "threads": readings[Vital.THREADS].values.max(initial=0),
         "threads that ran ops": np.count_nonzero(facts.totals.thread_busy),
     }
     if facts.unit == "request":
         counts["requests a second"] = facts.count * 1e9 / max(facts.totals.window, 1)
     seen = {name: float(count) for name, count in counts.items() if count}
     flags = facts.server.flags if facts.server else None
-    return Conditions(_crowding(facts.readings, facts.server), settings, flags, seen)
+    platform = (readings.processor, readings.python) if readings[Vital.LOOP] else None
+    return Conditions(_crowding(readings, facts.server), settings, flags, seen, platform, _on_core(facts))
+
+
+def _on_core(facts: Facts) -> float:
+    on_core = facts.readings[Vital.ON_CORE]
+    if not on_core or facts.totals.devices.main:  # A thread can spin while it waits for a device.
+        return 0
+    return min(on_core.rate * facts.totals.window / max(float(facts.latency.sum()), 1), 1)
 
 
 def _crowding(readings: Readings, server: Server | None) -> float | None:
@@ -83,11 +103,14 @@ def pool_conditions(hosts: Collection[Conditions]) -> Conditions:
     crowding = [host.crowding for host in hosts if host.crowding is not None]
     flags = [host.flags for host in hosts if host.flags is not None]
     names = dict.fromkeys(name for host in hosts for name in host.counts)
+    platforms = {host.loop_platform for host in hosts}
     return Conditions(
         median(crowding) if crowding else None,
         _every_value(host.settings for host in hosts),
         _every_value(flags) if flags else None,
         {name: median(host.counts[name] for host in hosts if name in host.counts) for name in names},
+        platforms.pop() if len(platforms) == 1 else None,
+        min(host.on_core for host in hosts),
     )
 
 

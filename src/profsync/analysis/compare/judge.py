@@ -12,46 +12,23 @@ import numpy as np
 from profsync.analysis.columns import at_least
 from profsync.analysis.compare.layers import LAYER_DRIFT, NOTABLE, Moves, comparable_parts, find_moves
 from profsync.analysis.compare.sample import GroupSample
-from profsync.analysis.compare.shifts import Shift, logs, shift
+from profsync.analysis.compare.shifts import logs, shift
+from profsync.analysis.compare.whole import Machines, judge_whole
 from profsync.analysis.measure.breakdown import Key
 from profsync.analysis.results import Change, Diagnosis
 
 SAME_WITHIN = 0.1
-CROWDED = 0.1  # From this crowding on, the median tells of the machine as well as of the server.
-_MACHINE_DRIFT = math.log(1.3)  # The most that a machine's speed is believed to move between two captures.
-_BEYOND_NOISE = math.log(1.4)  # The medians of two healthy captures on one machine seldom differ by more.
-_DOUBLED = math.log(2)
 _TAIL_BY_CHANCE = 0.05
 _MACHINES_FAULT = ("paused", "saturated", "queued", "cpu_starved")
 
-
-@dataclass(frozen=True)
-class Machines:
-    """The crowding of each side, or None without vitals. Between hosts, a slower machine `counts` as a change too."""
-
-    base: float | None
-    new: float | None
-    counts: bool = False
-
-    @property
-    def unseen(self) -> bool:
-        return not self.counts and (self.base is None or self.new is None)
-
-    @property
-    def crowded(self) -> bool:
-        return not self.counts and max(self.base or 0, self.new or 0) >= CROWDED
-
-    @property
-    def slowdown(self) -> float:
-        """The logarithm of what crowding did to the new side, against the base."""
-        return math.log1p(self.new or 0) - math.log1p(self.base or 0) if self.crowded else 0
+RiseOf = Literal["all rounds", "the faster half", "the layers"]
 
 
 @dataclass(frozen=True)
 class Judgement:
     """`slower_by` is as measured.
 
-    `rise` is what the gate judges: that less what the vitals show to be the machine's, or what the changed layers add.
+    `rise` is what the gate judges, less what the vitals show to be the machine's. `rise_of` says what it is that of.
     """
 
     change: Change
@@ -61,6 +38,7 @@ class Judgement:
     high: float
     rise: float
     moves: Moves
+    rise_of: RiseOf
     tail: Diagnosis | None = None
 
 
@@ -80,57 +58,23 @@ def _by_median(base: GroupSample, new: GroupSample, machines: Machines) -> Judge
     median = shift(base.median_rounds, new.median_rounds)
     median = median.less(median.size - math.log1p(measured))  # Centred on the median of all rounds.
     moves = find_moves(base, new, machines.slowdown)
-    work = moves.work or shift(base.fastest_rounds, new.fastest_rounds)
+    whole = judge_whole(base, new, median, machines)
 
-    own = _without_the_machine(median, work, machines)
-    all_over = _moved_all_over(own, work, _drift(base, new, machines), machines)
-
-    rise = math.expm1(own.size)
-    in_layers = abs(moves.share) >= NOTABLE and not (all_over and moves.share * rise < 0)
-    if in_layers:  # A machine that was faster that day must not hide them, nor a slower one.
-        rise = max(rise, moves.share) if moves.share > 0 else min(rise, moves.share)
-    elif all_over:
+    rise = whole.rise
+    rise_of: RiseOf = "the faster half" if whole.only_when_calm else "all rounds"
+    in_layers = abs(moves.share) >= NOTABLE and not (whole.moved and moves.share * rise < 0)
+    if in_layers and moves.share * (moves.share - rise) > 0:  # A machine of another speed must not hide them.
+        rise, rise_of = moves.share, "the layers"
+    if whole.moved and not in_layers:
         moves = replace(moves, parts=list(dict.fromkeys([*moves.parts, *_holding_most_of_the_change(base, new)])))
 
     change: Change = "unclear"
     bound = math.log1p(SAME_WITHIN)
-    if all_over or in_layers:
+    if whole.moved or in_layers:
         change = "slower" if rise > 0 else "faster"
-    elif abs(measured) <= SAME_WITHIN and (median.within(bound) or work.within(bound)):
+    elif abs(measured) <= SAME_WITHIN and (median.within(bound) or whole.work.within(bound)):
         change = "same"
-    return Judgement(change, "p50", measured, math.expm1(median.low), math.expm1(median.high), rise, moves)
-
-
-def _moved_all_over(median: Shift, work: Shift, drift: float, machines: Machines) -> bool:
-    """The median and the ops' fastest runs are two witnesses of a change. Only a large one needs no second."""
-    needs_no_second = _DOUBLED if machines.unseen else _BEYOND_NOISE
-    if median.beyond(drift if machines.counts else needs_no_second):
-        return True
-    direction = median.beyond(0) or work.beyond(0)
-    return bool(min(direction * median.size, direction * work.size) > drift)
-
-
-def _without_the_machine(median: Shift, work: Shift, machines: Machines) -> Shift:
-    """Crowding also lengthens queues, which it does not measure. So it takes the fastest runs to confirm a change.
-
-    But a median that doubled, even with crowding taken out twice, is believed: a server can wait with the same ops.
-    """
-    if not machines.crowded:
-        return median
-    net = median.less(machines.slowdown)
-    if median.less(2 * max(machines.slowdown, 0)).beyond(_DOUBLED) > 0:
-        return net
-    if net.size * work.size <= 0:
-        return work.less(work.size)
-    return min(net, work, key=lambda moved: abs(float(moved.size)))
-
-
-def _drift(base: GroupSample, new: GroupSample, machines: Machines) -> float:
-    """A machine that held steady through both captures is not believed to have moved far between them."""
-    if machines.counts:
-        return LAYER_DRIFT
-    wander = max(float(np.ptp(logs(side.fastest_rounds))) for side in (base, new))
-    return min(LAYER_DRIFT + wander, _MACHINE_DRIFT)
+    return Judgement(change, "p50", measured, math.expm1(median.low), math.expm1(median.high), rise, moves, rise_of)
 
 
 def _holding_most_of_the_change(base: GroupSample, new: GroupSample) -> Sequence[Key]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from profsync.analysis.compare.sample import GroupSample
-from profsync.analysis.compare.shifts import Shift, logs, shift
+from profsync.analysis.compare.shifts import logs, shift
 from profsync.analysis.measure import scopes
 from profsync.analysis.measure.breakdown import Key
 from profsync.analysis.measure.groups import ALWAYS_TRACED_NS
@@ -26,43 +26,38 @@ LAYER_DRIFT = math.log(1.15)
 NOTABLE = 0.05  # Of a round's time.
 _NEGLIGIBLE = 0.001
 _FEWEST_OPS = 4  # To tell the machine's speed by.
-_TIME_SLICE_NS = 2e6  # On a crowded machine, an op this long loses its core even in its fastest runs.
 
 
 @dataclass(frozen=True)
 class Moves:
-    """`share` is what the changed layers add to a round, and `work` how all the parts' fastest runs moved together."""
+    """`share` is what the changed layers add to a round."""
 
     layers: Mapping[Key, Sequence[Key]] = field(default_factory=dict)  # Each with all its parts.
     parts: Sequence[Key] = ()
     share: float = 0
-    work: Shift | None = None
 
 
 @dataclass(frozen=True)
 class _Times:
-    """The fastest runs on each side, by stretch and column. `machine` is by how much its speed moved a column."""
+    """The fastest runs on each side, by stretch and column."""
 
     before: Column
     after: Column
-    machine: Column
 
     def summed(self, groups: Sequence[Sequence[int]]) -> _Times:
         order, starts = np.concatenate(groups), np.cumsum([0, *map(len, groups[:-1])])
-        weights = _level(self.before) + 1
-        before, after, machine, weights = (
-            np.add.reduceat(values[..., order], starts, axis=-1)
-            for values in (self.before, self.after, self.machine * weights, weights)
-        )
-        return _Times(before, after, machine / weights)
+        return _Times(*(np.add.reduceat(times[:, order], starts, axis=1) for times in (self.before, self.after)))
 
-    def changes(self, least: float) -> Column:
-        """Return the time that each column surely gained or lost of itself, or 0. Less than `least` is not tested."""
+    def changes(self, machine: float, drift: float, least: float) -> Column:
+        """Return the time that each column surely gained or lost of itself, or 0. Less than `least` is not tested.
+
+        `machine` is the logarithm of how far the machine's speed moved them all.
+        """
         old, new = _level(self.before), _level(self.after)
-        seen, own = new - old, new - old * np.exp(self.machine)
+        seen, own = new - old, new - old * math.exp(machine)
         tested = np.flatnonzero(abs(seen) > least)
-        moved = shift(self.before[:, tested], self.after[:, tested]).less(self.machine[tested])
-        sure = tested[moved.beyond(LAYER_DRIFT) * seen[tested] > 0]
+        moved = shift(self.before[:, tested], self.after[:, tested]).less(machine)
+        sure = tested[moved.beyond(drift) * seen[tested] > 0]
         changes = np.zeros(len(seen))
         changes[sure] = np.where(abs(own) < abs(seen), own, seen)[sure]
         return changes
@@ -76,14 +71,14 @@ def find_moves(base: GroupSample, new: GroupSample, crowding: float) -> Moves:
     before, after = (side.over(parts, side.fastest).astype(float) for side in (base, new))
     old, now = _level(before), _level(after)
     is_op = np.array([kind == "op" for kind, _ in parts])
-    machine = np.full(len(parts), _machine_speed(old[is_op], now[is_op]))
-    machine[np.minimum(old, now) > _TIME_SLICE_NS] += crowding
+    machine = _machine_speed(old[is_op], now[is_op])
+    drift = LAYER_DRIFT + abs(crowding)  # A long op loses its core even in its fastest runs, while short ones do not.
 
     members = _by_layer(parts)
-    by_part = _Times(before, after, machine)
+    by_part = _Times(before, after)
     by_layer = by_part.summed(list(members.values()))
     whole = max(float(_level(by_layer.before).sum()), float(_level(base.fastest_rounds)), 1)
-    layer_changes, part_changes = (times.changes(_NEGLIGIBLE * whole) for times in (by_layer, by_part))
+    layer_changes, part_changes = (times.changes(machine, drift, _NEGLIGIBLE * whole) for times in (by_layer, by_part))
     share = float(layer_changes.sum() / whole)
 
     least = 0 if abs(share) >= NOTABLE else NOTABLE * whole  # Small changes are told only if they add up.
@@ -92,7 +87,7 @@ def find_moves(base: GroupSample, new: GroupSample, crowding: float) -> Moves:
         if abs(change) > least:
             layers[layer] = [parts[index] for index in indexes]
             changed += [parts[index] for index in indexes if part_changes[index] * change > 0]
-    return Moves(layers, changed, share, shift(before.sum(axis=1), after.sum(axis=1)))
+    return Moves(layers, changed, share)
 
 
 def comparable_parts(base: GroupSample, new: GroupSample) -> list[Key]:

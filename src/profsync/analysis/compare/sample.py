@@ -16,6 +16,7 @@ import numpy as np
 
 from profsync.analysis.columns import spread
 from profsync.analysis.compare.conditions import Conditions, conditions_of, pool_conditions
+from profsync.analysis.compare.shifts import logs
 from profsync.analysis.measure import scopes
 from profsync.analysis.measure.breakdown import Key, break_down
 from profsync.analysis.measure.facts import Facts
@@ -23,6 +24,7 @@ from profsync.analysis.read import frameworks
 from profsync.analysis.read.rounds import Basis, Plan
 from profsync.analysis.results import BATCH_WAIT, SPAN_WAIT, Diagnosis
 from profsync.trace.model import Column
+from profsync.vitals import Vital
 
 STRETCHES = 10
 _FASTEST = 10  # The percentile. Other work on a machine stretches most runs of an op, but leaves the fastest alone.
@@ -43,6 +45,7 @@ class GroupSample:
     fastest: Column  # By stretch and part.
     fastest_rounds: Column  # By stretch.
     median_rounds: Column  # By stretch.
+    loop: Column  # By stretch: the logarithm of the microseconds that the fixed loop took, or 0.
     diagnoses: Sequence[Diagnosis] = ()
 
     def over(self, parts: Sequence[Key], figures: Column) -> Column:
@@ -92,7 +95,7 @@ def _whole_trace(facts: Facts) -> GroupSample:
     mean, often = (np.array(list(each.values()), np.float32) for each in (time, calls))
     nothing = np.zeros(0)
     return GroupSample(
-        "all", nothing, nothing, list(time), mean, often, mean, np.zeros((0, len(time))), nothing, nothing
+        "all", nothing, nothing, list(time), mean, often, mean, np.zeros((0, len(time))), nothing, nothing, nothing
     )
 
 
@@ -124,8 +127,18 @@ def _group(facts: Facts, name: str, members: Column, most: int, diagnoses: Seque
         fastest=np.where(is_queue, medians, fastest),
         fastest_rounds=np.array([np.percentile(facts.latency[stretch], _FASTEST) for stretch in stretches]),
         median_rounds=np.array([np.median(facts.latency[stretch]) for stretch in stretches]),
+        loop=np.array([_loop_after(facts, stretch) for stretch in stretches]),
         diagnoses=[diagnosis for diagnosis in diagnoses if diagnosis.group in (None, name)],
     )
+
+
+def _loop_after(facts: Facts, rounds: Column) -> float:
+    """The loop runs where the server has just been, so the reading that follows a round is of that round's core."""
+    loop = facts.readings[Vital.LOOP]
+    if not loop:
+        return 0
+    following = np.minimum(np.searchsorted(loop.at, facts.rounds["end"][rounds]), len(loop.at) - 1)
+    return float(logs(loop.values[following] / 1000).mean())
 
 
 def _is_telling_wait(name: str) -> bool:
@@ -153,6 +166,11 @@ def likeness(group: GroupSample, other: GroupSample) -> float:
         float(each.mean[[part in among for part in each.parts]].sum() / max(each.mean.sum(), 1))
         for each, among in ((group, set(other.parts)), (other, set(group.parts)))
     )
+
+
+def loop_change(base: GroupSample, new: GroupSample) -> float:
+    """Return the logarithm of how much longer the fixed loop took on the new side's cores."""
+    return float(new.loop.mean() - base.loop.mean())
 
 
 def counterpart(group: GroupSample, others: Sequence[GroupSample]) -> int | None:
@@ -196,5 +214,6 @@ def _pooled(groups: Sequence[GroupSample]) -> GroupSample:
         fastest=np.concatenate([group.over(parts, group.fastest) for group in groups])[kept],
         fastest_rounds=np.concatenate([group.fastest_rounds for group in groups])[kept],
         median_rounds=np.concatenate([group.median_rounds for group in groups])[kept],
+        loop=np.concatenate([group.loop for group in groups])[kept],
         diagnoses=[diagnosis for group in groups for diagnosis in group.diagnoses],
     )

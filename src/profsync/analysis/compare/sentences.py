@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from profsync.analysis.compare.judge import SAME_WITHIN, Machines
+from profsync.analysis.compare.judge import SAME_WITHIN, Judgement
 from profsync.analysis.compare.layers import NOTABLE
+from profsync.analysis.compare.whole import Machines
 from profsync.analysis.present.wording import cut, listed, phrase, sentence, share, shorten, time, times
 from profsync.analysis.results import Comparison, Diagnosis, GroupChange, OpChange, Outlier, ScopeChange, Unit
 
@@ -21,10 +22,14 @@ _OTHER_GROUPS = {
 }
 
 
-def verdict(comparison: Comparison, machines: Machines, tail: Diagnosis | None, alike: bool) -> str:
-    """`tail` is the diagnosis behind a change in p99. `alike` says whether both sides run some of the same ops."""
+def verdict(comparison: Comparison, machines: Machines, found: Judgement, alike: bool) -> str:
+    """`found` is the judgement of the first group. `alike` says whether both sides run some of the same ops."""
     main, others = comparison.groups[0], comparison.groups[1:]
-    told = [_judgement(comparison, machines, tail), _machine(comparison, machines), _differences(comparison)]
+    told = [
+        _judgement(comparison, machines, found.tail),
+        _machine(comparison, machines, found),
+        _differences(comparison),
+    ]
     if not alike:
         told.insert(0, "These share almost no ops: check that the base is the same model.")
     elif main.confidence == "low" and main.change != "unclear":
@@ -57,7 +62,8 @@ def outlier_verdict(outliers: Sequence[Outlier]) -> str:
         told = [worst.diagnosis.summary]
     else:
         how = _named(comparison, "with {} ") + _against(comparison.groups[0], comparison.base)
-        told = [f"Host {worst.host} is the outlier, {how}: {_reason(comparison)}.", _differences(comparison)]
+        told = [f"Host {worst.host} is the outlier, {how}: {_reason(comparison)}."]
+        told += [sentence(loop) if (loop := _loop(comparison)) else "", _differences(comparison)]
     if others := [(other.diagnosis and other.diagnosis.subject) or other.host for other in outliers[1:]]:
         told.append(f"Also slow: {', '.join(others)}.")
     return " ".join(filter(None, told))
@@ -123,15 +129,15 @@ def _judgement(comparison: Comparison, machines: Machines, tail: Diagnosis | Non
         if tail and tail.code != "slow_op":
             side = "In the base: " if main.change == "faster" else ""
             return f"{measured}. {side}{tail.summary}"
-        if (main.slower_by or 0) * (main.rise or 0) < 0:  # The machine hid it, as the next sentence says.
-            return f"{measured}, but {_reason(comparison)}."
+        if (main.slower_by or 0) * (main.rise or 0) < 0:  # The next sentence says how.
+            return f"{measured}, but {_reason(comparison) if comparison.ops else 'the machine hid a change'}."
         return f"{measured}: {_reason(comparison)}."
 
     if main.change == "same":
         text = f"No change from the base{_named(comparison, ' in {}')}: {movement(main)}."
     elif abs(main.slower_by or 0) <= SAME_WITHIN:
         text = f"Too noisy to tell{_named(comparison, ' in {}')}: {movement(main)}, and {_chance(main)}."
-    elif machines.crowded:
+    elif machines.crowded or (machines.taken_out and abs(main.rise or 0) < abs(main.slower_by or 0) - NOTABLE):
         text = f"{measured}, but that may be the machine's doing."
     elif (main.low or 0) * (main.high or 0) > 0:
         text = f"{measured}, but no layer moved against the others, and a machine's speed can drift that far."
@@ -146,22 +152,37 @@ def _chance(group: GroupChange) -> str:
     return f"chance allows anything from {group.low or 0:+.0%} to {group.high or 0:+.0%}. Capture for longer"
 
 
-def _machine(comparison: Comparison, machines: Machines) -> str:
+def _machine(comparison: Comparison, machines: Machines, found: Judgement) -> str:
+    """Say how the rise that the gate judges comes to differ from the one that was measured."""
     main = comparison.groups[0]
-    rise = main.rise or 0
     if main.change == "same" or main.percentile == "p99":
         return ""
-    if machines.crowded:
-        ours, theirs = (
-            f"{side:.0%}" if side is not None else "an unknown share" for side in (machines.new, machines.base)
-        )
-        waited = f"Waiting for cores that others held added {ours} to its CPU time, against {theirs} in the base"
-        return f"{waited}: without that it is {how_much(rise) if abs(rise) >= 0.01 else 'as fast'}."
-    if abs(rise - (main.slower_by or 0)) > NOTABLE:
-        return f"By itself that makes it {how_much(rise)}, but the rest of the model moved the other way."
-    if machines.unseen and not comparison.ops and abs(main.slower_by or 0) > SAME_WITHIN:
+    net = how_much(found.rise) if abs(found.rise) >= 0.01 else "as fast"
+    differs = abs(found.rise - found.slower_by) > NOTABLE
+    if found.rise_of == "the faster half":
+        net += " in the faster half of each capture"
+    seen = [_crowding(machines)] if machines.crowded else []
+    if machines.taken_out and (loop := _loop(comparison)):
+        seen.append(loop)
+    if seen:
+        return sentence(f"{', and '.join(seen)}: without that it is {net}")
+    if differs and found.rise_of == "the layers":
+        return f"By itself that makes it {net}, but the rest of the model moved the other way."
+    if differs and found.rise_of == "the faster half":
+        return f"Its speed wandered, and it is {net}."
+    if machines.unseen and not comparison.ops and abs(found.slower_by) > SAME_WITHIN:
         return "Without vitals on both sides, a busier machine cannot be ruled out."
     return ""
+
+
+def _crowding(machines: Machines) -> str:
+    ours, theirs = (f"{side:.0%}" if side is not None else "an unknown share" for side in (machines.new, machines.base))
+    return f"waiting for cores that others held added {ours} to its CPU time, against {theirs} in the base"
+
+
+def _loop(comparison: Comparison) -> str:
+    change = comparison.loop_slower_by or 0
+    return f"its cores were {how_much(change)} at a fixed loop" if abs(change) > NOTABLE else ""
 
 
 def _differences(comparison: Comparison) -> str:

@@ -59,6 +59,8 @@ class Readings:
 
     seen: str = "nothing"
     curves: Mapping[str, Curve] = field(default_factory=dict)
+    processor: str | None = None
+    python: str | None = None
 
     def __getitem__(self, name: str) -> Curve:
         return self.curves.get(name.value if isinstance(name, Vital) else name, Curve())
@@ -72,7 +74,7 @@ def on_axis(vitals: Vitals | None, origin_ns: int) -> Readings:
     for name, series in vitals.series.items():
         unit = NS_PER_MS if name.endswith("_ms") else 1
         curves[name] = Curve((np.array(series.at_ms) + shift) * NS_PER_MS, np.array(series.values) * unit)
-    return Readings(vitals.seen, curves)
+    return Readings(vitals.seen, curves, vitals.processor, vitals.python)
 
 
 def cpu_use(readings: Readings, server: Server | None) -> CpuUse:

@@ -48,6 +48,10 @@ def _peak(curve: Curve, edges: Column) -> Column:
     return peaks
 
 
+def _spell_time(nanoseconds: float) -> str:
+    return wording.time(ms(nanoseconds))
+
+
 @dataclass(frozen=True)
 class _Kind:
     """`lines` are each a series, its title and its style. A strip that is not `shown_idle` is left out if all zero."""
@@ -76,7 +80,8 @@ _KINDS = (
         _rate,
         captions.cores,
     ),
-    _Kind("An empty call", ((Vital.EMPTY_CALL, "its time", "op"),), _peak, lambda top: wording.time(ms(top))),
+    _Kind("A fixed loop on the server's core", ((Vital.LOOP, "its time", "op"),), _peak, _spell_time),
+    _Kind("An empty call", ((Vital.EMPTY_CALL, "its time", "op"),), _peak, _spell_time),
     _Kind("Empty calls", ((Vital.REJECTED, "rejected", "slow"),), _peak, lambda top: "", shown_idle=False),
     _Kind("Requests", ((Vital.RUNNING, "running", "op"), (Vital.WAITING, "waiting", "slow")), _peak, "{:,.0f}".format),
     _Kind("The KV cache", ((Vital.KV_CACHE, "in use", "op"),), _peak, wording.share),
