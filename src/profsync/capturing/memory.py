@@ -133,7 +133,8 @@ class MemoryGuard:
         assert self.room
         why = f"tracing takes the server's memory, and {self.room.words}"
         if (taken := self.room.size - self.left()) >= MIB:
-            why += f", of which tracing has taken {format_size(taken)}"
+            who = "tracing" if self._watch.seen == "process" else "tracing, or another process on its node,"
+            why += f", of which {who} has taken {format_size(taken)}"
         return Bound(seconds, why, self.room.more)
 
     def hunt_window(self, longest: float, threshold: float) -> float:
