@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-TUNING, SCORING = 0, 6000  # The first seed of each set. Rules may be tuned only on seeds below SCORING.
+TUNING, SCORING = 0, 7000  # The first seed of each set. Rules may be tuned only on seeds below SCORING.
 
 # How many times as long a plant aims to make the requests that it hits. What clients then see decides how it is scored.
 SWEEP = (12, 2.3, 5, 2.3, 1.5)

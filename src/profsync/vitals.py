@@ -24,6 +24,8 @@ class Vital(str, Enum):
     RESIDENT = "resident_bytes"
     ON_CORE = "on_core_ms"  # A count, summed over threads.
     WAITING_FOR_CORE = "waiting_for_core_ms"  # The same. A wait is added when it ends, and includes throttling.
+    IN_KERNEL = "in_kernel_ms"  # A count of the part of the time on a core that was the kernel's, in steps of 10 ms.
+    PAGE_FAULTS = "page_faults"  # A count.
     THREADS = "threads"
     LOOP = "fixed_loop_ns"  # What a fixed loop took on the core where its busiest thread had just run.
     # Counts of its cgroup, if that has a CPU limit.

@@ -21,9 +21,15 @@ OWN_THREADS = {Vital.ON_CORE: 1.95, Vital.WAITING_FOR_CORE: 9, Vital.NODE_BUSY: 
 THROTTLED = {**NEIGHBOURS, Vital.THROTTLED: 0.65}
 
 
-def write_vitals(trace, cores):
+def write_vitals(trace, cores, loop=None, processor="Xeon", python="3.12"):
+    """`loop` gives the fixed loop's time, against its usual one, by the time in milliseconds."""
     series = {name.value: Series((0, 1000), (0, 1000 * rate)) for name, rate in cores.items()}
-    vitals = Vitals(start_ns=0, seconds=1, seen="process", series=series)
+    platform = {}
+    if loop:
+        times = tuple(range(0, 4000, 20))
+        series[Vital.LOOP.value] = Series(times, tuple(8000 * loop(now) for now in times))
+        platform = {"processor": processor, "python": python}
+    vitals = Vitals(start_ns=0, seconds=1, seen="process", series=series, **platform)
     trace.with_name("pod" + SUFFIX).write_bytes(vitals.encode())
 
 
@@ -130,6 +136,68 @@ def test_model_that_is_slower_all_over_fails_however_the_machine_wandered(agains
     assert result.error.code is Code.SLOWER_THAN_BASE
     assert result.comparison.groups[0].rise == result.comparison.slower_by == approx(times - 1, abs=0.1)
     assert ("Without vitals" in result.verdict) == (machine is None)
+
+
+def on_cores(folder, loop, model=1, *, follows=True, cores=8, **platform):
+    """A model of some size, on cores that take `loop` times as long as usual."""
+    scale = model * (loop if follows else 1)
+    trace = write(folder, traffic(seed=model + loop, jitter=0.15, scale=lambda _: scale))
+    write_vitals(trace, {**QUIET, Vital.ON_CORE: cores}, lambda now: loop, **platform)
+    return trace
+
+
+def gate(new, base):
+    return report(new, against=base, fail_if_slower="10%")
+
+
+def test_slower_cores_are_told_and_taken_out(tmp_path):
+    result = gate(on_cores(tmp_path / "new", 1.6), on_cores(tmp_path / "base", 1))
+    assert (result.error, result.comparison.change) == (None, "unclear")
+    assert (result.comparison.loop_slower_by, result.comparison.groups[0].rise) == approx((0.6, 0), abs=0.05)
+    assert says(result.verdict, "% slower", "cores", "60% slower")
+
+
+def test_faster_cores_do_not_hide_a_slower_model(tmp_path):
+    result = gate(on_cores(tmp_path / "new", 1, model=1.5), on_cores(tmp_path / "base", 1.35))
+    assert result.comparison.slower_by == approx(0.11, abs=0.05)
+    assert (result.error.code, result.comparison.groups[0].rise) == (Code.SLOWER_THAN_BASE, approx(0.5, abs=0.06))
+
+
+def test_faster_cores_alone_fail_no_model_that_does_not_follow_their_speed(tmp_path):
+    assert gate(on_cores(tmp_path / "new", 1), on_cores(tmp_path / "base", 1.7, follows=False)).error is None
+
+
+def test_slower_cores_do_not_excuse_a_server_that_hardly_uses_them(tmp_path):
+    new = on_cores(tmp_path / "new", 1.6, model=1.6, follows=False, cores=0.005)
+    assert gate(new, on_cores(tmp_path / "base", 1, cores=0.005)).error.code is Code.SLOWER_THAN_BASE
+
+
+@pytest.mark.parametrize("other", [{"processor": "Graviton"}, {"python": "3.14"}])
+def test_the_loop_of_another_processor_or_python_excuses_nothing(tmp_path, other):
+    result = gate(on_cores(tmp_path / "new", 1.6, **other), on_cores(tmp_path / "base", 1))
+    assert (result.error.code, result.comparison.loop_slower_by) == (Code.SLOWER_THAN_BASE, None)
+    assert ("Graviton" in result.verdict) == ("processor" in other)
+
+
+def test_a_spell_that_slowed_part_of_the_base_hides_no_slower_model(against):
+    base = traffic(seed=9, jitter=0.15, scale=lambda index: 2 if index >= 60 else 1)
+    result = against(traffic(jitter=0.15, scale=lambda _: 1.5), base, machine=QUIET)
+    assert (result.error.code, result.comparison.groups[0].rise) == (Code.SLOWER_THAN_BASE, approx(0.5, abs=0.06))
+    assert "faster half" in result.verdict
+
+
+def test_slow_page_faults_are_told_and_taken_out(against):
+    result = against(held_up(), machine={**QUIET, Vital.IN_KERNEL: 0.3, Vital.PAGE_FAULTS: 20})
+    assert (result.error, result.comparison.crowding < 0.01) == (None, True)
+    assert says(result.verdict, "2.0 times", "page faults", "100%")
+    quick = {**QUIET, Vital.IN_KERNEL: 0.3, Vital.PAGE_FAULTS: 200}
+    assert against(held_up(), machine=quick).error.code is Code.SLOWER_THAN_BASE
+
+
+def test_long_op_that_neighbours_stretch_even_in_its_fastest_runs_has_not_changed(against):
+    model = {**MODEL, "fused": 1.5}
+    result = against(traffic(ops={**model, "fused": 2.6}), traffic(ops=model, seed=9), machine=NEIGHBOURS)
+    assert (result.comparison.ops, result.error) == ((), None)
 
 
 def held_up(times=1):
@@ -342,6 +410,14 @@ def test_host_on_a_slower_machine_is_an_outlier_though_no_one_op_is_to_blame(tmp
     result = report(fleet(tmp_path, a=traffic(seed=1), b=traffic(scale=lambda _: 1.4), c=traffic(seed=2)))
     assert [(each.host, each.comparison.ops) for each in result.outliers] == [("b", ())]
     assert "no one op stands out" in result.verdict
+
+
+def test_outlier_on_slower_cores_is_told_so(tmp_path):
+    for host, loop in (("a", 1), ("b", 1.01), ("pod", 1.6)):
+        trace = on_cores(tmp_path / f"{host}.xplane.pb", loop)
+        (tmp_path / f"pod{SUFFIX}").rename(trace.with_name(host + SUFFIX))
+    result = report(tmp_path)
+    assert ([each.host for each in result.outliers], says(result.verdict, "cores", "% slower")) == (["pod"], True)
 
 
 def test_like_hosts_have_no_outlier(tmp_path):

@@ -35,11 +35,12 @@ def any_run(dice, folder):
         )
         trace = write(folder / f"{host}.xplane.pb", spans)
     if machine := dice.choice([None, QUIET, NEIGHBOURS, OWN_THREADS]):
-        write_vitals(trace, machine)
+        core = dice.choice([0.6, 1, 1.7])
+        write_vitals(trace, machine, dice.choice([None, lambda now: core * (1 + now // 300 % 2 / 2)]))
     return folder
 
 
-@pytest.fixture(params=range(30))
+@pytest.fixture(params=[*range(30), 205, 227, 276, 299])
 def runs(request, tmp_path):
     dice = random.Random(request.param)
     return any_run(dice, tmp_path / "new"), any_run(dice, tmp_path / "base")

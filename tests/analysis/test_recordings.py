@@ -84,6 +84,21 @@ def test_rest_is_given_its_own_setting(recording):
     assert ("--rest_api_num_threads" in advice, "grpc" in advice) == (True, False)
 
 
+def test_requests_that_met_slow_page_faults_are_not_said_to_have_a_bigger_input(recording):
+    found = report(recording("vitals-page-faults")).hosts[0].diagnoses
+    assert [(each.code, each.confidence) for each in found] == [("page_faults", "low")]
+
+
+@pytest.mark.parametrize(
+    ("pair", "change"), [("same-model-faster-cores", "unclear"), ("slower-model-faster-cores", "slower")]
+)
+def test_the_gate_tells_a_models_speed_from_its_cores(recording, pair, change):
+    folder = recording(f"vitals-{pair}")
+    comparison = report(folder / "new", against=folder / "base").comparison
+    assert (comparison.change, comparison.loop_slower_by < -0.15) == (change, True)
+    assert report(folder / "base", against=folder / "new", fail_if_slower="10%").error is None
+
+
 def test_the_gate_fails_a_model_whose_main_op_does_half_as_much_again(recording):
     result = report(recording("serving-tower-v2"), against=recording("serving-tower-v1"), fail_if_slower="10%")
     assert result.error.code == "slower_than_base"

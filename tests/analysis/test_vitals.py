@@ -44,6 +44,25 @@ def test_waiting_for_a_core_is_named_with_whose_fault_it_is(tmp_path, vitals, su
     assert host.slowest[0].waiting_for_core_ms > host.slowest[0].latency_ms / 2
 
 
+@pytest.mark.parametrize(
+    ("faults", "kernel", "named"),
+    [(40, 0.45, True), (300, 0.45, False), (0.1, 0.45, False), (40, 0.02, False)],
+    ids=["slow faults", "quick faults", "other work in the kernel", "little time in the kernel"],
+)
+def test_page_faults_are_named_only_if_they_took_the_time(tmp_path, faults, kernel, named):
+    memory = {Vital.ON_CORE: count(0.16, 0.64), Vital.NODE_BUSY: count(0.2, 0.7)}
+    memory |= {Vital.PAGE_FAULTS: count(0, faults), Vital.IN_KERNEL: count(0.01, kernel)}
+    host = host_in(tmp_path, slow_for_a_second(), QUIET | memory, cpus=2)
+    assert (told(host) == [("page_faults", "low")]) == named
+    assert [check.outcome == "found" for check in host.checked if check.code == "page_faults"] == [named]
+
+
+def test_slow_page_faults_leave_a_far_slower_op_its_place(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index % 30 == 15 else {}))
+    memory = {Vital.ON_CORE: count(1, 1), Vital.PAGE_FAULTS: count(50, 50), Vital.IN_KERNEL: count(0.8, 0.8)}
+    assert told(host_in(tmp_path, spans, QUIET | memory, cpus=2)) == [("slow_op", "high")]
+
+
 def test_the_same_trace_on_a_quiet_machine_rules_it_out(tmp_path):
     host = host_in(tmp_path, slow_for_a_second(), QUIET, cpus=2)
     assert [check.outcome for check in host.checked if check.code == "cpu_starved"] == ["ruled_out"]

@@ -1,5 +1,6 @@
 """The memory guard: on made-up readings, and on real TensorFlow."""
 
+import sys
 import time
 
 import psutil
@@ -59,6 +60,15 @@ def test_a_hunt_counts_what_its_windows_have_left_behind():
         guard.check("worker")
 
 
+def test_growth_of_the_node_is_not_put_down_to_tracing_alone():
+    watch = Watch()
+    watch.add(0, {Vital.NODE_MEMORY: 1000 * MIB})
+    guard = guard_of(watch, 200, 40)
+    watch.add(1, {Vital.NODE_MEMORY: 1190 * MIB})
+    with pytest.raises(profsync.CaptureError, match=r"another process.*190 MiB"):
+        guard.check("worker")
+
+
 @pytest.mark.parametrize(("later", "left"), [(1150, 50), (1900, 50), (1050, 150), (700, 200)])
 def test_the_trigger_counts_what_its_earlier_hunts_have_left_as_far_as_it_is_still_there(later, left):
     earlier, watch = LeftBehind(), Readings().resident(0, 1000)
@@ -112,4 +122,5 @@ def test_a_real_server_stays_within_its_room_and_its_vitals_are_stored(start_wor
     peak = max(vitals.get(Vital.RESIDENT).values) - before
     assert (host.memory.seen, "shortened" in host.warnings[0], peak < 200 * MIB) == ("process", True, True), peak / MIB
     assert (vitals.on_server_clock, asked < vitals.start_ns < time.time_ns()) == (True, True)
-    assert vitals.get(Vital.ON_CORE).rise > 0
+    assert min(vitals.get(Vital.ON_CORE).rise, vitals.get(Vital.PAGE_FAULTS).rise) > 0
+    assert (min(vitals.get(Vital.LOOP).values) > 0, vitals.python) == (True, sys.version)

@@ -301,6 +301,7 @@ def test_a_server_that_tracing_grows_fast_is_kept_under_its_limit(deploy, start_
     assert 0.75 * limit < peak < limit
     vitals = read_vitals(me.logs / "plugins/profile" / result["run"] / f"{pod.name}{SUFFIX}")
     assert (vitals.on_server_clock, vitals.get(Vital.ON_CORE).rise > 0) == (True, True)
+    assert min(vitals.get(Vital.PAGE_FAULTS).rise, vitals.get(Vital.IN_KERNEL).rise) > 0
     assert 100 * 2**20 < host["memory"]["growth_bytes"] < max(vitals.get(Vital.RESIDENT).values)
     assert start_viewer(me.logs).requests(result["run"])
 

@@ -67,11 +67,10 @@ def test_slow_host_among_three_is_named_with_its_op(worker, capture):
     assert outlier["host"] in result["verdict"] and HEAVIER_OP in result["verdict"]
 
 
-def test_gate_passes_an_unchanged_model_and_fails_the_slower_version(worker, capture):
-    base, again = (capture(name, worker(**HEAVY_TRAFFIC)) for name in ("base", "again"))
-    second = capture("second", worker(**HEAVY_TRAFFIC, model_version=2))
-    for one, other in ((again, base), (base, again)):
-        assert report(one, "--against", other, "--fail-if-slower", "10%")["comparison"]["change"] != "slower"
+def test_gate_fails_the_slower_version_and_passes_the_way_back(worker, capture):
+    """Unchanged models are in tests/analysis/test_recordings.py, since other tests slow one capture and not another."""
+    base, second = (capture(f"v{version}", worker(**HEAVY_TRAFFIC, model_version=version)) for version in (1, 2))
+    assert report(base, "--against", second, "--fail-if-slower", "10%")["comparison"]["ops"][0]["change"] == "faster"
     comparison = report(second, "--against", base, "--fail-if-slower", "10%", status=9)["comparison"]
     assert (comparison["ops"][0]["name"], comparison["ops"][0]["change"]) == (HEAVIER_OP, "slower")
 

@@ -75,6 +75,7 @@ def test_flags_limits_and_throttling_are_read_and_no_secret(tmp_path, version):
         put(proc, f"{pid}/cmdline", "".join(f"{word}\0" for word in [name, *line]).encode())
         put(proc, f"{pid}/statm", f"1 {kib // 4} 1\n".encode())
         put(proc, f"{pid}/task/{pid}/schedstat", b"5000000 1000000 9\n")
+        put(proc, f"{pid}/stat", f"{pid} (a) b) S 0 0 0 0 0 0 600 9 4 9 50 3 9 9\n".encode())
     for pid in ("1", "7", "self"):
         put(proc, f"{pid}/cgroup", f"{membership}\n".encode())
     put(proc, "uptime", b"100.00 5.00\n")
@@ -94,6 +95,7 @@ def test_flags_limits_and_throttling_are_read_and_no_secret(tmp_path, version):
 
     latest = [watch.latest(name)[1] for name in (Vital.RESIDENT, Vital.ON_CORE, Vital.WAITING_FOR_CORE, Vital.THREADS)]
     assert latest == [325_000 * os.sysconf("SC_PAGE_SIZE"), 20, 8, 2]
+    assert [watch.latest(name)[1] for name in (Vital.PAGE_FAULTS, Vital.IN_KERNEL)] == [1208, 60]
     assert replace(watch.throttling(0, time.monotonic()), seconds=3) == Throttling(3, 30, 12, 850.0)
     assert container.server == Server(
         kind="tensorflow",

@@ -1,11 +1,13 @@
-"""Finding a server's processes on this machine."""
+"""Finding a server's processes on this machine, and following them."""
 
+import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from profsync.workers import machine
+from profsync.workers import kernel, machine, speed
 from profsync.workers.address import Address
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc")
@@ -24,3 +26,27 @@ def test_a_server_is_seen_by_its_port_but_not_by_the_same_port_of_another_machin
 def test_what_only_forwards_a_port_is_not_taken_for_the_server():
     with socket.create_server(("127.0.0.1", 0)) as forward:
         assert machine.see(Address("127.0.0.1", forward.getsockname()[1])) is None
+
+
+def test_the_busiest_thread_is_the_one_that_ran_most_since_it_was_last_asked_for():
+    times, found = kernel.ThreadTimes(), []
+    for first, second in ((900, 10), (910, 50), (990, 60), (990, 60)):
+        times.add({"first": f"{first} 0 0", "second": f"{second} 0 0"})
+        found.append(times.busiest())
+    assert found == [None, "second", "first", None]
+
+
+def test_the_loop_moves_only_its_own_thread_and_keeps_to_the_cpus_that_it_was_given():
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) < 2:
+        pytest.skip("it takes two CPUs")
+    first, last = min(allowed), max(allowed)
+
+    def run(given, cpu):
+        os.sched_setaffinity(0, given)
+        return bool(speed.Loop().nanoseconds_on(cpu)), os.sched_getaffinity(0)
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(run, allowed, last).result() == (True, {last})
+        assert thread.submit(run, {first}, last).result() == (False, {first})
+    assert os.sched_getaffinity(0) == allowed

@@ -84,7 +84,7 @@ while [ $tick -lt {_TICKS} ]; do
   show clock /proc/uptime
   for process in $processes; do show statm "$process/statm"; done
   if [ $tick -ge $next ]; then
-    set --; for process in $processes; do set -- "$@" "$process"/task/*/schedstat; done
+    set --; for process in $processes; do set -- "$@" "$process/stat" "$process"/task/*/schedstat; done
     head -c 400 {" ".join(kernel.NODE_CPU_FILES)} $found "$@"
     next=$((tick + 1 + $# / 40))
   fi
@@ -183,6 +183,7 @@ class _Ticks:
             self._booted_there = float(wall[1]) - uptime
 
         values = kernel.cpu_readings(files)
+        values |= kernel.fault_readings(stat for path, stat in files.items() if re.fullmatch(r"/proc/\d+/stat", path))
         if threads := {path: stat for path, stat in files.items() if path.endswith("/schedstat") and stat.strip()}:
             values |= self._threads.add(threads)
         if pages := sum(map(int, re.findall(r"(?m)^statm [0-9]+ ([0-9]+)", said))):

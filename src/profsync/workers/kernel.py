@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from profsync.limits import KIB
@@ -23,6 +23,7 @@ NODE_CPU_FILES = ("/proc/stat", "/proc/pressure/cpu")
 
 _NO_LIMIT = 2**60  # cgroup v1 has no word for it.
 _TICK_MS = 10
+PARENT, _MINOR_FAULTS, _MAJOR_FAULTS, _KERNEL_TICKS, RESIDENT_PAGES, LAST_CPU = 1, 7, 9, 12, 21, 36  # In stat_fields.
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,19 @@ class ThreadTimes:
             thread: times[0] - before[thread][0] for thread, times in now.items() if times != before.get(thread, times)
         }
         return max(ran, key=ran.__getitem__, default=None)
+
+
+def stat_fields(text: str) -> list[str]:
+    """What follows the name in the stat file of a process or a thread."""
+    return text.rpartition(") ")[2].split()
+
+
+def fault_readings(stats: Iterable[str]) -> dict[str, float]:
+    """From the processes' stat files."""
+    found = [fields for fields in map(stat_fields, stats) if fields]
+    faults = sum(int(fields[_MINOR_FAULTS]) + int(fields[_MAJOR_FAULTS]) for fields in found)
+    ticks = sum(int(fields[_KERNEL_TICKS]) for fields in found)
+    return {Vital.PAGE_FAULTS: faults, Vital.IN_KERNEL: ticks * _TICK_MS} if found else {}
 
 
 def cpu_readings(files: Mapping[str, str]) -> dict[str, float]:

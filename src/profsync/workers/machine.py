@@ -28,7 +28,6 @@ _PYTHON = re.compile(r"\S*python")
 _LISTENING = "0A"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _RELIST_SECONDS = 0.25
-_PARENT, _RESIDENT_PAGES, _LAST_CPU = 1, 21, 36  # Among the fields of a stat file.
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,8 @@ def see(address: Address, siblings: tuple[int, ...] = ()) -> Sight | None:
     if not pids:
         return Sight(look, (_clock, node, partial(_paced, _node_memory, 0.04, 0.01)))
     memory, times = partial(_paced, partial(_resident, pids), 0.04, 0.01), kernel.ThreadTimes()
-    return Sight(look, (_clock, node, memory, partial(_threads, pids, times), partial(_core_speed, times)))
+    faults = partial(_paced, lambda: kernel.fault_readings(_read(f"/proc/{pid}/stat") for pid in pids), 0.04, 0.005)
+    return Sight(look, (_clock, node, memory, faults, partial(_threads, pids, times), partial(_core_speed, times)))
 
 
 def allow_open_files(count: int) -> bool:
@@ -110,15 +110,10 @@ def _parents() -> dict[int, int]:
     """The parent of each process but the kernel's own."""
     parents = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
-        fields = _stat(f"/proc/{name}")
-        if fields and fields[_RESIDENT_PAGES] != "0":
-            parents[int(name)] = int(fields[_PARENT])
+        fields = kernel.stat_fields(_read(f"/proc/{name}/stat"))
+        if fields and fields[kernel.RESIDENT_PAGES] != "0":
+            parents[int(name)] = int(fields[kernel.PARENT])
     return parents
-
-
-def _stat(folder: str) -> list[str]:
-    """The fields that follow the name of a process or a thread."""
-    return _read(f"{folder}/stat").rpartition(") ")[2].split()
 
 
 def _holds(pid: int, sockets: Mapping[str, int]) -> bool:
@@ -245,8 +240,8 @@ def _core_speed(times: kernel.ThreadTimes, until: threading.Event) -> Iterator[R
 
     def read() -> dict[str, float]:
         thread = times.busiest()
-        fields = _stat(thread) if thread else []
-        took = loop.nanoseconds_on(int(fields[_LAST_CPU])) if fields else None
+        fields = kernel.stat_fields(_read(f"{thread}/stat")) if thread else []
+        took = loop.nanoseconds_on(int(fields[kernel.LAST_CPU])) if fields else None
         return {Vital.LOOP: took} if took else {}
 
     return _paced(read, 0.04, 0.01, until)

@@ -47,8 +47,7 @@ class _Pair:
 
 
 def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: bool = False) -> Comparison:
-    follows_cores = base.conditions.follows_cores(sample.conditions)
-    machines = Machines(base.conditions.crowding, sample.conditions.crowding, follows_cores, machine_counts)
+    machines = Machines(base.conditions, sample.conditions, machine_counts)
     pairs, lone = _pairs(base, sample, machines) if base.measures_as(sample) else ([], [])
     unit = sample.plan.unit if sample.plan else None
     if not pairs:
@@ -79,9 +78,9 @@ def compare(base: Sample, sample: Sample, base_name: str, *, machine_counts: boo
         groups=(*groups, *lone),
         scopes=tuple(sorted(layers, key=lambda each: (each.group != first.name, -abs(each.delta_ms)))[:_MOST_CHANGES]),
         differences=tuple(differences(base.conditions, sample.conditions)),
-        base_crowding=machines.base and round(machines.base, 4),
-        crowding=machines.new and round(machines.new, 4),
-        loop_slower_by=None if follows_cores is None else round(math.expm1(loop_change(main.base, main.new)), 4),
+        base_crowding=base.conditions.crowding and round(base.conditions.crowding, 4),
+        crowding=sample.conditions.crowding and round(sample.conditions.crowding, 4),
+        loop_slower_by=round(math.expm1(loop_change(main.base, main.new)), 4) if machines.loops_compare else None,
     )
     verdict = sentences.verdict(comparison, machines, main.judgement, main.alike)
     return dataclasses.replace(comparison, verdict=verdict)

@@ -11,6 +11,7 @@ import numpy as np
 
 from profsync.analysis.measure.cores import FULL
 from profsync.analysis.measure.facts import Facts
+from profsync.analysis.measure.faults import Faults
 from profsync.analysis.measure.readings import Readings
 from profsync.analysis.results import Difference
 from profsync.units import format_size
@@ -18,6 +19,7 @@ from profsync.vitals import Vital
 from profsync.workers.server import Server
 
 _DTYPE = re.compile(r"\b(b?float\d*|half|double|q?u?int8)(?=\[)")  # As in `(float[100,128];float[128,512])`.
+_MOST_FAULTS = 0.9  # Of the time on a core. The two are counted differently, so one can overshoot.
 _FAR_MORE = 1.5  # Counts follow the traffic, so a smaller difference means nothing.
 
 
@@ -27,6 +29,7 @@ class Conditions:
 
     It is None without vitals. `settings` and `counts` are by name, and hold only what could be seen.
     `loop_platform` is what ran the fixed loop, and `on_core` is the share of the rounds' time that passed on a core.
+    `faults` is what slow page faults added to the rest of the time on a core, as a share.
     """
 
     crowding: float | None = None
@@ -35,12 +38,11 @@ class Conditions:
     counts: Mapping[str, float] = field(default_factory=dict)
     loop_platform: tuple[str | None, ...] | None = None
     on_core: float = 0
+    faults: float = 0
 
-    def follows_cores(self, other: Conditions) -> float | None:
-        """The share of both sides' time that follows their cores' speed. None if their fixed loops do not compare."""
-        if self.loop_platform and self.loop_platform == other.loop_platform:
-            return min(self.on_core, other.on_core)
-        return None
+    @property
+    def held_up(self) -> float:
+        return (self.crowding or 0) + self.faults
 
 
 def conditions_of(facts: Facts) -> Conditions:
@@ -60,7 +62,9 @@ def conditions_of(facts: Facts) -> Conditions:
     seen = {name: float(count) for name, count in counts.items() if count}
     flags = facts.server.flags if facts.server else None
     platform = (readings.processor, readings.python) if readings[Vital.LOOP] else None
-    return Conditions(_crowding(readings, facts.server), settings, flags, seen, platform, _on_core(facts))
+    in_faults = min(Faults(readings).share, _MOST_FAULTS)
+    faults = in_faults / (1 - in_faults)
+    return Conditions(_crowding(readings, facts.server), settings, flags, seen, platform, _on_core(facts), faults)
 
 
 def _on_core(facts: Facts) -> float:
@@ -111,6 +115,7 @@ def pool_conditions(hosts: Collection[Conditions]) -> Conditions:
         {name: median(host.counts[name] for host in hosts if name in host.counts) for name in names},
         platforms.pop() if len(platforms) == 1 else None,
         min(host.on_core for host in hosts),
+        median(host.faults for host in hosts),
     )
 
 

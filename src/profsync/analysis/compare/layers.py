@@ -54,7 +54,8 @@ class _Times:
         `machine` is the logarithm of how far the machine's speed moved them all.
         """
         old, new = _level(self.before), _level(self.after)
-        seen, own = new - old, new - old * math.exp(machine)
+        seen = new - old
+        own = new * math.exp(-machine / 2) - old * math.exp(machine / 2)  # Met half way, so neither side is favoured.
         tested = np.flatnonzero(abs(seen) > least)
         moved = shift(self.before[:, tested], self.after[:, tested]).less(machine)
         sure = tested[moved.beyond(drift) * seen[tested] > 0]
@@ -124,7 +125,8 @@ def _machine_speed(before: Column, after: Column) -> float:
     if np.count_nonzero(weights) < _FEWEST_OPS:
         return float(logs(after.sum()) - logs(before.sum()))
     # A busy machine slows small ops more than large ones, so each counts by its time, but none outweighs the rest.
-    weights = np.minimum(weights, np.sort(weights)[-_FEWEST_OPS])
-    moved = logs(after) - logs(before)
+    moved = (logs(after) - logs(before))[weights > 0]
+    weights = np.minimum(weights, np.sort(weights)[-_FEWEST_OPS])[weights > 0]
     order = np.argsort(moved)
-    return float(moved[order[np.searchsorted(np.cumsum(weights[order]), weights.sum() / 2)]])
+    middles = np.cumsum(weights[order]) - weights[order] / 2
+    return float(np.interp(weights.sum() / 2, middles, moved[order]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from profsync.analysis.compare.judge import SAME_WITHIN, Judgement
 from profsync.analysis.compare.layers import NOTABLE
-from profsync.analysis.compare.whole import Machines
+from profsync.analysis.compare.whole import CROWDED, Machines
 from profsync.analysis.present.wording import cut, listed, phrase, sentence, share, shorten, time, times
 from profsync.analysis.results import Comparison, Diagnosis, GroupChange, OpChange, Outlier, ScopeChange, Unit
 
@@ -161,13 +161,14 @@ def _machine(comparison: Comparison, machines: Machines, found: Judgement) -> st
     differs = abs(found.rise - found.slower_by) > NOTABLE
     if found.rise_of == "the faster half":
         net += " in the faster half of each capture"
-    seen = [_crowding(machines)] if machines.crowded else []
+    seen = list(_held_up(machines)) if machines.crowded else []
     if machines.taken_out and (loop := _loop(comparison)):
         seen.append(loop)
+    if found.rise_of == "the layers" and differs:
+        rest = f"; {', and '.join(seen)}" if seen else ", but the rest of the model moved the other way"
+        return f"By itself that makes it {net}{rest}."
     if seen:
         return sentence(f"{', and '.join(seen)}: without that it is {net}")
-    if differs and found.rise_of == "the layers":
-        return f"By itself that makes it {net}, but the rest of the model moved the other way."
     if differs and found.rise_of == "the faster half":
         return f"Its speed wandered, and it is {net}."
     if machines.unseen and not comparison.ops and abs(found.slower_by) > SAME_WITHIN:
@@ -175,9 +176,14 @@ def _machine(comparison: Comparison, machines: Machines, found: Judgement) -> st
     return ""
 
 
-def _crowding(machines: Machines) -> str:
-    ours, theirs = (f"{side:.0%}" if side is not None else "an unknown share" for side in (machines.new, machines.base))
-    return f"waiting for cores that others held added {ours} to its CPU time, against {theirs} in the base"
+def _held_up(machines: Machines) -> Iterator[str]:
+    for what, ours, theirs in (
+        ("waiting for cores that others held", machines.new.crowding, machines.base.crowding),
+        ("slow page faults", machines.new.faults, machines.base.faults),
+    ):
+        if max(ours or 0, theirs or 0) >= CROWDED / 2:
+            added, before = (f"{side:.0%}" if side is not None else "an unknown share" for side in (ours, theirs))
+            yield f"{what} added {added} to its CPU time, against {before} in the base"
 
 
 def _loop(comparison: Comparison) -> str:

@@ -8,12 +8,13 @@ from statistics import mean
 
 import numpy as np
 
+from profsync.analysis.compare.conditions import Conditions
 from profsync.analysis.compare.layers import LAYER_DRIFT, NOTABLE, comparable_parts
 from profsync.analysis.compare.sample import STRETCHES, GroupSample, loop_change
 from profsync.analysis.compare.shifts import Shift, logs, shift
 from profsync.trace.model import Column
 
-CROWDED = 0.1  # From this crowding on, the median tells of the machine as well as of the server.
+CROWDED = 0.1  # If a side was held up by this much, the median tells of the machine as well as of the server.
 # The most that a machine is believed to move between two captures, with its cores' speed taken out and without.
 _DRIFT_AT_EQUAL_SPEED, _DRIFT = math.log(1.25), math.log(1.35)
 _BEYOND_NOISE = math.log(1.4)  # The medians of two healthy captures on one machine seldom differ by more.
@@ -22,38 +23,38 @@ _DOUBLED = math.log(2)
 
 @dataclass(frozen=True)
 class Machines:
-    """The crowding of each side, or None without vitals. Between hosts, a slower machine `counts` as a change too.
+    """What each side was recorded under. Between hosts, a slower machine `counts` as a change too."""
 
-    `follows_cores` is the share of a round's time that follows the cores' speed, or None if that was not measured.
-    """
-
-    base: float | None
-    new: float | None
-    follows_cores: float | None = None
+    base: Conditions
+    new: Conditions
     counts: bool = False
 
     @property
     def unseen(self) -> bool:
-        return not self.counts and (self.base is None or self.new is None)
+        return not self.counts and None in (self.base.crowding, self.new.crowding)
 
     @property
     def crowded(self) -> bool:
-        return not self.counts and max(self.base or 0, self.new or 0) >= CROWDED
+        return not self.counts and max(self.base.held_up, self.new.held_up) >= CROWDED
 
     @property
     def slowdown(self) -> float:
-        """The logarithm of what crowding did to the new side, against the base."""
-        return math.log1p(self.new or 0) - math.log1p(self.base or 0) if self.crowded else 0
+        """The logarithm of what being held up did to the new side, against the base."""
+        return math.log1p(self.new.held_up) - math.log1p(self.base.held_up) if self.crowded else 0
+
+    @property
+    def loops_compare(self) -> bool:
+        return self.base.loop_platform is not None and self.base.loop_platform == self.new.loop_platform
+
+    @property
+    def taken_out(self) -> float:
+        """How much of a change in the cores' speed is put down to the machine."""
+        return min(self.base.on_core, self.new.on_core) if self.loops_compare and not self.counts else 0
 
     def at_equal_speed(self, times: Column, side: GroupSample) -> Column:
         """Return times by stretch as on a core that takes 1 us for the fixed loop, so that both sides' compare."""
         found: Column = times * np.exp(-self.taken_out * side.loop)
         return found
-
-    @property
-    def taken_out(self) -> float:
-        """How much of a change in the cores' speed is put down to the machine."""
-        return 0 if self.counts else self.follows_cores or 0
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,13 @@ def _agreed(median: Shift, work: Shift, drift: float) -> int:
 def _without_crowding(median: Shift, work: Shift, machines: Machines) -> Shift:
     """Crowding also lengthens queues, which it does not measure. So it takes the fastest runs to confirm a change.
 
-    But a median that doubled, even with crowding taken out twice, is believed: a server can wait with the same ops.
+    But a median that doubled or halved, even with crowding taken out twice, is believed. A server can wait longer with
+    the same ops.
     """
     if not machines.crowded:
         return median
     net = median.less(machines.slowdown)
-    if median.less(2 * max(machines.slowdown, 0)).beyond(_DOUBLED) > 0:
+    if median.beyond(_DOUBLED) * median.less(2 * machines.slowdown).beyond(_DOUBLED) > 0:
         return net
     if net.size * work.size <= 0:
         return work.less(work.size)
@@ -122,4 +124,4 @@ def _drift(base: GroupSample, new: GroupSample, machines: Machines) -> float:
     if machines.counts:
         return LAYER_DRIFT
     wander = max(float(np.ptp(logs(machines.at_equal_speed(side.fastest_rounds, side)))) for side in (base, new))
-    return min(LAYER_DRIFT + wander, _DRIFT if machines.follows_cores is None else _DRIFT_AT_EQUAL_SPEED)
+    return min(LAYER_DRIFT + wander, _DRIFT_AT_EQUAL_SPEED if machines.loops_compare else _DRIFT)

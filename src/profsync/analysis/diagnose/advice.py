@@ -120,6 +120,10 @@ TABLE = (
     Advice("queued/rejected queued/empty_call", Kind.TF_SERVING, "or raise --grpc_max_threads{now:grpc_max_threads}"),
     Advice("saturated/request_threads", IN_PYTHON, _MORE_THREADS + "call the model from more threads"),
     Advice("saturated/request_threads", ANY, "first see whether the clients' latency is higher than this one"),
+    # Memory.
+    Advice("page_faults", ANY, "first see whether clients find it this slow while no capture runs"),
+    Advice("page_faults", ANY, "if they do, look for a node that is short of memory, or for bigger inputs"),
+    Advice("page_faults", ANY, "if not, capture for less time, or preload tcmalloc, with which tracing grows it less"),
     # Batches.
     Advice(
         "batch_wait",

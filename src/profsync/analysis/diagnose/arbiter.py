@@ -13,13 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS, Cover, at_least, mostly
-from profsync.analysis.diagnose import straggler
 from profsync.analysis.diagnose.case import PREEMPTION, Case
 from profsync.analysis.diagnose.rule import FEW, Candidate, Figures, Proof, Rule, Words
 from profsync.analysis.diagnose.rules import all_rules
 from profsync.analysis.diagnose.setup import Setup, setup_of
-from profsync.analysis.diagnose.straggler import Straggler
-from profsync.analysis.measure.ranks import Rank
 from profsync.analysis.measure.timeline import DOUBLED
 from profsync.analysis.results import Check, Confidence, Experiment
 from profsync.trace.model import Column
@@ -111,41 +108,13 @@ def judge(case: Case, rules: Iterable[Rule] | None = None) -> Judgement:
 
 def in_order(rulings: Iterable[Ruling]) -> list[Ruling]:
     """Return those that are worth listing: the firm ones first, and then the costliest."""
-    ordered = sorted(rulings, key=_weight, reverse=True)
+    ordered = sorted(rulings, key=weight, reverse=True)
     least = _LEAST_GUESS * ordered[0].cost if ordered else 0
     return [ruling for ruling in ordered if ruling.confidence == "high" or ruling.cost >= least][:_MOST_RULINGS]
 
 
-def _weight(ruling: Ruling) -> tuple[bool, float]:
+def weight(ruling: Ruling) -> tuple[bool, float]:
     return ruling.confidence == "high", ruling.cost
-
-
-def straggler_ruling(late: Straggler) -> Ruling:
-    firm = not late.has_lookalike and by_share(late.share, on_device=late.rank.on_device) == "high"
-    return Ruling(
-        code="straggler",
-        form=late.form,
-        words=straggler.WORDS[late.form],
-        confidence="high" if firm else "low",
-        subject=late.rank.name,
-        figures=late.figures,
-        setup=Setup(),
-        hit=len(late.hit),
-        extra=float(np.median(late.added)),
-        offsets=late.rank.start[late.hit[np.argmax(late.added)], None].tolist(),
-        cost=float(late.added.sum()) * (late.others + 1),  # It delays every rank, so it comes before its own reason.
-    )
-
-
-def waits_for_peer(rank: Rank, late: Straggler) -> bool:
-    """Whether most of a rank's time in collectives is waiting for a straggler, and so not the network's fault."""
-    return rank is not late.rank and bool(2 * late.added.sum() > rank.waited.sum())
-
-
-def among_ranks(rulings: Sequence[Ruling], as_straggler: Sequence[Ruling], *, held_up: bool) -> list[Ruling]:
-    """Return a host's rulings, once the other ranks are known."""
-    kept = [ruling for ruling in rulings if not (held_up and ruling.code == "communication")]
-    return sorted([*as_straggler, *kept], key=_weight, reverse=True)
 
 
 def by_share(share: float, *, on_device: bool) -> Confidence | None:
@@ -214,6 +183,8 @@ class _Hearing:
             return candidate, "high" if stands_alone else None
         if candidate.proof in (Proof.PATTERN, Proof.PLACE):
             candidate, confidence = self._against_chance(candidate)
+            if confidence and self._case.could_be_page_faults(candidate.hit, candidate.added):
+                confidence = "low"
         else:
             confidence = "high"
         if candidate.hides or confidence is None:

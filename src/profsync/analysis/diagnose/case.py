@@ -12,9 +12,11 @@ from profsync.analysis.measure.batching import Queue, queues_of
 from profsync.analysis.measure.breakdown import Explainer
 from profsync.analysis.measure.cores import RESOLUTION, Cores
 from profsync.analysis.measure.facts import Facts
+from profsync.analysis.measure.faults import Faults
 from profsync.analysis.measure.growth import Growth, growth_of
 from profsync.analysis.measure.places import Place, PlaceFinder
 from profsync.analysis.measure.timeline import SLOW, Timeline
+from profsync.trace.model import Column
 
 # A busy machine often takes a thread off its core for this long, in whatever op it happens to be.
 PREEMPTION = 25 * NS_PER_MS
@@ -34,6 +36,16 @@ class Case:
     @cached_property
     def cores(self) -> Cores:
         return Cores(self.facts, self.timeline)
+
+    @cached_property
+    def faults(self) -> Faults:
+        return Faults(self.facts.readings)
+
+    def could_be_page_faults(self, rounds: Column, added: Column) -> bool:
+        """Whether slow page faults account for the time that was added to some rounds. They add little to any one."""
+        if not (self.faults.are_slow and len(rounds)) or np.median(added) > PREEMPTION:
+            return False
+        return bool(mostly(self.faults.lost_during(self.timeline.cover(rounds)), added.sum()))
 
     @cached_property
     def growths(self) -> list[Growth]:

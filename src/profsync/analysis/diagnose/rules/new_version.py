@@ -75,6 +75,8 @@ def _if_slower(
     more = new[1] - old[1]
     if min(new[0] - old[0], latest - old[1]) < more / 2 or more <= 0 or (not proved and new[0] < SLOW * old[1]):
         return
+    if not proved and case.could_be_page_faults(after, np.full(len(after), more)):
+        return
     was_crowded, is_crowded = (mostly(np.median(case.timeline.beside[rounds]), 1) for rounds in (before, after))
     crowded = bool(is_crowded and not was_crowded and new[0] < _CROWDED * old[1])
     version = loaded_version(facts)
