@@ -163,8 +163,11 @@ def test_faster_cores_do_not_hide_a_slower_model(tmp_path):
     assert (result.error.code, result.comparison.groups[0].rise) == (Code.SLOWER_THAN_BASE, approx(0.5, abs=0.06))
 
 
-def test_faster_cores_alone_fail_no_model_that_does_not_follow_their_speed(tmp_path):
-    assert gate(on_cores(tmp_path / "new", 1), on_cores(tmp_path / "base", 1.7, follows=False)).error is None
+def test_an_equal_time_on_faster_cores_is_neither_slower_nor_the_same(tmp_path):
+    new, base = on_cores(tmp_path / "new", 1), on_cores(tmp_path / "base", 1.7, follows=False)
+    result = gate(new, base)
+    assert (result.error, result.comparison.change, says(result.verdict, "cores", "faster")) == (None, "unclear", True)
+    assert report(new, against=base, fail_if_slower="10%", fail_if_unclear=True).error.code is Code.TOO_NOISY
 
 
 def test_slower_cores_do_not_excuse_a_server_that_hardly_uses_them(tmp_path):
@@ -186,12 +189,29 @@ def test_a_spell_that_slowed_part_of_the_base_hides_no_slower_model(against):
     assert "faster half" in result.verdict
 
 
+def faulting(faults, grows=True):
+    """So many page faults a millisecond, which take three fifths of its time on a core."""
+    return {**QUIET, Vital.IN_KERNEL: 0.3, Vital.PAGE_FAULTS: faults, Vital.RESIDENT: 4096 * faults * grows}
+
+
 def test_slow_page_faults_are_told_and_taken_out(against):
-    result = against(held_up(), machine={**QUIET, Vital.IN_KERNEL: 0.3, Vital.PAGE_FAULTS: 20})
+    result = against(held_up(), machine=faulting(20), base_machine=faulting(0))
     assert (result.error, result.comparison.crowding < 0.01) == (None, True)
     assert says(result.verdict, "2.0 times", "page faults", "100%")
-    quick = {**QUIET, Vital.IN_KERNEL: 0.3, Vital.PAGE_FAULTS: 200}
-    assert against(held_up(), machine=quick).error.code is Code.SLOWER_THAN_BASE
+
+
+@pytest.mark.parametrize(
+    ("machine", "base"),
+    [(faulting(200), faulting(0)), (faulting(20, grows=False), faulting(0)), (faulting(20), QUIET)],
+    ids=["quick", "on memory that it maps again and again", "not read in the base"],
+)
+def test_other_page_faults_excuse_nothing(against, machine, base):
+    assert against(held_up(), machine=machine, base_machine=base).error.code is Code.SLOWER_THAN_BASE
+
+
+def test_a_crowded_base_hides_no_slower_layer(against):
+    result = against(traffic(ops={**MODEL, "dense_1": 2}), machine=QUIET, base_machine=NEIGHBOURS)
+    assert (changes(result.comparison), result.error.code) == ([("dense_1", "slower")], Code.SLOWER_THAN_BASE)
 
 
 def test_long_op_that_neighbours_stretch_even_in_its_fastest_runs_has_not_changed(against):

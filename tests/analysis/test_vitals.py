@@ -52,15 +52,18 @@ def test_waiting_for_a_core_is_named_with_whose_fault_it_is(tmp_path, vitals, su
 def test_page_faults_are_named_only_if_they_took_the_time(tmp_path, faults, kernel, named):
     memory = {Vital.ON_CORE: count(0.16, 0.64), Vital.NODE_BUSY: count(0.2, 0.7)}
     memory |= {Vital.PAGE_FAULTS: count(0, faults), Vital.IN_KERNEL: count(0.01, kernel)}
+    memory[Vital.RESIDENT] = count(0, 4096 * faults)
     host = host_in(tmp_path, slow_for_a_second(), QUIET | memory, cpus=2)
     assert (told(host) == [("page_faults", "low")]) == named
     assert [check.outcome == "found" for check in host.checked if check.code == "page_faults"] == [named]
 
 
-def test_slow_page_faults_leave_a_far_slower_op_its_place(tmp_path):
-    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 60} if index % 30 == 15 else {}))
+@pytest.mark.parametrize("slow_ms", [15, 60])
+def test_page_faults_that_are_slow_all_the_time_leave_a_slow_op_its_place(tmp_path, slow_ms):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": slow_ms} if index % 15 == 7 else {}))
     memory = {Vital.ON_CORE: count(1, 1), Vital.PAGE_FAULTS: count(50, 50), Vital.IN_KERNEL: count(0.8, 0.8)}
-    assert told(host_in(tmp_path, spans, QUIET | memory, cpus=2)) == [("slow_op", "high")]
+    host = host_in(tmp_path, spans, QUIET | memory | {Vital.RESIDENT: count(2**18, 2**18)}, cpus=2)
+    assert (told(host)[0], host.diagnoses[0].count) == (("slow_op", "high"), len(range(7, host.requests.count, 15)))
 
 
 def test_the_same_trace_on_a_quiet_machine_rules_it_out(tmp_path):

@@ -36,17 +36,17 @@ def test_the_busiest_thread_is_the_one_that_ran_most_since_it_was_last_asked_for
     assert found == [None, "second", "first", None]
 
 
-def test_the_loop_moves_only_its_own_thread_and_keeps_to_the_cpus_that_it_was_given():
+def test_the_loop_runs_on_the_cpu_asked_for_if_that_was_allowed_and_then_lets_go(monkeypatch):
     allowed = os.sched_getaffinity(0)
     if len(allowed) < 2:
         pytest.skip("it takes two CPUs")
     first, last = min(allowed), max(allowed)
+    monkeypatch.setattr(speed, "_run", lambda: os.sched_getaffinity(0))
 
     def run(given, cpu):
         os.sched_setaffinity(0, given)
-        return bool(speed.Loop().nanoseconds_on(cpu)), os.sched_getaffinity(0)
+        return speed.Loop().nanoseconds_on(cpu), os.sched_getaffinity(0)
 
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(run, allowed, last).result() == (True, {last})
-        assert thread.submit(run, {first}, last).result() == (False, {first})
-    assert os.sched_getaffinity(0) == allowed
+        assert thread.submit(run, allowed, last).result() == ({last}, allowed)
+        assert thread.submit(run, {first}, last).result() == (None, {first})

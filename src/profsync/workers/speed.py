@@ -20,7 +20,7 @@ _TRIES = 3  # The best counts, so that an interrupt does not.
 
 
 class Loop:
-    """It moves the thread that uses it, but only among the CPUs that this was allowed at first."""
+    """It moves the thread that uses it for a moment, but only among the CPUs that this was allowed at first."""
 
     def __init__(self) -> None:
         self._allowed = os.sched_getaffinity(0)
@@ -31,7 +31,9 @@ class Loop:
         mask = (1 << cpu).to_bytes(8 * (cpu // 64 + 1), "little")
         if cpu not in self._allowed or self._set_affinity(0, ctypes.c_size_t(len(mask)), mask):
             return None
-        return min(_run() for _ in range(_TRIES))
+        took = min(_run() for _ in range(_TRIES))
+        os.sched_setaffinity(0, self._allowed)  # Tied to a busy core, it could be stopped while it holds the GIL.
+        return took
 
 
 def _run() -> int:

@@ -19,7 +19,6 @@ from profsync.vitals import Vital
 from profsync.workers.server import Server
 
 _DTYPE = re.compile(r"\b(b?float\d*|half|double|q?u?int8)(?=\[)")  # As in `(float[100,128];float[128,512])`.
-_MOST_FAULTS = 0.9  # Of the time on a core. The two are counted differently, so one can overshoot.
 _FAR_MORE = 1.5  # Counts follow the traffic, so a smaller difference means nothing.
 
 
@@ -29,7 +28,7 @@ class Conditions:
 
     It is None without vitals. `settings` and `counts` are by name, and hold only what could be seen.
     `loop_platform` is what ran the fixed loop, and `on_core` is the share of the rounds' time that passed on a core.
-    `faults` is what slow page faults added to the rest of the time on a core, as a share.
+    `faults` is what slow page faults added to the rest of the time on a core, as a share, if they were read.
     """
 
     crowding: float | None = None
@@ -38,11 +37,7 @@ class Conditions:
     counts: Mapping[str, float] = field(default_factory=dict)
     loop_platform: tuple[str | None, ...] | None = None
     on_core: float = 0
-    faults: float = 0
-
-    @property
-    def held_up(self) -> float:
-        return (self.crowding or 0) + self.faults
+    faults: float | None = None
 
 
 def conditions_of(facts: Facts) -> Conditions:
@@ -62,8 +57,8 @@ def conditions_of(facts: Facts) -> Conditions:
     seen = {name: float(count) for name, count in counts.items() if count}
     flags = facts.server.flags if facts.server else None
     platform = (readings.processor, readings.python) if readings[Vital.LOOP] else None
-    in_faults = min(Faults(readings).share, _MOST_FAULTS)
-    faults = in_faults / (1 - in_faults)
+    lost = Faults(readings)
+    faults = lost.share / (1 - lost.share) if lost.measured else None
     return Conditions(_crowding(readings, facts.server), settings, flags, seen, platform, _on_core(facts), faults)
 
 
@@ -105,6 +100,7 @@ def _settings(server: Server) -> dict[str, str]:
 def pool_conditions(hosts: Collection[Conditions]) -> Conditions:
     """The median host's figures, and every value that a setting has among them."""
     crowding = [host.crowding for host in hosts if host.crowding is not None]
+    faults = [host.faults for host in hosts if host.faults is not None]
     flags = [host.flags for host in hosts if host.flags is not None]
     names = dict.fromkeys(name for host in hosts for name in host.counts)
     platforms = {host.loop_platform for host in hosts}
@@ -115,7 +111,7 @@ def pool_conditions(hosts: Collection[Conditions]) -> Conditions:
         {name: median(host.counts[name] for host in hosts if name in host.counts) for name in names},
         platforms.pop() if len(platforms) == 1 else None,
         min(host.on_core for host in hosts),
-        median(host.faults for host in hosts),
+        median(faults) if faults else None,
     )
 
 

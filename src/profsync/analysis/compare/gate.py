@@ -28,7 +28,7 @@ class Gate:
                 allowed = f"slower than the base by more than the {self.allowance * 100:g}% allowed"
                 message = f"{_name(comparison, group, ' is ')}{allowed}: {sentences.movement(group)}"
                 if group.rise != group.slower_by:
-                    message += f", and {sentences.how_much(group.rise or 0)} on an equal machine"
+                    message += f", which counts as {sentences.how_much(group.rise or 0)}"
                 return Problem(Code.SLOWER_THAN_BASE, message, "start with the largest change in the report")
         # A gate that cannot judge must not pass.
         if sum(_count(group) for group in comparison.groups if group.slower_by is not None) < FEWEST_ROUNDS:
@@ -61,7 +61,9 @@ class Gate:
 
 
 def _most(group: GroupChange) -> float:
-    return min(group.high or 0, SAME_WITHIN) if group.change == "same" else group.high or 0
+    if group.change == "same":
+        return min(group.high or 0, SAME_WITHIN)
+    return max(group.high or 0, group.rise or 0)
 
 
 def _count(group: GroupChange) -> int:

@@ -72,7 +72,7 @@ def _by_median(base: GroupSample, new: GroupSample, machines: Machines) -> Judge
     bound = math.log1p(SAME_WITHIN)
     if whole.moved or in_layers:
         change = "slower" if rise > 0 else "faster"
-    elif abs(measured) <= SAME_WITHIN and (median.within(bound) or whole.work.within(bound)):
+    elif max(abs(measured), abs(rise)) <= SAME_WITHIN and (median.within(bound) or whole.work.within(bound)):
         change = "same"
     return Judgement(change, "p50", measured, math.expm1(median.low), math.expm1(median.high), rise, moves, rise_of)
 

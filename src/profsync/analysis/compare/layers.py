@@ -48,7 +48,7 @@ class _Times:
         order, starts = np.concatenate(groups), np.cumsum([0, *map(len, groups[:-1])])
         return _Times(*(np.add.reduceat(times[:, order], starts, axis=1) for times in (self.before, self.after)))
 
-    def changes(self, machine: float, drift: float, least: float) -> Column:
+    def changes(self, machine: float, crowding: float, least: float) -> Column:
         """Return the time that each column surely gained or lost of itself, or 0. Less than `least` is not tested.
 
         `machine` is the logarithm of how far the machine's speed moved them all.
@@ -57,8 +57,10 @@ class _Times:
         seen = new - old
         own = new * math.exp(-machine / 2) - old * math.exp(machine / 2)  # Met half way, so neither side is favoured.
         tested = np.flatnonzero(abs(seen) > least)
-        moved = shift(self.before[:, tested], self.after[:, tested]).less(machine)
-        sure = tested[moved.beyond(drift) * seen[tested] > 0]
+        # A long op loses its core even in its fastest runs, so crowding can have pushed it further than the rest.
+        pushed = np.where(seen[tested] * crowding > 0, crowding, 0)
+        moved = shift(self.before[:, tested], self.after[:, tested]).less(machine + pushed)
+        sure = tested[moved.beyond(LAYER_DRIFT) * seen[tested] > 0]
         changes = np.zeros(len(seen))
         changes[sure] = np.where(abs(own) < abs(seen), own, seen)[sure]
         return changes
@@ -73,13 +75,14 @@ def find_moves(base: GroupSample, new: GroupSample, crowding: float) -> Moves:
     old, now = _level(before), _level(after)
     is_op = np.array([kind == "op" for kind, _ in parts])
     machine = _machine_speed(old[is_op], now[is_op])
-    drift = LAYER_DRIFT + abs(crowding)  # A long op loses its core even in its fastest runs, while short ones do not.
 
     members = _by_layer(parts)
     by_part = _Times(before, after)
     by_layer = by_part.summed(list(members.values()))
     whole = max(float(_level(by_layer.before).sum()), float(_level(base.fastest_rounds)), 1)
-    layer_changes, part_changes = (times.changes(machine, drift, _NEGLIGIBLE * whole) for times in (by_layer, by_part))
+    layer_changes, part_changes = (
+        times.changes(machine, crowding, _NEGLIGIBLE * whole) for times in (by_layer, by_part)
+    )
     share = float(layer_changes.sum() / whole)
 
     least = 0 if abs(share) >= NOTABLE else NOTABLE * whole  # Small changes are told only if they add up.

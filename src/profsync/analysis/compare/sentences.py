@@ -130,14 +130,14 @@ def _judgement(comparison: Comparison, machines: Machines, tail: Diagnosis | Non
             side = "In the base: " if main.change == "faster" else ""
             return f"{measured}. {side}{tail.summary}"
         if (main.slower_by or 0) * (main.rise or 0) < 0:  # The next sentence says how.
-            return f"{measured}, but {_reason(comparison) if comparison.ops else 'the machine hid a change'}."
+            return f"{measured}, but {_reason(comparison) if comparison.ops else 'that hides a change'}."
         return f"{measured}: {_reason(comparison)}."
 
     if main.change == "same":
         text = f"No change from the base{_named(comparison, ' in {}')}: {movement(main)}."
-    elif abs(main.slower_by or 0) <= SAME_WITHIN:
+    elif abs(main.slower_by or 0) <= SAME_WITHIN and abs(main.rise or 0) <= SAME_WITHIN:
         text = f"Too noisy to tell{_named(comparison, ' in {}')}: {movement(main)}, and {_chance(main)}."
-    elif machines.crowded or (machines.taken_out and abs(main.rise or 0) < abs(main.slower_by or 0) - NOTABLE):
+    elif machines.crowded or abs((main.rise or 0) - (main.slower_by or 0)) > NOTABLE:
         text = f"{measured}, but that may be the machine's doing."
     elif (main.low or 0) * (main.high or 0) > 0:
         text = f"{measured}, but no layer moved against the others, and a machine's speed can drift that far."
@@ -169,17 +169,16 @@ def _machine(comparison: Comparison, machines: Machines, found: Judgement) -> st
         return f"By itself that makes it {net}{rest}."
     if seen:
         return sentence(f"{', and '.join(seen)}: without that it is {net}")
-    if differs and found.rise_of == "the faster half":
-        return f"Its speed wandered, and it is {net}."
-    if machines.unseen and not comparison.ops and abs(found.slower_by) > SAME_WITHIN:
-        return "Without vitals on both sides, a busier machine cannot be ruled out."
-    return ""
+    told = [f"Its speed wandered, and it is {net}."] if differs and found.rise_of == "the faster half" else []
+    if machines.unseen and not comparison.ops and max(abs(found.slower_by), abs(found.rise)) > SAME_WITHIN:
+        told.append("Without vitals on both sides, a busier machine cannot be ruled out.")
+    return " ".join(told)
 
 
 def _held_up(machines: Machines) -> Iterator[str]:
-    for what, ours, theirs in (
-        ("waiting for cores that others held", machines.new.crowding, machines.base.crowding),
-        ("slow page faults", machines.new.faults, machines.base.faults),
+    for what, theirs, ours in (
+        ("waiting for cores that others held", machines.base.crowding, machines.new.crowding),
+        ("slow page faults", *machines.faults),
     ):
         if max(ours or 0, theirs or 0) >= CROWDED / 2:
             added, before = (f"{side:.0%}" if side is not None else "an unknown share" for side in (ours, theirs))

@@ -35,12 +35,22 @@ class Machines:
 
     @property
     def crowded(self) -> bool:
-        return not self.counts and max(self.base.held_up, self.new.held_up) >= CROWDED
+        return not self.counts and max(self._held_up) >= CROWDED
 
     @property
     def slowdown(self) -> float:
         """The logarithm of what being held up did to the new side, against the base."""
-        return math.log1p(self.new.held_up) - math.log1p(self.base.held_up) if self.crowded else 0
+        before, after = self._held_up
+        return math.log1p(after) - math.log1p(before) if self.crowded else 0
+
+    @property
+    def faults(self) -> tuple[float, float]:
+        """The base's and the new side's. Those of one side alone tell nothing, since the other may have had as many."""
+        return (0, 0) if self.base.faults is None or self.new.faults is None else (self.base.faults, self.new.faults)
+
+    @property
+    def _held_up(self) -> list[float]:
+        return [(side.crowding or 0) + lost for side, lost in zip((self.base, self.new), self.faults, strict=True)]
 
     @property
     def loops_compare(self) -> bool:

@@ -45,7 +45,7 @@ class Case:
         """Whether slow page faults account for the time that was added to some rounds. They add little to any one."""
         if not (self.faults.are_slow and len(rounds)) or np.median(added) > PREEMPTION:
             return False
-        return bool(mostly(self.faults.lost_during(self.timeline.cover(rounds)), added.sum()))
+        return bool(mostly(self.faults.more_lost_during(self.timeline.cover(rounds)), added.sum()))
 
     @cached_property
     def growths(self) -> list[Growth]:
