@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from functools import partial
 from typing import Annotated
@@ -49,6 +50,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Say why the slow requests or steps were slow."""
+    gc.set_threshold(100_000)  # Its imports make many objects and no garbage. Collecting took 6% of the time.
     from profsync.analysis.report import report
     from profsync.cli.report_screen import render
 
