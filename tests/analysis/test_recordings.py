@@ -85,8 +85,9 @@ def test_rest_is_given_its_own_setting(recording):
 
 
 def test_requests_that_met_slow_page_faults_are_not_said_to_have_a_bigger_input(recording):
-    found = report(recording("vitals-page-faults")).hosts[0].diagnoses
-    assert [(each.code, each.confidence) for each in found] == [("page_faults", "low")]
+    (host,) = report(recording("vitals-page-faults")).hosts
+    assert [(found.code, found.confidence) for found in host.diagnoses] == [("page_faults", "low")]
+    assert [check.outcome for check in host.checked if check.code == "input_size"] == ["not_checked"]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ _FELT = NS_PER_MS
 # How likely the machine's stalls are to make a pattern: up to which it is named, and up to which firmly.
 _UNLIKELY, _BEYOND_CHANCE = 0.01, 0.001
 _LEAST_CHANCE = 0.02
+_PATTERNS = (Proof.PATTERN, Proof.PLACE)
 _FAR_LONGER = 3  # Times any stall of the machine. Then it takes no pattern to tell.
 _LEAST_GUESS = 0.1  # Of the costliest cause. An unsure one that cost less is not worth the reader's time.
 _MOST_RULINGS = _MOST_OFFSETS = 10
@@ -102,6 +103,9 @@ def judge(case: Case, rules: Iterable[Rule] | None = None) -> Judgement:
     waiting.sort(key=lambda pair: (pair[1].proof, -pair[1].added.max(initial=0)))
     for wanted in ("high", "low"):
         waiting = [(rule, candidate) for rule, candidate in waiting if not hearing.admits(rule, candidate, wanted)]
+    for rule, candidate in waiting:
+        if candidate.proof in _PATTERNS and case.could_be_page_faults(candidate.hit, candidate.added):
+            needs[rule.code] = "a capture without slow page faults"
     checked = [Check(code, "not_checked" if lacking else "ruled_out", lacking) for code, lacking in needs.items()]
     return Judgement(hearing.accepted, hearing.cause_of(), checked, failed)
 
@@ -181,7 +185,7 @@ class _Hearing:
         if not len(candidate.hit):
             stands_alone = candidate.during and not had_rounds and not self._is_in_trouble(candidate.during)
             return candidate, "high" if stands_alone else None
-        if candidate.proof in (Proof.PATTERN, Proof.PLACE):
+        if candidate.proof in _PATTERNS:
             candidate, confidence = self._against_chance(candidate)
             if confidence and self._case.could_be_page_faults(candidate.hit, candidate.added):
                 confidence = "low"
