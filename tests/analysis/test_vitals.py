@@ -166,3 +166,8 @@ def test_one_long_op_between_rare_requests_is_no_pause(tmp_path):
     spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 150} if index == 15 else {}), count=30, every=400)
     together = request(98, 12_500, LAYERS, client=1) + request(99, 12_501, LAYERS, client=2)
     assert told(host_in(tmp_path, spans + together)) == [("slow_op", "high")]
+
+
+def test_a_slow_op_in_the_request_that_happens_to_come_first_is_no_cold_start(tmp_path):
+    spans = served(lambda index: LAYERS | ({"net/layer_1/expand": 200} if index == 0 else {}))
+    assert told(host_in(tmp_path, spans, QUIET, cpus=2)) == [("slow_op", "high")]

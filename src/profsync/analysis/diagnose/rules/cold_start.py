@@ -8,7 +8,7 @@ import numpy as np
 
 from profsync.analysis.columns import NS_PER_MS, Cover
 from profsync.analysis.diagnose.case import PREEMPTION, Case
-from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device, has_rounds
+from profsync.analysis.diagnose.rule import Candidate, Proof, Rule, Words, has_device, has_rounds, serves
 from profsync.analysis.measure.first_runs import set_ups
 from profsync.analysis.read.frameworks import Sign
 from profsync.trace.model import Column
@@ -91,7 +91,10 @@ def _first_runs(case: Case) -> Iterator[Candidate]:
         ):
             continue
         gap = (timeline.start[rest[-1]] - timeline.start[first]) / len(rest)
-        could_be_profiler = has_device(case) and timeline.start[first] < _LATE_GAPS * gap
+        was_there = timeline.start[first] < _LATE_GAPS * gap
+        could_be_profiler = has_device(case) and was_there
+        # A server can have run for days before its capture, and any request can be the first in it.
+        could_be_slow_op = was_there and serves(case) and any(place.excess.round == first for place in case.places)
         yield Candidate(
             form="first_run",
             proof=Proof.PATTERN,
@@ -99,7 +102,7 @@ def _first_runs(case: Case) -> Iterator[Candidate]:
             added=timeline.extra[[first]],
             subject=_subject(case, first),
             figures={"profiler": could_be_profiler},
-            has_lookalike=bool(could_be_profiler),
+            has_lookalike=bool(could_be_profiler or could_be_slow_op),
         )
 
 
